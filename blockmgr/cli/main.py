@@ -1,0 +1,41 @@
+"""Dispatch to a subcommand: a module of this package with `add_arguments(parser)` and `run(args) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from blockmgr.errors import BlockmgrError
+
+COMMANDS = {
+    "probe": "show the devices and backends of this machine, and which of them can run",
+    "bench": "measure blockmgr beside its peers and the hardware's limit",
+    "inspect": "show what a cache directory holds",
+    "verify": "check every block of a cache directory against its digest",
+    "simulate": "replay a request trace and show the hit rate against capacity",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="blockmgr", description="Verified movement of KV blocks and model weights.")
+    parser.add_argument("--version", action="version", version=f"blockmgr {version('blockmgr')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        # Only the chosen command is imported, so that --help does not wait for torch.
+        if words[:1] == [name]:
+            module = importlib.import_module(f"blockmgr.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        return int(args.run(args))
+    except BlockmgrError as error:
+        print(f"blockmgr: {type(error).__name__}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
