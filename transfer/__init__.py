@@ -1,0 +1,1 @@
+"""Moving bytes: the engine, its routes, plans and backends, and the digest."""

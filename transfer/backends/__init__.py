@@ -1,0 +1,1 @@
+"""What runs a plan: the host kernel, CUDA, and NIXL."""
