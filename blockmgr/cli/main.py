@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from blockmgr.errors import BlockmgrError
 
@@ -19,10 +20,17 @@ COMMANDS = {
 }
 
 
+def _version() -> str:
+    try:
+        return version("blockmgr")
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="blockmgr", description="Verified movement of KV blocks and model weights.")
-    parser.add_argument("--version", action="version", version=f"blockmgr {version('blockmgr')}")
+    parser.add_argument("--version", action="version", version=f"blockmgr {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -33,7 +41,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     args = parser.parse_args(words)
     try:
-        return int(args.run(args))
+        status = int(args.run(args))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python flushes once more at exit, and must find somewhere to write.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except BlockmgrError as error:
         print(f"blockmgr: {type(error).__name__}: {error}", file=sys.stderr)
         return 1

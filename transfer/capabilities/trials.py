@@ -1,4 +1,4 @@
-"""Run the trials of `attempt.py` in a child process, where a hang, a crash or a stray log file cannot reach the caller."""
+"""Run the trials of `attempt.py` in a child process, so that no hang, crash or log file reaches the caller."""
 
 from __future__ import annotations
 
