@@ -27,8 +27,7 @@ def _version() -> str:
         return "(not installed)"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="blockmgr", description="Verified movement of KV blocks and model weights.")
     parser.add_argument("--version", action="version", version=f"blockmgr {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -39,7 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"blockmgr.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
+    return parser.parse_args(words)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(list(sys.argv[1:] if argv is None else argv))
     try:
         status = int(args.run(args))
         sys.stdout.flush()

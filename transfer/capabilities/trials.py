@@ -56,19 +56,21 @@ def _reports(names: list[str]) -> Iterator[dict[str, Any]]:
         try:
             with selectors.DefaultSelector() as selector:
                 selector.register(child.stdout, selectors.EVENT_READ)
-                started = False
-                remaining = len(names)
-                while remaining:
+                output, reported = b"", 0
+                while reported < len(names):
+                    _, started, reports = output.partition(b"ready\n")
+                    lines = reports.split(b"\n")[:-1]
+                    if reported < len(lines):
+                        yield json.loads(lines[reported])
+                        reported += 1
+                        continue
                     timeout = TRIAL_TIMEOUT if started else START_TIMEOUT
-                    line = child.stdout.readline() if selector.select(timeout) else None
-                    if not line:
-                        why = f"did not end within {timeout:g} s" if line is None else f"crashed ({_exit(child)})"
-                        yield from [{"failure": f"its trial {why}"}] * (1 if started else remaining)
+                    more = child.stdout.read(4096) if selector.select(timeout) else None
+                    if not more:
+                        why = f"did not end within {timeout:g} s" if more is None else f"crashed ({_exit(child)})"
+                        yield from [{"failure": f"its trial {why}"}] * (1 if started else len(names))
                         return
-                    if started:
-                        remaining -= 1
-                        yield json.loads(line)
-                    started = started or line.endswith(b"ready\n")
+                    output += more
         finally:
             child.kill()
             _exit(child)
