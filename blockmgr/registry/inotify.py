@@ -1,0 +1,68 @@
+"""Hear from the kernel which files of a directory change."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import select
+import struct
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+_IN_MOVED_TO, _IN_DELETE = 0x80, 0x200
+_EVENT = struct.Struct("iIII")
+_RECHECK_MS = 1000
+
+
+class DirectoryWatch:
+    def __init__(self, path: Path) -> None:
+        self._path = os.fsencode(path)
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._bell: int | None = None
+
+    def changes(self) -> Iterator[bytes]:
+        """Names of files renamed into place or deleted, until `stop`. An empty name means any file."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        events = libc.inotify_init1(os.O_CLOEXEC)
+        if events < 0:
+            log.info("inotify is unavailable (%s); registry waits will poll", os.strerror(ctypes.get_errno()))
+            return
+        try:
+            with self._lock:
+                self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+            poller = select.poll()
+            poller.register(events, select.POLLIN)
+            poller.register(self._bell, select.POLLIN)
+            watch = -1
+            while not self._stopped:
+                # Adding is idempotent, and follows a directory that was removed and made again.
+                previous, watch = watch, libc.inotify_add_watch(events, self._path, _IN_MOVED_TO | _IN_DELETE)
+                if watch != previous:
+                    yield b""
+                if events in dict(poller.poll(_RECHECK_MS)):
+                    yield from _names(os.read(events, 1 << 16))
+        finally:
+            os.close(events)
+            with self._lock:
+                if self._bell is not None:
+                    os.close(self._bell)
+                self._bell = None
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            if self._bell is not None:
+                os.eventfd_write(self._bell, 1)
+
+
+def _names(data: bytes) -> Iterator[bytes]:
+    end = 0
+    while end < len(data):
+        start = end + _EVENT.size
+        end = start + _EVENT.unpack_from(data, end)[3]
+        yield data[start:end].rstrip(b"\0")

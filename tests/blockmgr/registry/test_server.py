@@ -1,0 +1,113 @@
+import logging
+import sys
+import traceback
+
+import pytest
+import redis
+
+from blockmgr.errors import ConfigError, RegistryError, UnavailableError
+from blockmgr.registry import Registry
+from blockmgr.registry.url import parse
+from tests.redis_server import RedisServer, redis_server  # noqa: F401
+
+PASSWORD = "hunter2 /@#?&%+"
+
+
+def failure(kind, call, *arguments):
+    """The whole traceback, as a log would show it."""
+    with pytest.raises(kind) as caught:
+        call(*arguments)
+    return "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_password_is_needed_and_never_shown(tmp_path, caplog, tls):
+    caplog.set_level(logging.DEBUG)
+    with RedisServer(tmp_path, password=PASSWORD, tls=tls) as server, Registry(server.url) as registry:
+        registry.keep("a", b"1")
+        assert registry.wait("a", timeout=60) == b"1"
+        shown = [repr(registry), registry.url, failure(RegistryError, Registry, server.url.replace("%2B", "x"))]
+        assert "refused the user or password" in shown[-1]
+        server.stop()
+        shown.append(failure(RegistryError, registry.get, "a"))
+    assert "left to expire" in caplog.text
+    assert "hunter2" not in "".join([*shown, caplog.text])
+
+
+def test_a_server_that_quotes_the_password_back_does_not_leak_it(tmp_path):
+    with RedisServer(tmp_path, arguments=["--rename-command", "AUTH", ""]) as server:
+        url = server.url.replace("//", f"//:{'hunter2' * 40}@")
+        assert "hunter2" not in failure(RegistryError, Registry, url)
+
+
+def test_a_user_with_a_password_file_and_no_channels_can_work(tmp_path, connect):
+    (tmp_path / "secret").write_bytes(b"\xef\xbb\xbfhunter2\r\n")
+    user = ["--user", "worker", "on", ">hunter2", "~blockmgr:*", "resetchannels", "+@all"]
+    with RedisServer(tmp_path, arguments=user) as server:
+        registry = connect(f"{server.url}?username=worker&password_file={tmp_path}/secret")
+        registry.put("a", b"1")
+        assert registry.wait_all(["a", "b"], timeout=0.05) == [b"1", None]
+
+
+def test_tls_checks_the_certificate_and_the_host_name(tmp_path):
+    with RedisServer(tmp_path, tls=True) as server:
+        for url in (server.url.partition("?")[0], server.url.replace("127.0.0.1", "localhost")):
+            with pytest.raises(RegistryError, match="certificate verify failed"):
+                Registry(url)
+
+
+def test_a_frozen_server_gives_an_error_and_is_used_again_once_it_thaws(redis_server, connect):  # noqa: F811
+    registry = connect(redis_server.url + "?socket_timeout=1")
+    registry.put_many({"a": b"1", "b": b"2"})
+    redis_server.freeze()
+    with pytest.raises(RegistryError, match="cannot be reached"):
+        registry.wait("a", timeout=0.01)
+    redis_server.thaw()
+    assert registry.wait("b", timeout=60) == b"2"
+
+
+def test_a_server_restored_from_an_old_snapshot_is_brought_up_to_date(redis_server, connect):  # noqa: F811
+    registry = connect(redis_server.url)
+    registry.keep("peer", b"old", ttl=1000)
+    with redis.Redis("127.0.0.1", redis_server.port) as raw:
+        raw.save()
+    registry.keep("peer", b"new", ttl=1000)
+    redis_server.restart()
+    assert registry.wait("peer", unlike=b"old", timeout=60) == b"new"
+
+
+def test_a_full_server_refuses_with_a_typed_error(tmp_path, connect):
+    with RedisServer(tmp_path, arguments=["--maxmemory", "1"]) as server, pytest.raises(RegistryError, match="memory"):
+        connect(server.url).put("a", b"1")
+
+
+def test_a_missing_client_names_the_extra(redis_server, monkeypatch):  # noqa: F811
+    monkeypatch.setitem(sys.modules, "redis", None)
+    with pytest.raises(UnavailableError, match=r"blockmgr\[redis\]"):
+        Registry(redis_server.url)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:hunter2",
+        "redis://:hunter2/x@127.0.0.1",
+        "redis://user:12/hunter2@127.0.0.1",
+        "redis://user:12?password=hunter2@127.0.0.1",
+        "redis://user:12#hunter2@127.0.0.1",
+        "redis://:hunter2@[::1",
+        "redis://:hunter2@127.0.0.1:99999",
+        "redis://127.0.0.1?password=a&hunter2",
+        "redis://:hunter2@127.0.0.1?socket_timeout=0",
+        "redis://:hunter2@127.0.0.1?ssl_ca_certs=ca.pem",
+        "rediss://:hunter2@127.0.0.1?ssl_ca_certs=/no/such.pem",
+        "redis://127.0.0.1?password_file=hunter2",
+        "reds://:hunter2@127.0.0.1",
+        ":hunter2@127.0.0.1",
+        "file://relative/path",
+        b"redis://:hunter2@127.0.0.1",
+        "",
+    ],
+)
+def test_a_bad_address_is_refused_without_quoting_it(url):
+    assert "hunter2" not in failure(ConfigError, parse, url)
