@@ -1,0 +1,247 @@
+"""Block keys: 16 bytes that name a block's tokens, everything before them, and whatever else shaped its bytes.
+
+A key is 13 bytes of chained BLAKE2b and a 3-byte tag of its key space. The hash alone keeps spaces apart. The tag lets
+a manager see that a key is from before a weight update, even after the key has crossed a process boundary.
+"""
+
+from __future__ import annotations
+
+import array
+import numbers
+import struct
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from itertools import pairwise
+from secrets import randbits
+from typing import Any, SupportsIndex, TypeAlias, overload
+
+import numpy as np
+
+from blockmgr.errors import ConfigError
+
+KEY_VERSION = 1
+KEY_BYTES = 16
+_HASH_BYTES = 13
+_TOKEN_BYTES = 4
+
+Field: TypeAlias = "int | str | bytes | Sequence[Field] | None"
+MediaItem: TypeAlias = "str | bytes | tuple[int, str | bytes]"
+Media: TypeAlias = "str | bytes | Sequence[MediaItem] | None"
+Tokens: TypeAlias = Any  # a sequence of ints, a NumPy array or a tensor; naming the last would import torch
+
+
+class Keys(list[bytes]):
+    """A list of keys that remembers, through slices and sums, the key space that made it."""
+
+    __slots__ = ("space",)
+
+    def __init__(self, keys: Iterable[bytes] = (), space: KeySpace | None = None) -> None:
+        super().__init__(keys)
+        self.space = space
+
+    @overload
+    def __getitem__(self, index: SupportsIndex, /) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice, /) -> Keys: ...
+    def __getitem__(self, index: SupportsIndex | slice, /) -> bytes | Keys:
+        if isinstance(index, slice):
+            return Keys(super().__getitem__(index), self.space)
+        return super().__getitem__(index)
+
+    def __add__(self, other: list[bytes], /) -> Keys:  # type: ignore[override]
+        return Keys(super().__add__(other), self.space)
+
+    def copy(self) -> Keys:
+        return Keys(self, self.space)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeySpace:
+    """Everything but the request that decides a block's bytes. Equal spaces give equal keys on every machine."""
+
+    model: str
+    dtype: str
+    page_size: int
+    geometry: Field = None
+    shard: Field = None
+    weights: Field = None
+    identity: bytes = field(init=False, repr=False)
+    # Weights can go from A to B and back to A. Keys repeat then, so the spaces of one history are numbered.
+    _history: int = field(default_factory=lambda: randbits(64), repr=False, compare=False)
+    _updates: int = field(default=0, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str) or not self.model:
+            raise ConfigError(f'model is {self.model!r:.80}; give a name such as "org/name", which goes into each key')
+        if not _is_int(self.page_size) or self.page_size < 1:
+            raise ConfigError(f"page_size is {self.page_size!r:.80}; give the number of tokens in a block")
+        identity = _hash(
+            b"space",
+            version=KEY_VERSION,
+            model=self.model,
+            dtype=str(self.dtype).removeprefix("torch."),
+            page_size=self.page_size,
+            geometry=self.geometry,
+            shard=self.shard,
+            weights=self.weights,
+        )
+        object.__setattr__(self, "identity", identity)
+
+    @property
+    def tag(self) -> bytes:
+        """The bytes that every key of this space ends with."""
+        return self.identity[_HASH_BYTES:]
+
+    def with_weights(self, weights: Field) -> KeySpace:
+        """The space that follows a weight update: this one, if the identity is the same."""
+        updated = replace(self, weights=weights, _updates=self._updates + 1)
+        return self if updated.identity == self.identity else updated
+
+    def keys(
+        self,
+        tokens: Tokens,
+        *,
+        salt: Field = None,
+        lora: Field = None,
+        media: Media = None,
+        known: Sequence[bytes] = (),
+    ) -> Keys:
+        """One key for each full block of `tokens`.
+
+        `media` lists (token offset, content hash) pairs; a hash with no offset counts from the first token. `known`
+        holds the keys of an earlier call for the same request, whose blocks are not hashed again.
+        """
+        if not self.owns(known):
+            # The request began under other weights. Its later blocks must not pass for current ones.
+            maker = known.space if isinstance(known, Keys) else None
+            if maker is None or not maker.owns(known):
+                raise ConfigError("known holds keys of another model or of other weights; pass what keys() returned")
+            return maker.keys(tokens, salt=salt, lora=lora, media=media, known=known)
+        first = len(known)
+        data, count = _token_bytes(tokens, first * self.page_size)
+        if first * self.page_size > count:
+            raise ConfigError(f"known holds {first} keys, but {count} tokens fill fewer blocks; pass all the tokens")
+        marks = _media_by_block(media, self.page_size)
+        blocks = count // self.page_size
+        pages = np.frombuffer(data, f"V{self.page_size * _TOKEN_BYTES}", blocks - first).tolist()
+        key = known[-1] if first else self._root(b"tokens", salt, lora)
+        keys, tag = list(known), self.tag
+        fresh = blake2b(digest_size=_HASH_BYTES).copy
+        cuts = sorted({first, blocks, *(block for block in marks if first < block < blocks)})
+        for start, stop in pairwise(cuts):
+            if start in marks:
+                key = _hash(b"media", parent=key, media=marks[start])
+            for page in pages[start - first : stop - first]:
+                state = fresh()  # faster than making a new one
+                state.update(key + page)
+                key = state.digest() + tag
+                keys.append(key)
+        return Keys(keys, self)
+
+    def bind(self, hashes: Iterable[int | str | bytes], *, salt: Field = None, lora: Field = None) -> Keys:
+        """Keys for an engine that hashes for itself. Each of its hashes must cover its block's whole prefix."""
+        if isinstance(hashes, str | bytes) or not isinstance(hashes, Iterable):
+            raise ConfigError(f"keys is {hashes!r:.80}; give a list with one hash for each block")
+        fresh = blake2b(self._root(b"engine", salt, lora), digest_size=_HASH_BYTES, person=b"bound").copy
+        keys, tag = Keys((), self), self.tag
+        for own in hashes:
+            if not isinstance(own, bytes | str) and not _is_int(own):
+                raise ConfigError(f"key {len(keys)} is {own!r:.80}; an engine's own key is bytes, a str or an int")
+            state = fresh()
+            state.update(_encode(own, "key"))
+            keys.append(state.digest() + tag)
+        return keys
+
+    def owns(self, keys: Sequence[bytes]) -> bool:
+        """Whether every key was made in this space, with no weight update since."""
+        maker = keys.space if isinstance(keys, Keys) else None
+        if maker is not None and maker is not self:
+            outdated = maker._history == self._history and maker._updates != self._updates
+            if outdated or maker.identity != self.identity:
+                return False
+        try:
+            joined = b"".join(keys)
+        except TypeError:
+            return False
+        return len(joined) == len(keys) * KEY_BYTES and all(
+            joined[at::KEY_BYTES].count(self.identity[at]) == len(keys) for at in range(_HASH_BYTES, KEY_BYTES)
+        )
+
+    def _root(self, kind: bytes, salt: Field, lora: Field) -> bytes:
+        return _hash(kind, space=self.identity, salt=salt, lora=lora)
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _hash(purpose: bytes, **fields: object) -> bytes:
+    data = b"".join(_encode(value, name) for name, value in fields.items())
+    return blake2b(data, digest_size=KEY_BYTES, person=purpose).digest()
+
+
+def _encode(value: object, name: str) -> bytes:
+    """A type letter, a length and a body, so that no two values or runs of values share an encoding."""
+    if isinstance(value, bytes):
+        kind, body = b"b", value
+    elif isinstance(value, str):
+        kind, body = b"s", value.encode("utf-8", "surrogatepass")
+    elif value is None:
+        kind, body = b"n", b""
+    elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        kind, body = b"i", b"%x" % int(value)
+    elif isinstance(value, list | tuple):
+        kind, body = b"l", b"".join(_encode(item, name) for item in value)
+    else:
+        raise ConfigError(f"{name} holds {value!r:.80}; only a str, bytes, an int or a list of these can go into a key")
+    return kind + len(body).to_bytes(8, "little") + body
+
+
+def _token_bytes(tokens: Tokens, skip: int) -> tuple[bytes, int]:
+    """The tokens after the first `skip` as little-endian int32, and the number of all tokens."""
+    rule = "give one sequence of token ids, whole numbers that fit in 32 signed bits"
+    if isinstance(tokens, list | tuple | range):
+        rest = tokens[skip:] if skip else tokens
+        with suppress(TypeError, OverflowError):
+            unsigned = array.array("I")  # the fastest way out of a list
+            unsigned.fromlist(rest)  # type: ignore[arg-type]
+            signed = np.frombuffer(unsigned, np.int32)
+            if signed.min(initial=0) == 0:
+                return signed.astype("<i4", copy=False).tobytes(), len(tokens)
+        try:
+            return struct.Struct(f"<{len(rest)}i").pack(*rest), len(tokens)
+        except (struct.error, TypeError, OverflowError):
+            at = next(at for at, token in enumerate(rest) if not _is_int(token) or not -(2**31) <= token < 2**31)
+            raise ConfigError(f"token {skip + at} is {rest[at]!r:.80}; {rule}") from None
+    try:
+        ids = np.asarray(tokens.detach().cpu() if hasattr(tokens, "detach") else tokens)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"tokens cannot be read ({error}); {rule}") from None
+    if ids.ndim == 2 and len(ids) == 1:  # a tokenizer's batch of one
+        ids = ids[0]
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ConfigError(f"tokens is a {type(tokens).__name__} of shape {ids.shape} and type {ids.dtype}; {rule}")
+    narrow = ids[skip:].astype("<i4")
+    wrong = np.flatnonzero(narrow != ids[skip:])
+    if wrong.size:
+        raise ConfigError(f"token {skip + wrong[0]} is {ids[skip + wrong[0]]}; {rule}")
+    return narrow.tobytes(), len(ids)
+
+
+def _media_by_block(media: Media, page_size: int) -> dict[int, list[tuple[int, str | bytes]]]:
+    """Each item goes into the block where it starts, and the chain carries it on. Text before it stays shared."""
+    rule = "give a list of (token offset, content hash) pairs, each hash a str or bytes"
+    items = () if media is None else [media] if isinstance(media, str | bytes) else media
+    if not isinstance(items, list | tuple):
+        raise ConfigError(f"media is {media!r:.80}; {rule}")
+    marks: dict[int, list[tuple[int, str | bytes]]] = {}
+    for item in items:
+        pair = (0, item) if isinstance(item, str | bytes) else item
+        if not (isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], str | bytes)):
+            raise ConfigError(f"media holds {item!r:.80}; {rule}")
+        if not _is_int(pair[0]) or pair[0] < 0:
+            raise ConfigError(f"media holds the offset {pair[0]!r:.80}, which is not a token's position; {rule}")
+        marks.setdefault(pair[0] // page_size, []).append((pair[0], pair[1]))
+    return {block: sorted(pairs, key=lambda pair: pair[0]) for block, pairs in marks.items()}
