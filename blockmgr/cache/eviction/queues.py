@@ -1,0 +1,68 @@
+"""Queues of slots, linked through two flat arrays: 8 bytes a slot, and constant time for every change."""
+
+from __future__ import annotations
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+_OUT = -1
+
+
+class Queues:
+    """Each queue is a ring through its own anchor, which is numbered after the slots."""
+
+    def __init__(self, capacity: int, count: int) -> None:
+        self._capacity = capacity
+        self.newer = array("i", [_OUT]) * capacity + array("i", range(capacity, capacity + count))
+        self.older = array("i", self.newer)
+
+    def __contains__(self, slot: int) -> bool:
+        return self.newer[slot] != _OUT
+
+    def end(self, queue: int, newest: bool) -> int | None:
+        slot = (self.older if newest else self.newer)[self._capacity + queue]
+        return slot if slot < self._capacity else None
+
+    def ends(self) -> list[tuple[int, int, int]]:
+        """(queue, oldest slot, newest slot) for each queue that holds any."""
+        first = self._capacity
+        pairs = enumerate(zip(self.newer[first:], self.older[first:], strict=True))
+        return [(queue, oldest, newest) for queue, (oldest, newest) in pairs if oldest < first]
+
+    def push_newest(self, queue: int, slot: int) -> None:
+        newer, older, anchor = self.newer, self.older, self._capacity + queue
+        before = older[slot] = older[anchor]
+        newer[slot] = anchor
+        newer[before] = older[anchor] = slot
+
+    def push_oldest(self, queue: int, slot: int) -> None:
+        newer, older, anchor = self.newer, self.older, self._capacity + queue
+        after = newer[slot] = newer[anchor]
+        older[slot] = anchor
+        older[after] = newer[anchor] = slot
+
+    def discard(self, slot: int) -> None:
+        newer, older = self.newer, self.older
+        after = newer[slot]
+        if after != _OUT:
+            before = older[after] = older[slot]
+            newer[before] = after
+            newer[slot] = _OUT
+
+    def fill(self, queue: int, slots: NDArray[np.int64]) -> None:
+        """Put `slots`, oldest first, into an empty queue."""
+        ring = np.append(slots, self._capacity + queue)
+        np.frombuffer(self.newer, np.intc)[ring] = np.roll(ring, -1)
+        np.frombuffer(self.older, np.intc)[ring] = np.roll(ring, 1)
+
+    def members(self, queue: int) -> list[int]:
+        """A queue's slots, oldest first, checking each link on the way."""
+        slots, at = [], self._capacity + queue
+        while True:
+            assert self.older[self.newer[at]] == at, f"the links after {at} disagree"
+            at = self.newer[at]
+            if at >= self._capacity:
+                return slots
+            slots.append(at)

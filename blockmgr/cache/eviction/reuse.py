@@ -1,0 +1,124 @@
+"""Learn, for each kind of block, how likely reuse is at each age, and from that what a block is worth keeping.
+
+A block's kind is how often its key was used, how many new blocks its request brought, and whether it ended that
+request. Its age is the number of blocks inserted since its last use, in ticks. Its worth is the best rate of hits per
+tick held that keeping it for some while longer can give (its Gittins index).
+"""
+
+from __future__ import annotations
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+_USES, _SIZES = 5, 12
+LAST_BLOCK = _USES * _SIZES
+KINDS = LAST_BLOCK + 1
+HORIZON = 512  # ticks; an older block is worth nothing
+
+_TICKS_PER_CAPACITY = 32
+_SHORTEST_TICK = 64
+_TICKS_PER_FIT = 8
+_HALF_LIFE = 2 * HORIZON
+_EVIDENCE = 4.0  # reused runs of blocks at which a kind's own record counts as much as its group's
+
+# Ages are pooled in spans that grow by half.
+_STARTS = np.unique(np.round(np.append(0, 1.5 ** np.arange(16))).astype(np.intp))
+_WIDTHS = np.diff(_STARTS, append=HORIZON)
+_SPAN_OF_AGE: list[int] = np.repeat(np.arange(len(_STARTS)), _WIDTHS).tolist()
+_GROUP_OF_KIND = np.arange(KINDS) // _SIZES
+
+Table = NDArray[np.float64]
+
+
+def first_kind(new_blocks: int) -> int:
+    """The kind of a block on its first use, in a request with this many blocks never seen before."""
+    return min(new_blocks.bit_length(), _SIZES - 1)
+
+
+def next_kind(kind: int, *, reused: bool, like: int | None = None) -> int:
+    """A block's kind after another request, which is of the same size as before unless `like` gives its kind."""
+    uses, size = (0, 1) if kind == LAST_BLOCK else divmod(kind, _SIZES)
+    return min(uses + reused, _USES - 1) * _SIZES + (size if like is None else like)
+
+
+class ReuseModel:
+    """Each watch of a block is `begin`, then `end`: reused, or lost from view. Unfinished watches count too."""
+
+    def __init__(self, capacity: int) -> None:
+        self._tick_blocks = max(capacity // _TICKS_PER_CAPACITY, _SHORTEST_TICK)
+        self._blocks = 0
+        self.now = 0
+        self._watched = array("i", [0]) * (HORIZON * KINDS)  # by the tick that they began in, as a ring, and kind
+        self._hits = np.zeros((KINDS, len(_STARTS)))
+        self._survived = np.zeros((KINDS, len(_STARTS)))  # ticks that watched blocks went through unused
+        self._runs = 0.0
+        self._run = (-1, 0, 0)
+        self._worth: list[list[float]] = self._hits.tolist()
+
+    def begin(self, kind: int, count: int = 1) -> None:
+        self._watched[self.now % HORIZON * KINDS + kind] += count
+
+    def end(self, kind: int, tick: int, *, reused: bool) -> None:
+        age = self.now - tick
+        if age < HORIZON:
+            self._watched[tick % HORIZON * KINDS + kind] -= 1
+            if reused:
+                self._hits[kind, _SPAN_OF_AGE[age]] += 1
+                self._runs += (kind, tick, age) != self._run
+                self._run = (kind, tick, age)
+
+    def worth(self, kind: int, tick: int) -> float:
+        age = self.now - tick
+        return self._worth[kind][_SPAN_OF_AGE[age]] if age < HORIZON else -1.0
+
+    def advance(self, blocks: int) -> None:
+        self._blocks += blocks
+        fitted = self.now // _TICKS_PER_FIT
+        while self.now < self._blocks // self._tick_blocks:
+            watched = np.frombuffer(self._watched, np.intc).reshape(HORIZON, KINDS)
+            by_age = watched[(self.now - np.arange(HORIZON)) % HORIZON]
+            self._survived += np.add.reduceat(by_age, _STARTS).T
+            self.now += 1
+            watched[self.now % HORIZON] = 0
+        if fits := self.now // _TICKS_PER_FIT - fitted:
+            self._fit(0.5 ** (fits * _TICKS_PER_FIT / _HALF_LIFE))
+
+    def watched(self) -> int:
+        return sum(self._watched)
+
+    def _fit(self, decay: float) -> None:
+        hits, trials = self._hits, self._hits + self._survived
+        if self._runs > _EVIDENCE:
+            # The blocks of a run are reused together, so a run is one piece of evidence, however long.
+            weight = _EVIDENCE * hits.sum() / self._runs
+            overall = hits.sum(0) / np.maximum(trials.sum(0), 1)
+            firsts = np.arange(0, KINDS, _SIZES)
+            groups = _refine(overall, np.add.reduceat(hits, firsts), np.add.reduceat(trials, firsts), weight)
+            self._worth = _gittins(_refine(groups[_GROUP_OF_KIND], hits, trials, weight)).tolist()
+        self._hits *= decay
+        self._survived *= decay
+        self._runs *= decay
+
+
+def _refine(prior: Table, hits: Table, trials: Table, weight: float) -> Table:
+    """The chance of reuse in a tick: the prior, moved as far as the evidence goes, first by row and then by cell."""
+    expected = prior * trials
+    scale = (hits.sum(1, keepdims=True) + weight) / (expected.sum(1, keepdims=True) + weight)
+    chance: Table = prior * scale * (hits + weight) / (expected * scale + weight)
+    return chance.clip(0, 0.999)
+
+
+def _gittins(chance: Table) -> Table:
+    lasts = (1 - chance) ** _WIDTHS
+    gained, held = 1 - lasts, np.where(chance > 1e-12, (1 - lasts) / np.maximum(chance, 1e-12), _WIDTHS)
+    best = np.zeros_like(chance)
+    hits, ticks, alive = np.zeros_like(chance), np.zeros_like(chance), np.ones_like(chance)
+    for ahead in range(len(_STARTS)):
+        here = slice(0, len(_STARTS) - ahead)
+        hits[:, here] += alive[:, here] * gained[:, ahead:]
+        ticks[:, here] += alive[:, here] * held[:, ahead:]
+        alive[:, here] *= lasts[:, ahead:]
+        np.maximum(best, hits / ticks, out=best)
+    return best
