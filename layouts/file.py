@@ -1,0 +1,238 @@
+"""The block file: a header, then one aligned slot a block. docs/formats.md gives the format."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import json
+import mmap
+import os
+import stat
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from blockmgr.errors import ClosedError, DiskFullError, FormatError, LayoutError, StorageError
+from blockmgr.layouts.config import LayoutConfig, decode_config, encode_config, first_difference
+from blockmgr.layouts.storage import Kind
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+VERSION = 1
+ALIGNMENT = 4096  # Direct I/O accepts multiples of this on every common device.
+HEADER_BYTES = ALIGNMENT
+SEAL_BYTES = 16
+
+_MAGIC = b"blockmgr-blocks\n"
+_PREFIX = struct.Struct("<16sII")  # magic, version, whether the slots are allocated
+_CHECKSUM_BYTES = 32
+_LOCK_SECONDS = 30
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def seals_offset(config: LayoutConfig) -> int:
+    """Where a slot's seals start: one for each layer and head, after the data."""
+    return round_up(config.block_bytes, SEAL_BYTES)
+
+
+def slot_bytes(config: LayoutConfig) -> int:
+    return round_up(seals_offset(config) + config.num_layers * config.num_heads * SEAL_BYTES, ALIGNMENT)
+
+
+def file_bytes(config: LayoutConfig) -> int:
+    return HEADER_BYTES + config.num_blocks * slot_bytes(config)
+
+
+def storage_error(error: OSError, action: str) -> StorageError:
+    """The typed form of what the file system said. `action` completes "cannot …"."""
+    if isinstance(error, StorageError):
+        return error
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return DiskFullError(f"cannot {action}: {error.strerror}; free some space or ask for less")
+    return StorageError(f"cannot {action}: {error.strerror or error}")
+
+
+def stored_config(path: StrPath) -> LayoutConfig:
+    """The config that a block file was made with."""
+    try:
+        with open(path, "rb") as file:
+            return _decode_header(file.read(HEADER_BYTES), os.fspath(path))[0]
+    except OSError as error:
+        raise storage_error(error, f"read {os.fspath(path)!r}") from error
+
+
+class BlockFile:
+    """An open block file, created if there is none. It stays on disk when closed."""
+
+    kind = Kind.DISK
+
+    def __init__(self, path: StrPath, config: LayoutConfig, *, read_only: bool = False) -> None:
+        self.path = os.path.abspath(path)
+        self.config = config
+        self.read_only = read_only
+        # Writing part of a slot reads and rewrites the sectors around it, so such writes take turns.
+        self.rewriting = threading.Lock()
+        self._closing = threading.Lock()
+        try:
+            self._fd = self._open()
+        except OSError as error:
+            raise storage_error(error, f"use {self.path!r} for {file_bytes(config):,} bytes of blocks") from error
+        self._close = weakref.finalize(self, os.close, self._fd)
+        self._close.atexit = False
+        status = os.fstat(self._fd)
+        self.identity = (status.st_dev, status.st_ino)
+        self.direct = _try_direct_io(self._fd)
+        self.note = f"{self.path} with " + ("direct I/O" if self.direct else "buffered I/O, as O_DIRECT is refused")
+
+    def _open(self) -> int:
+        if not self.read_only:
+            os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK if self.read_only else os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            if not stat.S_ISREG(os.fstat(fd).st_mode):
+                raise StorageError(f"{self.path!r} is not a regular file; give the path of a file to create or reopen")
+            os.set_blocking(fd, True)
+            with self._opening(fd):
+                if not self._is_allocated(fd) and not self.read_only:
+                    self._allocate(fd)
+                self.check_size(fd)
+        except BaseException:
+            os.close(fd)
+            raise
+        return fd
+
+    @contextlib.contextmanager
+    def _opening(self, fd: int) -> Iterator[None]:
+        """Keep a second process from seeing the file half made."""
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                fcntl.flock(fd, (fcntl.LOCK_SH if self.read_only else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise StorageError(f"another process keeps {self.path!r} locked; stop it and try again") from None
+                time.sleep(0.01)
+            except OSError:  # Some network file systems have no locks.
+                yield
+                return
+        yield
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def _is_allocated(self, fd: int) -> bool:
+        header = os.pread(fd, HEADER_BYTES, 0)
+        if not header:
+            return False
+        stored, allocated = _decode_header(header, self.path)
+        if allocated and (difference := first_difference(encode_config(stored), encode_config(self.config))):
+            name, theirs, ours = difference
+            raise LayoutError(
+                f"{self.path!r} was made with {name}={theirs}, not {ours}; use that config or another path"
+            )
+        return allocated
+
+    def _allocate(self, fd: int) -> None:
+        # The first header marks the file as ours, so that a crash in between leaves one that the next open finishes.
+        try:
+            os.pwrite(fd, _encode_header(self.config, allocated=False), 0)
+            os.fdatasync(fd)
+            try:
+                os.posix_fallocate(fd, 0, file_bytes(self.config))
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
+                    raise
+            os.ftruncate(fd, file_bytes(self.config))
+            os.fsync(fd)
+            os.pwrite(fd, _encode_header(self.config, allocated=True), 0)
+            os.fdatasync(fd)
+        except OSError:
+            os.unlink(self.path)
+            raise
+        sync_directory(os.path.dirname(self.path))
+
+    def check_size(self, fd: int) -> None:
+        if (size := os.fstat(fd).st_size) < file_bytes(self.config):
+            raise StorageError(
+                f"{self.path!r} is truncated: it has {size:,} of {file_bytes(self.config):,} bytes; "
+                "restore it, or delete it to start empty"
+            )
+
+    def check_open(self) -> None:
+        if not self._close.alive:
+            raise ClosedError(f"the layout in {self.path!r} is closed; build it again")
+
+    @contextlib.contextmanager
+    def descriptor(self) -> Iterator[int]:
+        """A descriptor of one's own, so that a `close` meanwhile cannot point it at another file."""
+        with self._closing:
+            self.check_open()
+            fd = os.dup(self._fd)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def flush(self) -> None:
+        try:
+            with self.descriptor() as fd:
+                os.fdatasync(fd)
+        except OSError as error:
+            raise storage_error(error, f"flush {self.path!r}") from error
+
+    def close(self) -> None:
+        with self._closing:
+            self._close()
+
+
+def sync_directory(path: StrPath) -> None:
+    """Make the directory's entries survive a power cut, where the file system can."""
+    with contextlib.suppress(OSError):
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+def _try_direct_io(fd: int) -> bool:
+    """Some file systems refuse the flag, and some accept it and then refuse the I/O."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+        with mmap.mmap(-1, ALIGNMENT) as page:
+            os.preadv(fd, [page], HEADER_BYTES)
+    except OSError:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+        return False
+    return True
+
+
+def _encode_header(config: LayoutConfig, *, allocated: bool) -> bytes:
+    body = _PREFIX.pack(_MAGIC, VERSION, allocated) + json.dumps(encode_config(config)).encode()
+    body = body.ljust(HEADER_BYTES - _CHECKSUM_BYTES)
+    return body + hashlib.sha256(body).digest()
+
+
+def _decode_header(header: bytes, path: str) -> tuple[LayoutConfig, bool]:
+    if not header.startswith(_MAGIC):
+        raise FormatError(f"{path!r} is not a blockmgr block file and was left as it is; choose another path")
+    if len(header) < HEADER_BYTES:
+        raise StorageError(f"{path!r} is truncated inside its header; restore it, or delete it to start empty")
+    _, version, allocated = _PREFIX.unpack_from(header)
+    if version > VERSION:
+        raise FormatError(f"{path!r} has format {version} and this release reads up to {VERSION}; upgrade blockmgr")
+    body = header[:-_CHECKSUM_BYTES]
+    try:
+        if hashlib.sha256(body).digest() != header[-_CHECKSUM_BYTES:]:
+            raise ValueError("wrong checksum")
+        return decode_config(json.loads(body[_PREFIX.size :])), bool(allocated)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"the header of {path!r} is damaged ({error}); delete the file to start empty") from error

@@ -1,0 +1,61 @@
+"""A shape together with the storage that holds it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from blockmgr.errors import LayoutError
+from blockmgr.layouts.config import LayoutConfig
+from blockmgr.layouts.file import BlockFile
+from blockmgr.layouts.geometry import Geometry
+from blockmgr.layouts.storage import Kind, MemoryStorage, Storage
+
+if TYPE_CHECKING:
+    from blockmgr.layouts.builder import NeedsShape
+
+
+class PhysicalLayout:
+    """Blocks in memory, on disk or at a peer. `PhysicalLayout.builder` and `TransferEngine.attach` make them."""
+
+    def __init__(self, geometry: Geometry, storage: Storage) -> None:
+        self.config: LayoutConfig = geometry.config
+        self.kind: Kind = storage.kind
+        self.geometry = geometry
+        self.storage = storage
+        self.device: int | None = storage.device if isinstance(storage, MemoryStorage) else None
+
+    @staticmethod
+    def builder(config: LayoutConfig) -> NeedsShape:
+        from blockmgr.layouts.builder import NeedsShape
+
+        return NeedsShape(config)
+
+    @property
+    def page_locked(self) -> bool:
+        """Whether a GPU can reach this host memory directly. Where pinned memory is not, `repr` says why."""
+        return isinstance(self.storage, MemoryStorage) and self.storage.page_locked
+
+    def view(self, layer: int) -> Tensor:
+        """A view [block, outer, page, head, dim] of one layer, numbered as in the whole model."""
+        if not isinstance(self.storage, MemoryStorage):
+            raise LayoutError(f"a {self.kind} layout has no tensors; copy its blocks to a layout in memory")
+        held = self.config.layers
+        if layer not in held:
+            raise LayoutError(f"layer {layer!r} is not in this layout, which holds {held.start} to {held.stop - 1}")
+        return self.storage.views[held.index(layer)]
+
+    def flush(self) -> None:
+        """Make the finished copies to a disk layout survive a power cut."""
+        if isinstance(self.storage, BlockFile):
+            self.storage.flush()
+
+    def close(self) -> None:
+        """Close a disk layout's file now, not when the layout is collected. The file is kept."""
+        if isinstance(self.storage, BlockFile):
+            self.storage.close()
+
+    def __repr__(self) -> str:
+        config = self.config
+        return f"<PhysicalLayout: {config.num_blocks} blocks of {config.block_bytes:,} bytes in {self.storage.note}>"
