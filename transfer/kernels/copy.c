@@ -1,0 +1,301 @@
+#include "copy.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "digest.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the digest reads little-endian words"
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#ifndef PREFETCH_LOCALITY
+#define PREFETCH_LOCALITY 2
+#endif
+#ifndef SMALL_UNIT
+#define SMALL_UNIT (128 << 10) /* Up to this size, the next unit is prefetched while this one is copied. */
+#endif
+#ifndef AHEAD
+#define AHEAD 4096
+#endif
+
+enum {
+    BATCH_BYTES = 256 << 10, /* What a thread takes at a time, and how often it looks at the stop flag. */
+    MAX_THREADS = 64,
+    YIELD_NS = 100 * 1000,
+    MAX_YIELDS = 10, /* For one batch, so that urgent calls slow a background call but never starve it. */
+};
+
+static _Alignas(LINE) uint32_t KEYS[2][ROW_WORDS];
+
+typedef struct {
+    uint64_t index, multiplier[2];
+} Row;
+
+/* A box placed for one block pair. */
+typedef struct {
+    const Box *box;
+    const uint8_t *src;
+    uint8_t *dst;
+    uint64_t *parts;
+    int64_t ahead; /* From a source byte to the byte to prefetch. */
+} Unit;
+
+INLINE void enter_row(Row *row, uint64_t pos) {
+    uint64_t index = pos / ROW_BYTES;
+    if (index != row->index) *row = (Row){index, {row_multiplier(0, index), row_multiplier(1, index)}};
+}
+
+/* A few bytes inside one row, at any alignment. */
+INLINE void ragged(const uint8_t *src, uint8_t *dst, uint64_t pos, int64_t bytes, Row *row, uint64_t *part,
+                   const int flags) {
+    if (!bytes) return;
+    uint64_t sum0 = 0, sum1 = 0;
+    for (int64_t at = 0; at < bytes;) {
+        uint64_t shift = (pos + at) % 4, word = (pos + at) % ROW_BYTES / 4;
+        uint32_t value;
+        if (!shift && bytes - at >= 4) {
+            memcpy(&value, src + at, 4);
+            if (flags & COPY) memcpy(dst + at, &value, 4);
+            at += 4;
+        } else {
+            value = src[at];
+            if (flags & COPY) dst[at] = (uint8_t)value;
+            value <<= 8 * shift;
+            at += 1;
+        }
+        sum0 += (uint64_t)value * KEYS[0][word];
+        sum1 += (uint64_t)value * KEYS[1][word];
+    }
+    if (flags & DIGEST) {
+        enter_row(row, pos);
+        part[0] += sum0 * row->multiplier[0];
+        part[1] += sum1 * row->multiplier[1];
+    }
+}
+
+static void move_elements(const uint8_t *src, int64_t src_stride, uint8_t *dst, int64_t dst_stride, int64_t size,
+                          int64_t count) {
+#define MOVE(size) \
+    for (int64_t i = 0; i < count; i++) memcpy(dst + i * dst_stride, src + i * src_stride, size)
+    if (src_stride == size && dst_stride == size) memcpy(dst, src, size * count);
+    else if (size == 1) MOVE(1);
+    else if (size == 2) MOVE(2);
+    else if (size == 4) MOVE(4);
+    else MOVE(size);
+#undef MOVE
+}
+
+INLINE int64_t bytes_of(const Box *box) {
+    int64_t bytes = box->run;
+    for (int axis = 0; axis < AXES; axis++) bytes *= box->axes[axis].count;
+    return bytes;
+}
+
+INLINE int64_t parts_of(const Box *box) {
+    int64_t parts = 1;
+    for (int axis = 0; axis < AXES; axis++) parts += (box->axes[axis].count - 1) * box->axes[axis].part;
+    return parts;
+}
+
+INLINE int is_whole_lines(const Unit *unit, int flags) {
+    uint64_t pos = unit->box->run | unit->box->pos, dst = (uintptr_t)unit->dst;
+    for (int axis = 0; axis < AXES; axis++) pos |= unit->box->axes[axis].pos, dst |= unit->box->axes[axis].dst;
+    return (pos | (flags & STREAM ? dst : 0)) % LINE == 0;
+}
+
+/* V_MUL32 multiplies the low halves of each lane into a whole lane; V_MUL64 multiplies each lane by one number. */
+
+INLINE uint64_t load64(const void *from) {
+    uint64_t value;
+    memcpy(&value, from, 8);
+    return value;
+}
+#define NAME(name) name##_portable
+#define TARGET
+#define V uint64_t
+#define V_ZERO 0
+#define V_LOAD load64
+#define V_STORE(to, v) memcpy(to, &(v), 8)
+#define V_STREAM(to, v) memcpy(to, &(v), 8)
+#define V_HIGH(v) ((v) >> 32)
+#define V_ADD(a, b) ((a) + (b))
+#define V_MUL32(a, b) ((uint64_t)(uint32_t)(a) * (uint32_t)(b))
+#define V_MUL64(v, m) ((v) * (m))
+#define V_SUM(v) (v)
+#include "walk.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+__attribute__((target("avx2"))) INLINE __m256i mul64_avx2(__m256i v, uint64_t m) {
+    __m256i low = _mm256_set1_epi64x(m), high = _mm256_set1_epi64x(m >> 32);
+    __m256i cross = _mm256_add_epi64(_mm256_mul_epu32(_mm256_srli_epi64(v, 32), low), _mm256_mul_epu32(v, high));
+    return _mm256_add_epi64(_mm256_mul_epu32(v, low), _mm256_slli_epi64(cross, 32));
+}
+__attribute__((target("avx2"))) INLINE uint64_t sum_avx2(__m256i v) {
+    __m128i half = _mm_add_epi64(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
+    return (uint64_t)half[0] + (uint64_t)half[1];
+}
+#define NAME(name) name##_avx2
+#define TARGET __attribute__((target("avx2")))
+#define V __m256i
+#define V_ZERO _mm256_setzero_si256()
+#define V_LOAD(from) _mm256_loadu_si256((const void *)(from))
+#define V_STORE(to, v) _mm256_storeu_si256((void *)(to), v)
+#define V_STREAM(to, v) _mm256_stream_si256((void *)(to), v)
+#define V_HIGH(v) _mm256_srli_epi64(v, 32)
+#define V_ADD _mm256_add_epi64
+#define V_MUL32 _mm256_mul_epu32
+#define V_MUL64 mul64_avx2
+#define V_SUM sum_avx2
+#include "walk.h"
+
+#define NAME(name) name##_avx512
+#define TARGET __attribute__((target("avx512f,avx512dq")))
+#define V __m512i
+#define V_ZERO _mm512_setzero_si512()
+#define V_LOAD _mm512_loadu_si512
+#define V_STORE _mm512_storeu_si512
+#define V_STREAM(to, v) _mm512_stream_si512((void *)(to), v)
+#define V_HIGH(v) _mm512_srli_epi64(v, 32)
+#define V_ADD _mm512_add_epi64
+#define V_MUL32 _mm512_mul_epu32
+#define V_MUL64(v, m) _mm512_mullo_epi64(v, _mm512_set1_epi64(m))
+#define V_SUM(v) sum_avx2(_mm256_add_epi64(_mm512_castsi512_si256(v), _mm512_extracti64x4_epi64(v, 1)))
+#include "walk.h"
+
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+
+/* Arm cores switch to streaming by themselves when whole lines are written in sequence. */
+#define NAME(name) name##_neon
+#define TARGET
+#define V uint64x2_t
+#define V_ZERO vdupq_n_u64(0)
+#define V_LOAD(from) vreinterpretq_u64_u8(vld1q_u8(from))
+#define V_STORE(to, v) vst1q_u8(to, vreinterpretq_u8_u64(v))
+#define V_STREAM(to, v) vst1q_u8(to, vreinterpretq_u8_u64(v))
+#define V_HIGH(v) vshrq_n_u64(v, 32)
+#define V_ADD vaddq_u64
+#define V_MUL32(a, b) vmull_u32(vmovn_u64(a), vmovn_u64(b))
+#define V_MUL64(v, m) vsetq_lane_u64(vaddvq_u64(v) * (m), vdupq_n_u64(0), 0)
+#define V_SUM vaddvq_u64
+#include "walk.h"
+#endif
+
+static struct {
+    const char *name;
+    void (*walk)(const Unit *unit, void *scratch, int flags);
+} kernels[4];
+
+/* Calls in progress that background calls give way to. */
+static atomic_int urgent_calls;
+
+static void forget_calls(void) { urgent_calls = 0; }
+
+void copy_init(void) {
+    for (int lane = 0; lane < 2; lane++)
+        for (int word = 0; word < ROW_WORDS; word++) KEYS[lane][word] = word_key(lane, word);
+    int count = 0;
+#define OFFER(set) (kernels[count].name = #set, kernels[count++].walk = walk_##set)
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) OFFER(avx512);
+    if (__builtin_cpu_supports("avx2")) OFFER(avx2);
+#elif defined(__aarch64__)
+    OFFER(neon);
+#endif
+    OFFER(portable);
+    pthread_atfork(NULL, NULL, forget_calls);
+}
+
+const char *copy_kernel_name(int kernel) { return kernel >= 0 && kernel < 4 ? kernels[kernel].name : NULL; }
+
+typedef struct {
+    const Call *call;
+    int64_t units, batch, widest;
+    atomic_llong next, done;
+} Work;
+
+INLINE Unit place(const Call *call, int64_t pair, int64_t index) {
+    const Box *box = call->boxes + index;
+    return (Unit){
+        .box = box,
+        .src = (const uint8_t *)(call->src_base + box->src + call->src_ids[pair] * box->src_step),
+        .dst = (uint8_t *)(call->dst_base + box->dst + call->dst_ids[pair] * box->dst_step),
+        .parts = call->parts + (call->flags & DIGEST ? 2 * (pair * call->num_parts + box->part) : 0),
+        .ahead = AHEAD,
+    };
+}
+
+static void give_way(void) {
+    for (int yields = 0; yields < MAX_YIELDS && atomic_load_explicit(&urgent_calls, memory_order_relaxed); yields++)
+        nanosleep(&(struct timespec){.tv_nsec = YIELD_NS}, NULL);
+}
+
+static void *work(void *argument) {
+    Work *shared = argument;
+    const Call *call = shared->call;
+    void *scratch = aligned_alloc(LINE, 2 * LINE * shared->widest);
+    while (scratch && !__atomic_load_n(call->stop, __ATOMIC_RELAXED)) {
+        if (call->flags & BACKGROUND) give_way();
+        int64_t first = atomic_fetch_add(&shared->next, shared->batch);
+        int64_t end = MIN(first + shared->batch, shared->units);
+        if (first >= end) break;
+        int64_t pair = first / call->num_boxes, index = first % call->num_boxes;
+        for (int64_t at = first; at < end; at++) {
+            Unit unit = place(call, pair, index);
+            if (++index == call->num_boxes) index = 0, pair++;
+            /* The hardware prefetcher cannot guess where the next scattered piece is. */
+            if (at + 1 < end && bytes_of(unit.box) <= SMALL_UNIT)
+                unit.ahead = (intptr_t)place(call, pair, index).src - (intptr_t)unit.src;
+            kernels[call->kernel].walk(&unit, scratch, call->flags & ~BACKGROUND);
+        }
+#if defined(__x86_64__)
+        _mm_sfence();
+#endif
+        atomic_fetch_add(&shared->done, end - first);
+    }
+    free(scratch);
+    return NULL;
+}
+
+int copy_run(const Call *call) {
+    Work shared = {.call = call, .units = call->num_pairs * call->num_boxes, .widest = 1};
+    if (!shared.units) return 0;
+    int64_t pair_bytes = 0;
+    for (int64_t index = 0; index < call->num_boxes; index++) {
+        pair_bytes += bytes_of(call->boxes + index);
+        shared.widest = MAX(shared.widest, parts_of(call->boxes + index));
+    }
+    shared.batch = MAX(1, BATCH_BYTES * call->num_boxes / pair_bytes);
+
+    const int urgent = !(call->flags & BACKGROUND);
+    urgent_calls += urgent;
+    pthread_t helpers[MAX_THREADS];
+    int started = 0;
+    if (call->threads > 1) {
+        /* Signals stay with the program's own threads. A helper that cannot start leaves its share to the others. */
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        while (started < MIN(call->threads - 1, MAX_THREADS) && !pthread_create(helpers + started, NULL, work, &shared))
+            started++;
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+    }
+    work(&shared);
+    while (started) pthread_join(helpers[--started], NULL);
+    urgent_calls -= urgent;
+
+    if (shared.done == shared.units) return 0;
+    return __atomic_load_n(call->stop, __ATOMIC_RELAXED) ? ECANCELED : ENOMEM;
+}

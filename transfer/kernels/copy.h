@@ -1,0 +1,38 @@
+/* The host kernel: copy boxes of strided memory, and digest the bytes while they are in registers. */
+#pragma once
+#include <stdint.h>
+
+enum { AXES = 4 };
+
+/* The same fields as a row of `Plan.boxes`, which plan.py describes. */
+typedef struct {
+    int64_t count, src, dst, pos, part;
+} Axis;
+
+typedef struct {
+    int64_t src, dst, src_step, dst_step, pos, part, run;
+    Axis axes[AXES];
+} Box;
+
+enum { COPY = 1, DIGEST = 2, STREAM = 4, BACKGROUND = 8 };
+
+typedef struct {
+    const Box *boxes;
+    int64_t num_boxes;
+    const int64_t *src_ids, *dst_ids;
+    int64_t num_pairs;
+    int64_t src_base, dst_base;
+    uint64_t *parts; /* [num_pairs][num_parts][2] */
+    int64_t num_parts;
+    int flags, threads, kernel;
+    const char *stop; /* Another thread sets it to end the call early. */
+} Call;
+
+/* Fills the key table. Call it once, first. */
+void copy_init(void);
+
+/* The kernels that this CPU runs, fastest first; NULL past the last. */
+const char *copy_kernel_name(int kernel);
+
+/* Returns 0, ECANCELED or ENOMEM. */
+int copy_run(const Call *call);

@@ -1,0 +1,61 @@
+/* The Python face of the host kernel. Arrays cross as bytes: the stable ABI of Python 3.10 has no buffer protocol. */
+#define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <string.h>
+
+#include "copy.h"
+
+static PyObject *run(PyObject *module, PyObject *args) {
+    Call call;
+    Py_ssize_t box_bytes, src_bytes, dst_bytes;
+    long long num_parts, src_base, dst_base;
+    int release_gil;
+    PyObject *stop;
+    if (!PyArg_ParseTuple(args, "y#LLy#Ly#iiipY", &call.boxes, &box_bytes, &num_parts, &src_base, &call.src_ids,
+                          &src_bytes, &dst_base, &call.dst_ids, &dst_bytes, &call.flags, &call.threads, &call.kernel,
+                          &release_gil, &stop))
+        return NULL;
+    if (box_bytes % sizeof(Box) || src_bytes != dst_bytes || num_parts < 0 || !copy_kernel_name(call.kernel) ||
+        PyByteArray_Size(stop) != 1) {
+        PyErr_SetString(PyExc_ValueError, "malformed kernel call");
+        return NULL;
+    }
+    call.num_boxes = box_bytes / sizeof(Box);
+    call.num_pairs = src_bytes / sizeof(int64_t);
+    call.num_parts = num_parts, call.src_base = src_base, call.dst_base = dst_base;
+    call.stop = PyByteArray_AsString(stop);
+
+    Py_ssize_t size = call.flags & DIGEST ? call.num_pairs * num_parts * 2 * sizeof(uint64_t) : 0;
+    PyObject *parts = PyBytes_FromStringAndSize(NULL, size);
+    if (!parts) return NULL;
+    call.parts = memset(PyBytes_AsString(parts), 0, size);
+
+    PyThreadState *state = release_gil ? PyEval_SaveThread() : NULL;
+    int error = copy_run(&call);
+    if (state) PyEval_RestoreThread(state);
+    if (!error) return parts;
+    Py_DECREF(parts);
+    if (error == ENOMEM) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyObject *kernels(PyObject *module, PyObject *unused) {
+    int count = 0;
+    while (copy_kernel_name(count)) count++;
+    PyObject *names = PyTuple_New(count);
+    for (int kernel = 0; names && kernel < count; kernel++) {
+        PyObject *name = PyUnicode_FromString(copy_kernel_name(kernel));
+        if (!name || PyTuple_SetItem(names, kernel, name)) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {{"run", run, METH_VARARGS, NULL}, {"kernels", kernels, METH_NOARGS, NULL}, {NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__host(void) {
+    copy_init();
+    return PyModule_Create(&definition);
+}
