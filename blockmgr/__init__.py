@@ -1,1 +1,95 @@
 """Move KV-cache blocks and model weights between GPU, host, disk and peers, with every byte verified."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from blockmgr.errors import (
+    BlockIdError,
+    BlockmgrError,
+    CapacityError,
+    ClosedError,
+    ConfigError,
+    DeviceError,
+    DiskFullError,
+    FormatError,
+    IntegrityError,
+    LayoutError,
+    PeerError,
+    RefitError,
+    RegistryError,
+    StorageError,
+    TransferCancelledError,
+    TransferError,
+    TransferTimeoutError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from blockmgr.layouts import LayoutConfig, PhysicalLayout
+    from blockmgr.registry import Registry
+    from blockmgr.transfer.capabilities import probe
+    from blockmgr.transfer.digests import Digest
+    from blockmgr.transfer.engine import TransferEngine
+    from blockmgr.transfer.handle import TransferHandle
+    from blockmgr.transfer.job import TransferResult
+    from blockmgr.transfer.tensors import digest
+
+__all__ = [
+    "BlockIdError",
+    "BlockmgrError",
+    "CapacityError",
+    "ClosedError",
+    "ConfigError",
+    "DeviceError",
+    "Digest",
+    "DiskFullError",
+    "FormatError",
+    "IntegrityError",
+    "LayoutConfig",
+    "LayoutError",
+    "PeerError",
+    "PhysicalLayout",
+    "RefitError",
+    "Registry",
+    "RegistryError",
+    "StorageError",
+    "TransferCancelledError",
+    "TransferEngine",
+    "TransferError",
+    "TransferHandle",
+    "TransferResult",
+    "TransferTimeoutError",
+    "UnavailableError",
+    "digest",
+    "probe",
+]
+
+# These are imported on first use, so that `blockmgr --help` does not wait for torch.
+_HOMES = {
+    "BlockManager": "cache",
+    "BlockPool": "cache",
+    "Digest": "transfer.digests",
+    "LayoutConfig": "layouts",
+    "PhysicalLayout": "layouts",
+    "Publisher": "weights",
+    "Receiver": "weights",
+    "Registry": "registry",
+    "TransferEngine": "transfer.engine",
+    "TransferHandle": "transfer.handle",
+    "TransferResult": "transfer.job",
+    "digest": "transfer.tensors",
+    "probe": "transfer.capabilities",
+}
+
+if not TYPE_CHECKING:  # Or a misspelt name would pass the type checker.
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'blockmgr' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"blockmgr.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,119 @@
+"""A block file as one side of a copy: slots are staged, and their seals are checked or renewed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.layouts.config import LayoutConfig
+from blockmgr.layouts.file import ALIGNMENT, HEADER_BYTES, SEAL_BYTES, BlockFile, round_up, seals_offset, slot_bytes
+from blockmgr.layouts.geometry import Geometry, Ints
+from blockmgr.transfer.backends import posix
+from blockmgr.transfer.job import Chunk
+from blockmgr.transfer.plan import Parts
+from blockmgr.transfer.region import Region, within
+from blockmgr.transfer.seal import seal, slot_tags
+from blockmgr.transfer.sides import Image
+from blockmgr.transfer.staging import Buffer
+
+_MAX_IO_BYTES = 1 << 30  # Linux cuts a single read or write short at 2 GiB.
+
+
+class Window(NamedTuple):
+    """The aligned pieces of a slot that hold some layers and the seals, and where they sit once staged."""
+
+    offsets: Ints
+    at: Ints
+    sizes: Ints
+    room: int
+    seals: slice
+    geometry: Geometry
+
+
+@lru_cache(maxsize=1024)
+def window(config: LayoutConfig, layers: range) -> Window:
+    held = within(layers, config.layers)
+    start = held.start * config.layer_bytes // ALIGNMENT * ALIGNMENT
+    end = round_up(held.stop * config.layer_bytes, ALIGNMENT)
+    tail, slot = config.block_bytes // ALIGNMENT * ALIGNMENT, slot_bytes(config)
+    spans = [(start, slot)] if end >= tail else [(start, end), (tail, slot)]
+    pieces = [(at, min(_MAX_IO_BYTES, stop - at)) for first, stop in spans for at in range(first, stop, _MAX_IO_BYTES)]
+    offsets, sizes = np.array(pieces, np.int64).T
+    room = int(sizes.sum())
+    first_seal = room - (slot - seals_offset(config))
+    seals = slice(first_seal, first_seal + Region.of(config).parts * SEAL_BYTES)
+    geometry = Geometry.packed(config, start=-start, block_stride=room)
+    return Window(offsets, np.cumsum(sizes) - sizes, sizes, room, seals, geometry)
+
+
+class DiskSide:
+    needs_digests = True
+
+    def __init__(self, file: BlockFile, slots: Ints, tags: Parts | None = None) -> None:
+        self.file = file
+        self._config = file.config
+        self._slots = slots
+        self._tags = slot_tags(slots) if tags is None else tags
+
+    def room(self, region: Region) -> int:
+        return window(self._config, region.layers).room
+
+    def read(self, chunk: Chunk, buffer: Buffer) -> Image:
+        posix.transfer(self.file, buffer, *self.requests(chunk), write=False)
+        return self._image(chunk, buffer)
+
+    def check(self, chunk: Chunk, buffer: Buffer, parts: Parts) -> NDArray[np.bool_]:
+        bad = (self._stored_seals(chunk, buffer) != self.seals(chunk, parts)).any(axis=(1, 2, 3))
+        for padding in self._padding(chunk, buffer):
+            bad |= padding.any(axis=1)
+        return np.asarray(bad)
+
+    @contextlib.contextmanager
+    def open(self, chunk: Chunk, buffer: Buffer) -> Iterator[Image]:
+        if chunk.region == Region.of(self._config):
+            yield self._image(chunk, buffer)
+        else:
+            with self.file.rewriting:
+                yield self.read(chunk, buffer)
+
+    def write(self, chunk: Chunk, buffer: Buffer, parts: Parts, bad: NDArray[np.bool_]) -> None:
+        seals = self.seals(chunk, parts)
+        seals[bad] = 0  # What is known to be wrong must not verify later.
+        self._stored_seals(chunk, buffer)[...] = seals
+        for padding in self._padding(chunk, buffer):
+            padding[...] = 0
+        posix.transfer(self.file, buffer, *self.requests(chunk), write=True)
+
+    def seals(self, chunk: Chunk, parts: Parts) -> Parts:
+        return seal(chunk.shaped(parts), self._tags[chunk.rows], self._config, chunk.region)
+
+    def requests(self, chunk: Chunk) -> tuple[Ints, Ints, Ints]:
+        """The chunk's I/O: offsets in the staging buffer, offsets in the file, and sizes."""
+        staged = window(self._config, chunk.region.layers)
+        at = np.arange(chunk.blocks)[:, None] * staged.room + staged.at
+        offsets = HEADER_BYTES + self._slots[chunk.rows, None] * slot_bytes(self._config) + staged.offsets
+        return at.ravel(), offsets.ravel(), np.tile(staged.sizes, chunk.blocks)
+
+    def _image(self, chunk: Chunk, buffer: Buffer) -> Image:
+        return Image(window(self._config, chunk.region.layers).geometry, np.arange(chunk.blocks), buffer.address)
+
+    def _staged(self, chunk: Chunk, buffer: Buffer) -> tuple[NDArray[np.uint8], slice]:
+        staged = window(self._config, chunk.region.layers)
+        return buffer.array[: chunk.blocks * staged.room].reshape(chunk.blocks, -1), staged.seals
+
+    def _stored_seals(self, chunk: Chunk, buffer: Buffer) -> Parts:
+        config = self._config
+        slots, seals = self._staged(chunk, buffer)
+        layers, heads = chunk.region.within(Region.of(config))
+        return slots[:, seals].view(np.uint64).reshape(-1, config.num_layers, config.num_heads, 2)[:, layers, heads]
+
+    def _padding(self, chunk: Chunk, buffer: Buffer) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """The bytes on both sides of the seals. They are zero, so no bit of a slot changes unnoticed."""
+        slots, seals = self._staged(chunk, buffer)
+        gap = seals_offset(self._config) - self._config.block_bytes
+        return slots[:, seals.start - gap : seals.start], slots[:, seals.stop :]

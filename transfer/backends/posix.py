@@ -1,0 +1,93 @@
+"""File reads and writes through NIXL's POSIX backend."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from blockmgr.errors import StorageError, UnavailableError
+from blockmgr.layouts.file import BlockFile, storage_error
+from blockmgr.layouts.geometry import Ints
+from blockmgr.transfer.backends.nixl import Agent, bindings
+from blockmgr.transfer.staging import Buffer
+
+MAX_REQUESTS = 16384  # NIXL refuses more than 65,536 at once, and then the next transfer too.
+
+# Linux AIO comes first: it is as fast here, containers allow it, and tearing it down waits for I/O in flight.
+_QUEUES = ("use_aio", "use_uring", "use_posix_aio")
+_SPIN_SECONDS = 200e-6
+
+_local = threading.local()
+
+
+def transfer(file: BlockFile, buffer: Buffer, at: Ints, offsets: Ints, sizes: Ints, *, write: bool) -> None:
+    """Move `sizes` bytes between `buffer[at]` and the file's `offsets`. Returns only when the kernel has let go."""
+    nixl = bindings()
+    try:
+        with file.descriptor() as fd:
+            file.check_size(fd)
+            agent = thread_agent()
+            in_memory = np.stack([at + buffer.address, sizes, np.zeros_like(at)], axis=1).astype(np.uint64)
+            in_file = np.stack([offsets, sizes, np.full_like(at, fd)], axis=1).astype(np.uint64)
+            regions = (
+                nixl.nixlRegDList(nixl.DRAM_SEG, [(buffer.address, len(buffer.array), 0, "")]),
+                nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")]),
+            )
+            try:
+                for region in regions:
+                    agent.raw.registerMem(region, [])
+                lists = nixl.nixlXferDList(nixl.DRAM_SEG, in_memory), nixl.nixlXferDList(nixl.FILE_SEG, in_file)
+                operation = nixl.NIXL_WRITE if write else nixl.NIXL_READ
+                _complete(agent, agent.raw.createXferReq(operation, *lists, agent.name, "", []))
+                for region in regions:
+                    agent.raw.deregisterMem(region, [])
+            except Exception as error:  # NIXL's exception classes share no base of their own.
+                # Releasing a request in flight corrupts the heap, so the whole agent goes, with its queue.
+                del _local.agent
+                agent.close()
+                file.check_size(fd)
+                _find_cause(fd, buffer, at, offsets, sizes, write)
+                raise StorageError(f"NIXL failed on {file.path!r}: {error}; check the disk and try again") from error
+    except OSError as error:
+        raise storage_error(error, f"{'write' if write else 'read'} {file.path!r}") from error.__cause__
+
+
+def _complete(agent: Agent, request: Any) -> None:
+    """NIXL's I/O advances only while it is polled. Pauses stay a small share of the time already spent."""
+    pending, start = bindings().NIXL_IN_PROG, time.perf_counter()
+    status = agent.raw.postXferReq(request, "")
+    while status == pending:
+        spent = time.perf_counter() - start
+        if spent < _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(spent / 16, 0.005))
+        status = agent.raw.getXferStatus(request)
+    agent.raw.releaseXferReq(request)
+
+
+def thread_agent() -> Agent:
+    """One for each thread, so that a request that hangs or fails disturbs no other."""
+    if not hasattr(_local, "agent"):
+        for queue in _QUEUES:
+            agent = Agent(["POSIX"], params={"POSIX": {queue: "true"}})
+            if agent.backends:
+                break
+        else:
+            raise UnavailableError(f"disk copies need NIXL's POSIX backend: {agent.missing['POSIX']}")
+        _local.agent = agent
+    kept: Agent = _local.agent
+    return kept
+
+
+def _find_cause(fd: int, buffer: Buffer, at: Ints, offsets: Ints, sizes: Ints, write: bool) -> None:
+    """NIXL hides errno. Repeating the requests by hand raises it."""
+    move = os.pwritev if write else os.preadv
+    for start, offset, size in zip(at.tolist(), offsets.tolist(), sizes.tolist(), strict=True):
+        done = 0
+        while done < size and (moved := move(fd, [buffer.array[start + done : start + size].data], offset + done)):
+            done += moved

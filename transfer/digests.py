@@ -1,0 +1,103 @@
+"""Digests as values. docs/formats.md defines the digest; the kernels compute it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import overload
+
+import numpy as np
+
+from blockmgr.errors import ConfigError
+from blockmgr.transfer.plan import Parts
+from blockmgr.transfer.region import Region
+
+_LANE = (1 << 64) - 1
+
+
+class Digest:
+    """128 bits that depend on every byte and its logical position. The digests of a partition add up to the whole's.
+
+    It detects faults, missing a random one with a chance of about 2^-64. It is no defence against an attacker.
+    """
+
+    __slots__ = ("lanes",)
+
+    def __init__(self, first: int = 0, second: int = 0) -> None:
+        self.lanes = (int(first) & _LANE, int(second) & _LANE)
+
+    def __add__(self, other: Digest) -> Digest:
+        if not isinstance(other, Digest):
+            return NotImplemented
+        return Digest(self.lanes[0] + other.lanes[0], self.lanes[1] + other.lanes[1])
+
+    def __radd__(self, zero: int) -> Digest:
+        """For `sum`, which starts from 0."""
+        return self if zero == 0 else NotImplemented
+
+    def __eq__(self, other: object) -> bool:
+        return self.lanes == other.lanes if isinstance(other, Digest) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.lanes)
+
+    def hex(self) -> str:
+        return f"{self.lanes[0]:016x}{self.lanes[1]:016x}"
+
+    __str__ = hex
+
+    @staticmethod
+    def fromhex(text: str) -> Digest:
+        if not isinstance(text, str) or len(text) != 32 or text.strip("0123456789abcdefABCDEF"):
+            raise ConfigError(f"{text!r:.80} is not a digest, which is 32 hexadecimal digits")
+        return Digest(int(text[:16], 16), int(text[16:], 16))
+
+    def __repr__(self) -> str:
+        return f"Digest.fromhex({self.hex()!r})"
+
+
+class BlockDigest(Digest):
+    """The digest of one block, which also knows its parts [layer, head, 2] and so can check any of them alone."""
+
+    __slots__ = ("parts", "region")
+
+    def __init__(self, parts: Parts, region: Region) -> None:
+        super().__init__(*parts.sum(axis=(0, 1)))
+        self.parts = parts
+        self.region = region
+
+
+class BlockDigests(Sequence[Digest]):
+    """One digest a block, held as one array `parts` [block, layer, head, 2] over the `region` that was moved."""
+
+    __slots__ = ("parts", "region")
+
+    def __init__(self, parts: Parts, region: Region) -> None:
+        self.parts = parts
+        self.region = region
+
+    @classmethod
+    def none(cls, region: Region) -> BlockDigests:
+        return cls(np.zeros((0, len(region.layers), len(region.heads), 2), np.uint64), region)
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    @overload
+    def __getitem__(self, index: int) -> Digest: ...
+    @overload
+    def __getitem__(self, index: slice) -> BlockDigests: ...
+    def __getitem__(self, index: int | slice) -> Digest | BlockDigests:
+        return (BlockDigests if isinstance(index, slice) else BlockDigest)(self.parts[index], self.region)
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, Sequence) else NotImplemented
+
+    def __add__(self, other: Sequence[Digest]) -> list[Digest]:
+        """Join, as lists do."""
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Digest]) -> list[Digest]:
+        return [*other, *self]
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} block digests over {self.region}>"

@@ -1,0 +1,228 @@
+"""The transfer engine: validate, route, plan, run, verify."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from blockmgr.errors import BlockIdError, ConfigError, LayoutError, StorageError, UnavailableError
+from blockmgr.layouts.file import BlockFile
+from blockmgr.layouts.geometry import Geometry
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.layouts.storage import Kind
+from blockmgr.sizes import parse_size
+from blockmgr.transfer import pipeline
+from blockmgr.transfer.backends.nixl import Agent, known_backends
+from blockmgr.transfer.capabilities import Capabilities, probe
+from blockmgr.transfer.digests import BlockDigests, Digest
+from blockmgr.transfer.handle import TransferHandle, finished, seconds
+from blockmgr.transfer.job import Job, TransferResult
+from blockmgr.transfer.plan import Mode, Parts, plan_blocks
+from blockmgr.transfer.region import Region
+from blockmgr.transfer.request import (
+    BlockIds,
+    Layers,
+    Request,
+    block_ids,
+    expected_parts,
+    may_share_bytes,
+    narrow,
+    refuse_overlap,
+    shared_region,
+)
+from blockmgr.transfer.resources import Resources
+from blockmgr.transfer.route import Hop, Route, route
+
+if TYPE_CHECKING:
+    from blockmgr.transfer.peers import Peers
+
+_INLINE_BYTES = 1 << 20  # A smaller host copy is over before a worker would have woken.
+_MIN_STAGING_BYTES = 64 << 10
+_MAX_PAIRINGS = 1024
+_BASE_SECONDS = 60
+_SLOWEST_BYTES_PER_SECOND = 20e6
+
+
+class _Pairing(NamedTuple):
+    """What is the same for every copy between two layouts."""
+
+    region: Region
+    route: Route
+    may_overlap: bool
+    on_host: bool
+
+
+class TransferEngine:
+    """Copies blocks between any two layouts. Many threads may submit at once; separate copies are not ordered.
+
+    `staging_bytes` bounds the engine's own memory. `threads` bounds one host copy. `require` names NIXL backends
+    (POSIX, UCX, GDS) whose absence is an error now, not at the first copy that needs them. `net_device` is where peers
+    are reached. `capabilities` replaces this machine's probe.
+    """
+
+    def __init__(
+        self,
+        *,
+        staging_bytes: int | str = 256 << 20,
+        threads: int | None = None,
+        require: Iterable[str] = (),
+        net_device: str | None = None,
+        capabilities: Capabilities | None = None,
+    ) -> None:
+        staging = parse_size(staging_bytes, "staging_bytes")
+        if staging < _MIN_STAGING_BYTES:
+            raise ConfigError(f"staging_bytes is {staging_bytes!r}; it must be at least 64 KiB")
+        if threads is not None and (type(threads) is not int or threads < 1):
+            raise ConfigError(f"threads is {threads!r}; pass a whole number, 1 or more")
+        self._resources = Resources(capabilities or probe(trials=False), staging, threads, net_device)
+        self._pairings: dict[tuple[Geometry, Geometry], _Pairing] = {}
+        # This also runs at exit, so that no thread is still copying while the interpreter frees the memory.
+        self._finalizer = weakref.finalize(self, self._resources.close, cancel=True)
+        for backend in known_backends(require):
+            if why := self.capabilities.why_not(backend):
+                raise UnavailableError(f"the required NIXL backend {backend} cannot run: {why}")
+            if backend == "UCX":
+                self.peers  # noqa: B018 (it starts the backend on the chosen network device)
+            else:
+                Agent([], require=[backend]).close()
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._resources.capabilities
+
+    @property
+    def peers(self) -> Peers:
+        """This engine's exports and connections. The first use starts NIXL's UCX backend."""
+        self._resources.check_open()
+        return self._resources.peers
+
+    def copy(
+        self,
+        src: PhysicalLayout,
+        src_ids: BlockIds,
+        dst: PhysicalLayout,
+        dst_ids: BlockIds,
+        *,
+        expect: Sequence[Digest] | None = None,
+        layers: Layers | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+        verify: bool = True,
+        by_layer: bool = False,
+        background: bool = False,
+        _tags: Parts | None = None,
+    ) -> TransferHandle[TransferResult]:
+        """Start copying block `src_ids[i]` to block `dst_ids[i]`: the layers and heads that both layouts hold.
+
+        `expect` gives each block's digest. `layers` narrows the copy to a range. `timeout` is by default a minute plus
+        a second for each 20 MB. With a GPU, the copy starts after the work queued on `stream` (the current one).
+        `verify=False` skips digests. `by_layer` finishes earlier layers first, for `wait_layer`. `background` gives way
+        to other copies.
+        """
+        self._resources.check_open()
+        if not (isinstance(src, PhysicalLayout) and isinstance(dst, PhysicalLayout)):
+            kinds = f"{type(src).__name__} and {type(dst).__name__}"
+            raise LayoutError(f"a copy is between two layouts, not {kinds}; end a builder with .build()")
+        pairing = self._pairings.get((src.geometry, dst.geometry)) or self._pair(src, dst)
+        sources = block_ids(src_ids, src.config.num_blocks, "source")
+        targets = block_ids(dst_ids, dst.config.num_blocks, "destination", unique=True)
+        if len(sources) != len(targets):
+            raise BlockIdError(f"{len(sources)} source ids and {len(targets)} destination ids; they go in pairs")
+        region = pairing.region if layers is None else narrow(pairing.region, layers)
+        request = Request(src, sources, dst, targets, region, None, bool(verify), stream, background, by_layer, _tags)
+        if expect is not None:
+            if not verify:
+                raise ConfigError("expect= cannot be checked with verify=False; leave one of them out")
+            request.expect = expected_parts(expect, len(sources), region)
+        if pairing.may_overlap:
+            refuse_overlap(request)
+        return self._start(request, pairing, timeout)
+
+    def _pair(self, src: PhysicalLayout, dst: PhysicalLayout) -> _Pairing:
+        region, capabilities = shared_region(src, dst), self.capabilities
+        if isinstance(dst.storage, BlockFile) and dst.storage.read_only:
+            raise StorageError(f"{dst.storage.path!r} was opened for reading only")
+        way = route(src, dst, capabilities)
+        if {Hop.GDS_READ, Hop.GDS_WRITE}.intersection(way.hops) and (why := self._resources.cuda.try_gds(src, dst)):
+            way = route(src, dst, capabilities.without("GDS", why))
+        if len(self._pairings) >= _MAX_PAIRINGS:
+            self._pairings.clear()
+        pairing = _Pairing(region, way, may_share_bytes(src, dst), way.hops == (Hop.HOST_COPY,))
+        self._pairings[src.geometry, dst.geometry] = pairing
+        return pairing
+
+    def _start(self, request: Request, pairing: _Pairing, timeout: float | None) -> TransferHandle[TransferResult]:
+        resources, nbytes = self._resources, request.nbytes
+        limit = _BASE_SECONDS + nbytes / _SLOWEST_BYTES_PER_SECOND if timeout is None else seconds(timeout)
+        if pairing.on_host and 0 < nbytes <= _INLINE_BYTES:
+            return self._copy_now(request, pairing.route, nbytes)
+        for layout in (request.src, request.dst):
+            if isinstance(layout.storage, BlockFile):
+                layout.storage.check_open()
+        job = Job(request, pairing.route)
+        resources.watchdog.watch(job, limit)
+        # An engine that its owner dropped lives until its transfers end.
+        job.completion.when(TransferHandle(job.completion).done, lambda: self)
+        job.run(self._dispatch, job)
+        return TransferHandle(job.completion)
+
+    def _dispatch(self, job: Job) -> None:
+        resources, hops = self._resources, job.route.hops
+        kinds = {job.request.src.kind, job.request.dst.kind}
+        if not job.whole.blocks:
+            return
+        if Kind.DEVICE in kinds:
+            resources.cuda.begin(job)
+        if Kind.REMOTE in kinds:
+            resources.peers.submit(job)
+        elif Hop.POSIX_READ in hops or Hop.POSIX_WRITE in hops:
+            pipeline.submit_staged(resources, job)
+        elif Kind.DEVICE in kinds:
+            resources.cuda.submit(job)
+        else:
+            pipeline.submit_host(resources, job)
+
+    def _copy_now(self, request: Request, way: Route, nbytes: int) -> TransferHandle[TransferResult]:
+        region, expect = request.region, request.expect
+        mode = Mode.COPY_AND_DIGEST if request.verify else Mode.COPY
+        plan = plan_blocks(request.src.geometry, request.dst.geometry, region, mode)
+        flat = self._resources.host.run(plan, request.src_ids, request.dst_ids)
+        parts = flat.reshape(-1, len(region.layers), len(region.heads), 2)
+        if expect is None or expect.tobytes() == flat.tobytes():
+            return finished(TransferResult(BlockDigests(parts, region), expect is not None, nbytes, way), region.layers)
+        job = Job(request, way)
+        job.run(job.deliver, job.whole, flat)
+        return TransferHandle(job.completion)
+
+    def export(self, layout: PhysicalLayout) -> bytes:
+        """A blob with which another process can `attach` this layout. `peers` has leases, notices and revoking."""
+        return self.peers.export(layout)
+
+    def attach(self, blob: bytes) -> PhysicalLayout:
+        """A peer's layout, to copy to or from."""
+        return self.peers.attach(blob)
+
+    def warmup(self, *layouts: PhysicalLayout) -> None:
+        """Compile and register now what copies between these layouts need: before serving, or a CUDA graph capture."""
+        self._resources.check_open()
+        if any(layout.kind is Kind.DISK for layout in layouts):
+            pipeline.warm_disk(self._resources)
+        if any(layout.kind is Kind.DEVICE for layout in layouts):
+            self._resources.cuda.warmup(layouts)
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Wait for the copies in flight, each at most to its deadline, or cancel them; then stop every thread."""
+        self._resources.close(cancel=cancel)
+        self._finalizer.detach()
+
+    def __enter__(self) -> TransferEngine:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close(cancel=error_type is not None)
+
+
+def resources_of(engine: TransferEngine) -> Resources:
+    """For the parts of blockmgr that move more than blocks."""
+    return engine._resources

@@ -1,0 +1,184 @@
+"""One accepted copy: what has arrived, whether it verified, and who still touches its memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.errors import BlockmgrError, IntegrityError, TransferError
+from blockmgr.transfer.digests import BlockDigests
+from blockmgr.transfer.handle import Completion
+from blockmgr.transfer.plan import Mode, Parts
+from blockmgr.transfer.region import Region, within
+from blockmgr.transfer.request import Request
+from blockmgr.transfer.route import Route
+
+
+class TransferResult(NamedTuple):
+    """`digests` has one digest a block, or none after `verify=False`. `verified` means that they were compared."""
+
+    digests: BlockDigests
+    verified: bool
+    nbytes: int
+    route: Route
+
+
+class Chunk(NamedTuple):
+    """Some of a request's block pairs, by position, and some of its layers."""
+
+    rows: slice
+    region: Region
+
+    @property
+    def blocks(self) -> int:
+        return int(self.rows.stop - self.rows.start)
+
+    def shaped(self, parts: Parts) -> Parts:
+        return parts.reshape(-1, len(self.region.layers), len(self.region.heads), 2)
+
+
+class Job:
+    """Backends `hold` a job while they may touch its memory, and `deliver` each chunk once.
+
+    It ends when the last hold is let go, after everything was delivered or something failed. Only `abort` ends it
+    sooner; its memory is then released later, with the last hold.
+    """
+
+    def __init__(self, request: Request, route: Route) -> None:
+        self.request = request
+        self.route = route
+        self.whole = Chunk(slice(0, len(request.src_ids)), request.region)
+        self.mode = Mode.COPY_AND_DIGEST if request.verify else Mode.COPY
+        self.stop = bytearray(1)
+        self.completion: Completion[TransferResult] = Completion(request.region.layers, self._halt)
+        self.device_state: Any = None  # The CUDA backend's.
+        self._lock = threading.Lock()
+        self._holds = 0
+        self._error: BaseException | None = None
+        layers, heads = request.region
+        self._parts = np.zeros((self.whole.blocks * request.verify, len(layers), len(heads), 2), np.uint64)
+        self._missing = np.full(len(layers), self.whole.blocks)
+        self._bad = np.zeros(self.whole.blocks, np.bool_)
+        self._first_bad_layer = len(layers)
+        self._all_checked = True
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.stop[0])
+
+    def hold(self) -> bool:
+        """Start touching the job's memory. False, with no hold taken, if the job has stopped."""
+        with self._lock:
+            if self.stopped:
+                return False
+            self._holds += 1
+            return True
+
+    def let_go(self) -> None:
+        with self._lock:
+            self._holds -= 1
+        self._settle()
+
+    def run(self, work: Callable[..., object], *args: object) -> None:
+        """Do some work under a hold, unless the job has stopped. What it raises fails the job."""
+        if self.hold():
+            try:
+                work(*args)
+            except Exception as error:
+                self.fail(error)
+            except BaseException:
+                self.completion.cancel()
+                raise
+            finally:
+                self.let_go()
+
+    def mismatches(self, chunk: Chunk, parts: Parts) -> NDArray[np.bool_]:
+        """Which of the chunk's blocks are known to differ from `expect`."""
+        expect, region = self.request.expect, self.request.region
+        if expect is not None and expect.ndim == 4:
+            wanted = expect[chunk.rows, within(chunk.region.layers, region.layers)]
+            return np.asarray((chunk.shaped(parts) != wanted).any(axis=(1, 2, 3)))
+        if expect is not None and chunk.region == region:
+            return np.asarray((chunk.shaped(parts).sum(axis=(1, 2)) != expect[chunk.rows]).any(axis=1))
+        return np.zeros(chunk.blocks, np.bool_)
+
+    def deliver(self, chunk: Chunk, parts: Parts, bad: NDArray[np.bool_] | None = None) -> None:
+        """The chunk has landed, with these digest parts. Call it under a hold.
+
+        `bad` is the backend's own comparison, with a disk's seals or a peer's digests, if it made one.
+        """
+        request = self.request
+        layers = within(chunk.region.layers, request.region.layers)
+        wrong = self.mismatches(chunk, parts)
+        if request.verify:
+            self._parts[chunk.rows, layers] = chunk.shaped(parts)
+            if bad is not None:
+                wrong |= bad
+        with self._lock:
+            self._all_checked &= bad is not None
+            self._missing[layers] -= chunk.blocks
+            if wrong.any():
+                self._bad[chunk.rows] |= wrong
+                self._first_bad_layer = min(self._first_bad_layer, layers.start)
+            waiting = np.flatnonzero(self._missing)
+            # Sums can only be compared at the end, so until then no layer is known to be right.
+            if not len(waiting) or (request.expect is not None and request.expect.ndim == 2):
+                return
+            ready = min(int(waiting[0]), self._first_bad_layer)
+        if ready > self.completion.layers_ready:
+            self.completion.reach(ready)
+
+    def fail(self, error: BaseException) -> None:
+        """Stop the rest, and end with this error once every hold is let go."""
+        if not isinstance(error, BlockmgrError):
+            cause, error = error, TransferError(f"the transfer failed: {type(error).__name__}: {error}")
+            error.__cause__ = cause
+        with self._lock:
+            self._error = self._error or error
+        self._halt()
+
+    def abort(self, error: BaseException) -> None:
+        """Stop the rest and end now, though hardware may still touch the memory."""
+        self.completion.end(error=self._error or error, released=False)
+        self._halt()
+
+    def _halt(self) -> None:
+        with self._lock:
+            self.stop[0] = 1
+        self._settle()
+
+    def _settle(self) -> None:
+        with self._lock:
+            if self._holds or (not self.stopped and self._missing.any()):
+                return
+            stopped, self.stop[0] = self.stopped, 1
+            self._holds = 1  # For good, so that only one thread gets here.
+        if stopped:
+            self.completion.end(error=self._error or TransferError("the transfer was stopped"))
+            return
+        request = self.request
+        if request.expect is not None and request.expect.ndim == 2:
+            self._bad |= self.mismatches(self.whole, self._parts)
+        if self._bad.any():
+            self.completion.end(error=integrity_error(request, self._bad, self.route))
+            return
+        verified = request.verify and self.whole.blocks > 0 and (request.expect is not None or self._all_checked)
+        self._parts.flags.writeable = False
+        self.completion.end(
+            TransferResult(BlockDigests(self._parts, request.region), verified, request.nbytes, self.route)
+        )
+
+
+def integrity_error(request: Request, bad: NDArray[np.bool_], route: Route) -> IntegrityError:
+    sources, blocks = request.src_ids[bad].tolist(), request.dst_ids[bad].tolist()
+    shown = ", ".join(f"{src} → {dst}" for src, dst in zip(sources[:8], blocks, strict=False))
+    return IntegrityError(
+        f"{len(blocks)} of {len(bad)} blocks differ from their digests ({shown}{', …' * (len(blocks) > 8)}) on "
+        f"{' → '.join(route.hops)}: their source is damaged, was changed or was never written. The other blocks "
+        "arrived; recompute these",
+        blocks,
+    )

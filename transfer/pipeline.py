@@ -1,0 +1,140 @@
+"""Run a job as chunks. Each is read, copied with its digest, checked and written; several at once overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from blockmgr.errors import CapacityError, TransferCancelledError
+from blockmgr.layouts.file import BlockFile
+from blockmgr.layouts.geometry import Ints
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.transfer.backends import posix
+from blockmgr.transfer.backends.disk import DiskSide
+from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.plan import Mode, Parts, plan_blocks
+from blockmgr.transfer.region import Region
+from blockmgr.transfer.resources import Resources
+from blockmgr.transfer.sides import Image, MemorySide, Side
+from blockmgr.transfer.staging import Buffer
+
+CHUNK_BYTES = 8 << 20
+DISK_WORKERS = 4
+BACKGROUND_WORKERS = 3
+_LAYER_GROUP_BYTES = 256 << 10  # Smaller reads would waste the disk, so thin layers go a few at a time.
+
+
+def side_of(layout: PhysicalLayout, ids: Ints, tags: Parts | None = None) -> Side:
+    return DiskSide(layout.storage, ids, tags) if isinstance(layout.storage, BlockFile) else MemorySide(layout, ids)
+
+
+def submit_host(resources: Resources, job: Job) -> None:
+    """Host memory to host memory: one kernel call, or one a layer."""
+    request = job.request
+    src, dst = MemorySide(request.src, request.src_ids), MemorySide(request.dst, request.dst_ids)
+
+    def work() -> None:
+        for region in layer_groups(request.region, 1 if request.by_layer else len(request.region.layers)):
+            chunk = Chunk(job.whole.rows, region)
+            job.deliver(chunk, run_kernel(resources, job, src.image(chunk), dst.image(chunk), region, job.mode))
+
+    lane = resources.lane("host-background", 1) if request.background else resources.lane("host", 2)
+    lane.put(partial(job.run, work))
+
+
+def submit_staged(resources: Resources, job: Job) -> None:
+    """Any pair with a disk. Reads and writes have their own threads, so that a load never queues behind stores."""
+    request = job.request
+    src = side_of(request.src, request.src_ids, request.tags)
+    dst = side_of(request.dst, request.dst_ids, request.tags)
+    name = "disk-write" if isinstance(dst, DiskSide) else "disk-read"
+    if request.background:
+        lane = resources.lane(f"{name}-background", BACKGROUND_WORKERS)
+    else:
+        lane = resources.lane(name, DISK_WORKERS)
+        resources.disk_priority.claim(job)
+    pending = list(chunks(job, lambda region: src.room(region) + dst.room(region), resources.staging.nbytes))[::-1]
+
+    def work() -> None:
+        if request.background:
+            resources.disk_priority.give_way()
+        chunk = pending.pop()
+        room = chunk.blocks * (src.room(chunk.region) + dst.room(chunk.region))
+        with resources.staging.lend(room, job.stop) as buffer:
+            move_chunk(resources, job, chunk, src, dst, buffer)
+
+    # A job has only a few turns in the queue at a time, so that a small one need not wait for all of a large one.
+    turns = iter(range(len(pending)))
+
+    def take_turn() -> None:
+        if next(turns, None) is not None:
+            job.run(work)
+            if pending and not job.stopped:
+                lane.put(take_turn)
+
+    for _ in range(min(lane.width, len(pending))):
+        lane.put(take_turn)
+
+
+def warm_disk(resources: Resources) -> None:
+    """Import NIXL here, and have the readers start their agents."""
+    posix.thread_agent()
+    for _ in range(DISK_WORKERS):
+        resources.lane("disk-read", DISK_WORKERS).put(posix.thread_agent)
+
+
+def chunks(job: Job, room: Callable[[Region], int], budget: int, target: int = CHUNK_BYTES) -> Iterator[Chunk]:
+    """Cut a job into chunks of about `target` bytes of staging, earlier layers first. `room` is for one block."""
+    request = job.request
+    width = len(request.region.layers)
+    if request.by_layer:
+        width = min(width, -(-_LAYER_GROUP_BYTES // (len(request.region.heads) * request.src.config.part_bytes)))
+    while (need := max(map(room, layer_groups(request.region, width)))) > budget:
+        if width == 1:
+            raise CapacityError(f"one layer of a block needs {need:,} bytes of staging; raise staging_bytes")
+        width = -(-width // 2)
+    step = min(max(min(target, budget // DISK_WORKERS) // need, 1), posix.MAX_REQUESTS // 2)
+    for region in layer_groups(request.region, width):
+        for start in range(0, job.whole.blocks, step):
+            yield Chunk(slice(start, min(start + step, job.whole.blocks)), region)
+
+
+def layer_groups(region: Region, width: int) -> list[Region]:
+    return [Region(region.layers[start : start + width], region.heads) for start in range(0, len(region.layers), width)]
+
+
+def move_chunk(resources: Resources, job: Job, chunk: Chunk, src: Side, dst: Side, buffer: Buffer) -> None:
+    """`buffer` has the source's room for the chunk, and then the destination's."""
+    src_buffer, dst_buffer = buffer.split(chunk.blocks * src.room(chunk.region))
+    source = src.read(chunk, src_buffer)
+    with dst.open(chunk, dst_buffer) as destination:
+        mode = Mode.COPY_AND_DIGEST if dst.needs_digests else job.mode
+        parts = run_kernel(resources, job, source, destination, chunk.region, mode, threads=1)
+        # Damage must not be sealed again as if it were right, even where the caller asked for no checks.
+        found = src.check(chunk, src_buffer, parts) if mode is not Mode.COPY else None
+        if job.stopped:
+            raise TransferCancelledError("the transfer was stopped")
+        bad = job.mismatches(chunk, parts)
+        dst.write(chunk, dst_buffer, parts, bad if found is None else np.logical_or(bad, found))
+    job.deliver(chunk, parts, found)
+
+
+def run_kernel(
+    resources: Resources, job: Job, src: Image, dst: Image, region: Region, mode: Mode, threads: int | None = None
+) -> Parts:
+    """Copy between two images, on a GPU if either is on one, and wait."""
+    plan = plan_blocks(src.geometry, dst.geometry, region, mode)
+    if src.device is not None or dst.device is not None:
+        return resources.cuda.run(job, plan, src, dst)
+    return resources.host.run(
+        plan,
+        src.ids,
+        dst.ids,
+        src_base=src.base,
+        dst_base=dst.base,
+        threads=threads,
+        background=job.request.background,
+        stop=job.stop,
+    )

@@ -1,0 +1,101 @@
+"""What an engine's backends share. Each part starts when it is first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from blockmgr.errors import BlockmgrError, ClosedError, TransferCancelledError
+from blockmgr.transfer.backends.host import HostKernel
+from blockmgr.transfer.capabilities import Capabilities
+from blockmgr.transfer.handle import TransferHandle
+from blockmgr.transfer.staging import StagingPool
+from blockmgr.transfer.workers import Lane, RightOfWay, Watchdog
+
+if TYPE_CHECKING:
+    from blockmgr.transfer.backends.cuda import CudaBackend
+    from blockmgr.transfer.peers import Peers
+
+_log = logging.getLogger(__name__)
+_RELEASE_SECONDS = 5  # How long closing waits for hardware to let go.
+
+
+class Resources:
+    def __init__(self, capabilities: Capabilities, staging_bytes: int, threads: int | None, net_device: str | None):
+        self.capabilities = capabilities
+        self.net_device = net_device
+        self.host = HostKernel(threads)
+        self.staging = StagingPool(staging_bytes)
+        self.watchdog = Watchdog()
+        self.disk_priority = RightOfWay()
+        self.pid = os.getpid()
+        self.closed = False
+        self._lock = threading.RLock()
+        self._lanes: dict[str, Lane] = {}
+        self._cuda: CudaBackend | None = None
+        self._peers: Peers | None = None
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClosedError("the engine is closed; make a new one")
+        if self.pid != os.getpid():
+            raise ClosedError("the engine belongs to the process that this one was forked from; make a new one here")
+
+    def lane(self, name: str, width: int) -> Lane:
+        with self._lock:
+            if name not in self._lanes:
+                self.check_open()
+                self._lanes[name] = Lane(name, width)
+            return self._lanes[name]
+
+    @property
+    def cuda(self) -> CudaBackend:
+        with self._lock:
+            if self._cuda is None:
+                from blockmgr.transfer.backends.cuda import CudaBackend
+
+                self.check_open()
+                self._cuda = CudaBackend(self)
+            return self._cuda
+
+    @property
+    def peers(self) -> Peers:
+        with self._lock:
+            if self._peers is None:
+                from blockmgr.transfer.peers import Peers
+
+                self.check_open()
+                self._peers = Peers(self)
+            return self._peers
+
+    def close(self, *, cancel: bool) -> None:
+        if self.pid != os.getpid():
+            return  # The threads, and whoever held the locks, stayed in the parent.
+        jobs = self.watchdog.refuse_more()
+        try:
+            for job in jobs if not cancel else ():
+                with contextlib.suppress(BlockmgrError):
+                    TransferHandle(job.completion).wait()
+        finally:
+            for job in jobs:
+                job.abort(TransferCancelledError("the engine was closed before the transfer ended"))
+            with self._lock:
+                was_closed, self.closed = self.closed, True
+            if not was_closed:
+                self._shut_down()
+
+    def _shut_down(self) -> None:
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        for backend in (self._peers, self._cuda):
+            if backend is not None:
+                backend.close(deadline)
+        for lane in self._lanes.values():
+            lane.close(deadline)
+        self.watchdog.close(deadline)
+        if stuck := self.watchdog.refuse_more():
+            _log.warning("closed with %d transfers that hardware has not let go of; their memory is kept", len(stuck))
+        self.staging.close()

@@ -1,0 +1,61 @@
+"""The digest of any tensor."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockmgr.errors import LayoutError
+from blockmgr.layouts.config import MAX_BYTES
+from blockmgr.layouts.device import device_of
+from blockmgr.transfer.backends.host import HostKernel
+from blockmgr.transfer.digests import Digest
+from blockmgr.transfer.plan import Mode, Moves, logical_strides, plan_tensors
+
+
+def digest(tensor: Tensor, *, offset: Sequence[int] | None = None, full_shape: Sequence[int] | None = None) -> Digest:
+    """The digest of the tensor's bytes in logical order, whatever its strides or device.
+
+    With `offset` and `full_shape`, the tensor is that box of a larger one whose other elements count as zero.
+    """
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        raise LayoutError(f"only a dense torch tensor has a digest, not this {type(tensor).__name__}")
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    device, size = device_of(tensor), tensor.element_size()
+    if tensor.numel() and not tensor.data_ptr():
+        raise LayoutError(f"this {type(tensor).__name__} has no memory of its own; for a DTensor, pass .to_local()")
+    start, whole = _box(tuple(tensor.shape), offset, full_shape)
+    positions = logical_strides(whole, size)
+    strides = [stride * size for stride in tensor.stride()]
+    first = sum(map(operator.mul, start, positions))
+    fields = (tensor.shape, size, tensor.data_ptr(), strides, tensor.data_ptr(), strides, first, positions)
+    plan = plan_tensors(Moves(*(np.array([field], np.int64) for field in fields)), Mode.DIGEST)
+    if device is None:
+        parts = HostKernel().run(plan)
+    else:
+        from blockmgr.transfer.backends.cuda import run_now
+
+        parts = run_now(plan, device)
+    return Digest(*plan.totals(parts)[0])
+
+
+def _box(
+    shape: tuple[int, ...], offset: Sequence[int] | None, full_shape: Sequence[int] | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    try:
+        start = (0,) * len(shape) if offset is None else tuple(map(operator.index, offset))
+        whole = shape if full_shape is None else tuple(map(operator.index, full_shape))
+    except TypeError:
+        raise LayoutError(f"offset {offset!r} and full_shape {full_shape!r} must be lists of whole numbers") from None
+    if not len(shape) == len(start) == len(whole):
+        raise LayoutError(f"rank mismatch: shape {shape}, offset {start} and full_shape {whole} need the same length")
+    if any(at < 0 or at + size > limit for at, size, limit in zip(start, shape, whole, strict=True)):
+        raise LayoutError(f"a box of shape {shape} at offset {start} does not fit in full_shape {whole}")
+    if math.prod(whole) > MAX_BYTES:
+        raise LayoutError(f"full_shape {whole} has more than {MAX_BYTES} elements")
+    return start, whole
