@@ -69,11 +69,9 @@ class BlockIndex:
         """Up to `count` slots with no key, each pinned once, and the (key, slot) pairs that were evicted for them."""
         count = max(min(count, self.available), 0)
         slots = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        evicted = []
-        for _ in range(count - len(slots)):
-            slot = self._order.evict()
-            evicted.append((self._take_key(slot), slot))
-            slots.append(slot)
+        victims = self._order.evict(count - len(slots))
+        evicted = [(self._take_key(slot), slot) for slot in victims]
+        slots += victims
         for slot in slots:
             self._pins[slot] = 1
         self._pinned += count
@@ -90,12 +88,12 @@ class BlockIndex:
         for slot in offered:
             if slot < 0 or not self._pins[slot] or self._keys[slot] is not None:
                 raise BlockIdError(f"slot {slot} was not reserved, or already has a key")
-        held, new = self._slots, set()
+        held, new = self._slots, []
         for key, offer in zip(keys, slots, strict=True):
             if offer is not None and key not in held:
                 held[key] = offer
                 self._keys[offer] = key
-                new.add(offer)
+                new.append(offer)
         self._order.insert(list(map(held.get, keys)), new)
 
     def pin(self, slots: Iterable[int]) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 from array import array
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,25 +38,27 @@ class EvictionOrder:
         self._counted = bytearray(capacity)  # touched, so the store that follows is not a second reuse
         self._stamps = array("q", [_IN_USE]) * capacity
         self._stamp = 0
-        self._victims: tuple[int, bool, int] | None = None  # the queue being drained, from its new end?, the stamp
+        # A heap of the queues' ends, as (worth, stamp, is the new end, queue). It is made anew in each tick.
+        self._ends: list[tuple[float, int, bool, int]] = []
 
     def touch(self, slots: Sequence[int]) -> None:
+        self._use(slots, reused=True)
         for slot in slots:
-            self._use(slot, reused=True, like=None)
             self._counted[slot] = True
         self.release(slots)
 
-    def insert(self, chain: Sequence[int | None], new: set[int]) -> None:
+    def insert(self, chain: Sequence[int | None], new: Sequence[int]) -> None:
         """Record a stored request. `chain` has the slot of each of its blocks, and `new` those that were not held."""
         held = [slot for slot in chain if slot is not None]
         self._tree.link(chain)
-        like = self._classify(held, new)
-        now = self._model.now
+        like = self._classify(new, held[-1]) if new else first_kind(0)
+        if len(new) < len(held):
+            # A request stored in pieces repeats its prefix within the tick. That is not reuse.
+            fresh, counted, stamps, tick = set(new), self._counted, self._stamps, self._model.now << _CALL_BITS
+            old = [slot for slot in held if slot not in fresh]
+            self._use([slot for slot in old if not counted[slot] and _IN_USE < stamps[slot] < tick], reused=True)
+            self._use(old, reused=False, like=like)
         for slot in held:
-            if slot not in new:
-                # A request stored in pieces repeats its prefix within moments. That is not reuse.
-                reused = not self._counted[slot] and 0 <= self._stamps[slot] >> _CALL_BITS < now
-                self._use(slot, reused=reused, like=like)
             self._counted[slot] = False
         if self._ghosts is not None:
             self._model.advance(len(new))
@@ -62,51 +66,43 @@ class EvictionOrder:
 
     def release(self, slots: Sequence[int]) -> None:
         """Queue those of a chain's held slots that are not pinned, its tail as the oldest."""
-        pins, stamps, kinds, queues, begin = self._pins, self._stamps, self._kinds, self._queues, self._model.begin
-        tick = self._model.now << _CALL_BITS
-        stamp = self._stamp = min(max(self._stamp + 1, tick), tick + (1 << _CALL_BITS) - 1)
-        for slot in reversed(slots):
-            if pins[slot]:
-                continue
-            if stamps[slot] == _IN_USE:
+        pins, stamps = self._pins, self._stamps
+        unpinned = [slot for slot in dict.fromkeys(reversed(slots)) if not pins[slot]]
+        used = [slot for slot in unpinned if stamps[slot] == _IN_USE]
+        stamp = self._next_stamp()
+        for queue, group in groupby(used, self._kinds.__getitem__):
+            run = list(group)
+            for slot in run:
                 stamps[slot] = stamp
-                begin(kinds[slot])
-                queues.push_newest(kinds[slot], slot)
-            else:
+            self._model.begin(queue, len(run))
+            if self._queues.extend(queue, run):
+                self._offer(queue, False)
+            self._offer(queue, True)
+        if len(used) < len(unpinned):
+            for slot in unpinned:
                 self._unpark(slot)
-        self._victims = None
 
-    def evict(self) -> int:
-        """Give up one unpinned block. There must be one."""
-        queues, stamps = self._queues, self._stamps
-        while True:
-            queue, newest, stamp = self._victims = self._victims or self._choose()
-            slot = queues.end(queue, newest)
-            if slot is None or stamps[slot] != stamp:
-                self._victims = None
-                continue
-            queues.discard(slot)
-            if not self._pins[slot] and not self._tree.children[slot]:
-                break
-        key = self._keys[slot]
-        if self._ghosts is None or key is None:
-            self._model.end(queue, stamp >> _CALL_BITS, reused=False)
-        else:
-            self._ghosts.add(key, queue, stamp >> _CALL_BITS)
-        stamps[slot] = _IN_USE
-        if (parent := self._tree.unlink(slot)) != NO_PARENT:
-            self._unpark(parent)
-        return slot
+    def evict(self, count: int) -> list[int]:
+        """Give up `count` unpinned blocks. There must be as many."""
+        victims: list[int] = []
+        while len(victims) < count:
+            _, stamp, newest, queue = self._least()
+            leaves = self._drain(queue, newest, stamp, count - len(victims))
+            if self._ghosts is None:
+                self._model.end(queue, stamp >> _CALL_BITS, len(leaves), reused=False)
+            else:
+                self._ghosts.add([self._keys[slot] or b"" for slot in leaves], queue, stamp >> _CALL_BITS)
+            victims += leaves
+        return victims
 
     def remove(self, slots: Sequence[int]) -> None:
-        for slot in slots:
-            self._use(slot, reused=False, like=None)
+        self._use(slots, reused=False)
         self._cut(slots)
         self._tree.orphan(slots)
 
     def load(self, slots: NDArray[np.int64]) -> None:
-        self.release(())
-        np.frombuffer(self._stamps, np.int64)[slots] = self._stamp
+        self._ends.clear()
+        np.frombuffer(self._stamps, np.int64)[slots] = self._next_stamp()
         np.frombuffer(self._kinds, np.uint8)[slots] = 0
         self._queues.fill(0, slots)
         self._model.begin(0, len(slots))
@@ -128,44 +124,86 @@ class EvictionOrder:
                 children[parent] += 1
         assert children == list(self._tree.children), "the counts of children are wrong"
 
-    def _use(self, slot: int, *, reused: bool, like: int | None) -> None:
-        stamp, kind = self._stamps[slot], self._kinds[slot]
-        if stamp != _IN_USE:
-            self._model.end(kind, stamp >> _CALL_BITS, reused=reused)
-            self._stamps[slot] = _IN_USE
-            self._queues.discard(slot)
-        if self._ghosts is not None:
-            self._kinds[slot] = next_kind(kind, reused=reused, like=like)
+    def _use(self, slots: Sequence[int], *, reused: bool, like: int | None = None) -> None:
+        """Take slots out of the queues and end the model's watch of them, a run of equals at a time."""
+        stamps, kinds, discard = self._stamps, self._kinds, self._queues.discard
+        for (stamp, kind), group in groupby(dict.fromkeys(slots), lambda slot: (stamps[slot], kinds[slot])):
+            run = list(group)
+            following = 0 if self._ghosts is None else next_kind(kind, reused=reused, like=like)
+            for slot in run:
+                kinds[slot] = following
+            if stamp != _IN_USE:
+                self._model.end(kind, stamp >> _CALL_BITS, len(run), reused=reused)
+                for slot in run:
+                    stamps[slot] = _IN_USE
+                    discard(slot)
 
-    def _classify(self, held: Sequence[int], new: set[int]) -> int:
+    def _classify(self, new: Sequence[int], last: int) -> int:
         """Give each new block its kind, and return the kind of those never seen before."""
         if self._ghosts is None:
             return 0
-        keys, kinds, pop = self._keys, self._kinds, self._ghosts.pop
-        ghosts = {slot: pop(keys[slot] or b"") for slot in held if slot in new} if len(new) else {}
-        like = first_kind(sum(ghost is None for ghost in ghosts.values()))
-        for slot, ghost in ghosts.items():
-            if ghost is None:
-                kinds[slot] = LAST_BLOCK if slot == held[-1] else like
-            else:
-                self._model.end(*ghost, reused=True)
-                kinds[slot] = next_kind(ghost[0], reused=True, like=like)
+        kinds = self._kinds
+        ghosts = self._ghosts.pop([self._keys[slot] or b"" for slot in new])
+        like = first_kind(ghosts.count(None))
+        for slot, ghost in zip(new, ghosts, strict=True):
+            kinds[slot] = like if ghost is None else next_kind(ghost, reused=True, like=like)
+        if new[-1] == last and ghosts[-1] is None:
+            kinds[last] = LAST_BLOCK
         return like
 
-    def _choose(self) -> tuple[int, bool, int]:
+    def _next_stamp(self) -> int:
+        tick = self._model.now << _CALL_BITS
+        if self._stamp < tick or len(self._ends) > 8 * KINDS:
+            self._ends.clear()
+        self._stamp = min(max(self._stamp + 1, tick), tick + (1 << _CALL_BITS) - 1)
+        return self._stamp
+
+    def _least(self) -> tuple[float, int, bool, int]:
         """The end of a queue that is worth least, and of equals the oldest."""
-        if not (ends := self._queues.ends()):
+        ends, queues = self._ends, self._queues
+        while ends:
+            _, stamp, newest, queue = ends[0]
+            slot = queues.end(queue, newest)
+            if slot is not None and self._stamps[slot] == stamp:
+                return ends[0]
+            heapq.heappop(ends)
+            self._offer(queue, newest)
+        if not queues.ends():
             # All that is left are parents of pinned blocks. Room comes before order.
             self._cut(np.flatnonzero(np.frombuffer(self._pins, np.intc)).tolist())
-            ends = self._queues.ends()
-        stamps, worth = self._stamps, self._model.worth
-        options = []
-        for queue, oldest, newest in ends:
-            options.append((worth(queue, stamps[oldest] >> _CALL_BITS), stamps[oldest], False, queue))
-            if NEWEST:
-                options.append((worth(queue, stamps[newest] >> _CALL_BITS) * NEWEST, stamps[newest], True, queue))
-        _, stamp, from_newest, queue = min(options)
-        return queue, from_newest, stamp
+        for queue, oldest, youngest in queues.ends():
+            ends += self._rate(queue, False, oldest), self._rate(queue, True, youngest)
+        heapq.heapify(ends)
+        return ends[0]
+
+    def _rate(self, queue: int, newest: bool, slot: int) -> tuple[float, int, bool, int]:
+        stamp = self._stamps[slot]
+        return self._model.worth(queue, stamp >> _CALL_BITS), stamp, newest, queue
+
+    def _offer(self, queue: int, newest: bool) -> None:
+        if self._ends and (slot := self._queues.end(queue, newest)) is not None:
+            heapq.heappush(self._ends, self._rate(queue, newest, slot))
+
+    def _drain(self, queue: int, newest: bool, stamp: int, most: int) -> list[int]:
+        """Take leaves with this stamp from one end of a queue, and park the other blocks on the way."""
+        queues, stamps, pins, kinds = self._queues, self._stamps, self._pins, self._kinds
+        parents, children = self._tree.parents, self._tree.children
+        leaves: list[int] = []
+        while len(leaves) < most and (slot := queues.end(queue, newest)) is not None and stamps[slot] == stamp:
+            queues.discard(slot)
+            while not pins[slot] and not children[slot]:
+                leaves.append(slot)
+                stamps[slot] = _IN_USE
+                parent, parents[slot] = parents[slot], NO_PARENT
+                if parent == NO_PARENT:
+                    break
+                children[parent] -= 1
+                if len(leaves) == most or stamps[parent] != stamp or kinds[parent] != queue:
+                    self._unpark(parent)
+                    break
+                slot = parent
+                queues.discard(slot)
+        return leaves
 
     def _cut(self, slots: Iterable[int]) -> None:
         for parent in [self._tree.unlink(slot) for slot in slots]:
@@ -180,8 +218,7 @@ class EvictionOrder:
         oldest, newest = queues.end(queue, False), queues.end(queue, True)
         if oldest is None or newest is None or stamps[slot] - stamps[oldest] <= stamps[newest] - stamps[slot]:
             queues.push_oldest(queue, slot)
+            self._offer(queue, False)
         else:
-            queues.push_newest(queue, slot)
-
-
-NEWEST = 1.0
+            queues.extend(queue, [slot])
+            self._offer(queue, True)

@@ -54,20 +54,18 @@ class ReuseModel:
         self._hits = np.zeros((KINDS, len(_STARTS)))
         self._survived = np.zeros((KINDS, len(_STARTS)))  # ticks that watched blocks went through unused
         self._runs = 0.0
-        self._run = (-1, 0, 0)
         self._worth: list[list[float]] = self._hits.tolist()
 
-    def begin(self, kind: int, count: int = 1) -> None:
+    def begin(self, kind: int, count: int) -> None:
         self._watched[self.now % HORIZON * KINDS + kind] += count
 
-    def end(self, kind: int, tick: int, *, reused: bool) -> None:
+    def end(self, kind: int, tick: int, count: int, *, reused: bool) -> None:
         age = self.now - tick
         if age < HORIZON:
-            self._watched[tick % HORIZON * KINDS + kind] -= 1
+            self._watched[tick % HORIZON * KINDS + kind] -= count
             if reused:
-                self._hits[kind, _SPAN_OF_AGE[age]] += 1
-                self._runs += (kind, tick, age) != self._run
-                self._run = (kind, tick, age)
+                self._hits[kind, _SPAN_OF_AGE[age]] += count
+                self._runs += 1
 
     def worth(self, kind: int, tick: int) -> float:
         age = self.now - tick
@@ -84,9 +82,6 @@ class ReuseModel:
             watched[self.now % HORIZON] = 0
         if fits := self.now // _TICKS_PER_FIT - fitted:
             self._fit(0.5 ** (fits * _TICKS_PER_FIT / _HALF_LIFE))
-
-    def watched(self) -> int:
-        return sum(self._watched)
 
     def _fit(self, decay: float) -> None:
         hits, trials = self._hits, self._hits + self._survived

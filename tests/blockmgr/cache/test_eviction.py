@@ -1,0 +1,185 @@
+import tracemalloc
+from collections import Counter, OrderedDict
+from hashlib import blake2b
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from blockmgr.cache.eviction import POLICIES, BlockIndex, reuse
+from blockmgr.cache.simulate import Replay
+from blockmgr.errors import BlockIdError, ConfigError
+from tests.blockmgr.cache.workloads import generate
+
+
+def chain(text):
+    return [text[: end + 1].encode() for end in range(len(text))]
+
+
+def store(index, keys):
+    pinned = [index.slots[key] for key in keys if key in index]
+    index.pin(pinned)
+    missing = [key for key in keys if key not in index]
+    slots, evicted = index.reserve(len(missing))
+    offers = dict(zip(missing, slots, strict=False))
+    index.insert(keys, [offers.get(key) for key in keys])
+    index.unpin(pinned + slots)
+    return [key for key, _ in evicted]
+
+
+def many_keys(count, start=0):
+    return [blake2b(b"%d" % number, digest_size=16).digest() for number in range(start, start + count)]
+
+
+chains = st.text("ab", min_size=1, max_size=5).map(chain)
+any_keys = chains | st.lists(st.sampled_from(chain("aaa") + chain("ba")), max_size=5)
+
+
+class IndexAgainstADictionary(RuleBasedStateMachine):
+    @initialize(capacity=st.integers(0, 8), policy=st.sampled_from(POLICIES), loaded=chains)
+    def start(self, capacity, policy, loaded):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(reuse, "_SHORTEST_TICK", 1)  # so that it learns within a short run
+            self.index = BlockIndex(capacity, policy)
+        self.held = dict(zip(loaded, range(0, capacity, 2), strict=False))
+        self.index.load(list(self.held), list(self.held.values()))
+        self.pins, self.writes = Counter(), []
+
+    @rule(keys=any_keys, finish=st.booleans())
+    def begin_store(self, keys, finish):
+        slots, evicted = self.index.reserve(len(keys))
+        assert len(set(slots)) == min(len(keys), self.index.capacity - len(+self.pins))
+        assert not evicted or len({*self.held.values(), *+self.pins, *slots}) == self.index.capacity
+        for key, slot in evicted:
+            assert self.held.pop(key) == slot and slot in slots
+        assert not set(slots) & {*self.held.values(), *+self.pins}
+        self.pins.update(slots)
+        self.writes.append((keys, slots))
+        if finish:
+            self.end_write(-1, True)
+
+    @rule(which=st.integers(0, 9), landed=st.booleans())
+    def end_write(self, which, landed):
+        if self.writes:
+            keys, slots = self.writes.pop(which % len(self.writes))
+            if landed and keys:
+                self.index.insert(keys, slots + [None] * (len(keys) - len(slots)))
+                self.held = dict(reversed(list(zip(keys, slots, strict=False)))) | self.held
+            self.index.unpin(slots)
+            self.pins.subtract(slots)
+
+    @rule(keys=any_keys)
+    def begin_read(self, keys):
+        slots = [self.held[key] for key in keys if key in self.held]
+        self.index.pin(slots)
+        self.pins.update(slots)
+        self.writes.append(([], slots))
+
+    @rule(keys=any_keys)
+    def touch(self, keys):
+        self.index.touch(keys)
+        assert self.index.match(keys) == [*(key in self.held for key in keys), False].index(False)
+
+    @rule(keys=any_keys, skip=st.integers(0, 2))
+    def remove(self, keys, skip):
+        expected = {key: self.held.pop(key) for key in keys[skip::2] if key in self.held}
+        assert self.index.remove(keys[skip::2]) == list(expected.items())
+
+    @invariant()
+    def agrees(self):
+        self.index.check_integrity()
+        assert self.index.slots == self.held
+        assert [self.index.pins(slot) for slot in range(self.index.capacity)] == [
+            self.pins[slot] for slot in range(self.index.capacity)
+        ]
+
+
+TestIndex = IndexAgainstADictionary.TestCase
+TestIndex.settings = settings(max_examples=60, stateful_step_count=40)
+
+
+def textbook_lru(requests, capacity):
+    cache, hits = OrderedDict(), 0
+    for request in requests:
+        hits += [*(block in cache for block in request), False].index(False)
+        for block in reversed(request):
+            cache[block] = None
+            cache.move_to_end(block)
+        while len(cache) > capacity:
+            cache.popitem(last=False)
+    return hits
+
+
+@pytest.mark.parametrize("capacity", [1, 7, 300])
+def test_lru_is_the_textbooks(capacity):
+    requests = generate("agents", 400)
+    assert Replay(requests).hits(capacity, "lru") == textbook_lru(requests, capacity)
+
+
+@pytest.mark.parametrize(
+    ("workload", "capacity", "gain"),
+    [("chat", 600, 1.0), ("agents", 1000, 0.99), ("documents", 600, 1.1), ("scans", 2000, 1.0), ("drift", 1000, 1.0)],
+)
+def test_learning_holds_its_own_against_lru(workload, capacity, gain):
+    requests = generate(workload, 2000)
+    assert Replay(requests).hits(capacity, "adaptive") >= gain * textbook_lru(requests, capacity)
+
+
+def test_a_loop_that_does_not_fit_still_hits():
+    replay = Replay(requests := generate("epochs", 2400))
+    assert textbook_lru(requests, 2000) == 0
+    assert replay.hits(2000, "adaptive") > 0.5 * replay.optimal_hits(2000)
+
+
+def test_a_parent_never_leaves_before_its_children():
+    index, keys, parents = BlockIndex(300), many_keys(20_000), {}
+    for request in generate("documents", 800):
+        request = [keys[block] for block in request]
+        parents |= zip(request[1:], request, strict=False)
+        store(index, request)
+        assert all(parents.get(key, key) in index for key in index)
+    index.check_integrity()
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_loaded_blocks_leave_in_the_order_given_unless_used(policy):
+    index, keys = BlockIndex(4, policy), many_keys(4)
+    index.load(keys, np.array([2, 0, 3, 1]))
+    index.touch(keys[:1])
+    assert index.reserve(4)[1] == [(keys[1], 0), (keys[2], 3), (keys[3], 1), (keys[0], 2)]
+
+
+def test_a_block_costs_under_300_bytes_after_churn():
+    count = 22_000  # just past a doubling of the dictionary, where it is at its emptiest
+    tracemalloc.start()
+    try:
+        index = BlockIndex(count)
+        index.load(many_keys(count), np.arange(count))
+        for start in range(count, 2 * count, 1000):
+            store(index, many_keys(1000, start))
+        assert tracemalloc.get_traced_memory()[0] / count < 300
+    finally:
+        tracemalloc.stop()
+
+
+def test_misuse_is_refused_and_changes_nothing():
+    with pytest.raises(ConfigError, match="adaptive or lru"):
+        BlockIndex(4, "LFU")
+    index = BlockIndex(4)
+    for call in (
+        lambda: index.load([b"a", b"a"], [0, 1]),
+        lambda: index.load([b"a", b"b"], [1, 1]),
+        lambda: index.load([b"a"], [-1]),
+        lambda: index.load([b"a"], [4]),
+        lambda: index.load([b"a"], [0, 1]),
+        lambda: index.insert([b"a"], [0]),
+        lambda: index.insert([b"a"], []),
+        lambda: index.pin([0]),
+        lambda: index.unpin([0]),
+    ):
+        with pytest.raises(BlockIdError):
+            call()
+        index.check_integrity()
+        assert len(index) == 0
