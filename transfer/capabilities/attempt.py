@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from blockmgr.layouts import LayoutConfig, PhysicalLayout
 from blockmgr.transfer.backends.nixl import Agent, bindings
+from blockmgr.transfer.capabilities import probe
 
 _NBYTES = 1 << 16
 _PATH = "trial.bin"
@@ -25,7 +27,16 @@ def _compare(arrived: torch.Tensor) -> None:
 
 
 def _cpu() -> None:
-    _compare(_pattern().clone())
+    # Imported here, so that a C kernel that does not load fails this row and no other.
+    from blockmgr.transfer.engine import TransferEngine
+
+    config = LayoutConfig(num_blocks=2, num_layers=1, outer_dim=1, page_size=1, inner_dim=_NBYTES, dtype=torch.uint8)
+    layout = PhysicalLayout.builder(config).fully_contiguous().allocate_system().build()
+    blocks = layout.view(0).view(2, _NBYTES)
+    blocks[0] = _pattern()
+    with TransferEngine(capabilities=probe(mask="", trials=False)) as engine:
+        engine.copy(layout, [0], layout, [1]).wait()
+    _compare(blocks[1])
 
 
 def _cuda(name: str) -> str:
