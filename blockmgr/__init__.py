@@ -70,6 +70,9 @@ __all__ = [
 _HOMES = {
     "BlockManager": "cache",
     "BlockPool": "cache",
+    "CacheClient": "cache",
+    "CacheEvent": "cache",
+    "LayerGroup": "cache",
     "Digest": "transfer.digests",
     "LayoutConfig": "layouts",
     "PhysicalLayout": "layouts",

@@ -28,7 +28,7 @@ ALIGNMENT = 4096  # Direct I/O accepts multiples of this on every common device.
 HEADER_BYTES = ALIGNMENT
 SEAL_BYTES = 16
 
-_MAGIC = b"blockmgr-blocks\n"
+MAGIC = b"blockmgr-blocks\n"
 _PREFIX = struct.Struct("<16sII")  # magic, version, whether the slots are allocated
 _CHECKSUM_BYTES = 32
 _LOCK_SECONDS = 30
@@ -64,7 +64,7 @@ def stored_config(path: StrPath) -> LayoutConfig:
     """The config that a block file was made with."""
     try:
         with open(path, "rb") as file:
-            return _decode_header(file.read(HEADER_BYTES), os.fspath(path))[0]
+            return decode_header(file.read(HEADER_BYTES), os.fspath(path))[0]
     except OSError as error:
         raise storage_error(error, f"read {os.fspath(path)!r}") from error
 
@@ -131,7 +131,7 @@ class BlockFile:
         header = os.pread(fd, HEADER_BYTES, 0)
         if not header:
             return False
-        stored, allocated = _decode_header(header, self.path)
+        stored, allocated = decode_header(header, self.path)
         if allocated and (difference := first_difference(encode_config(stored), encode_config(self.config))):
             name, theirs, ours = difference
             raise LayoutError(
@@ -142,7 +142,7 @@ class BlockFile:
     def _allocate(self, fd: int) -> None:
         # The first header marks the file as ours, so that a crash in between leaves one that the next open finishes.
         try:
-            os.pwrite(fd, _encode_header(self.config, allocated=False), 0)
+            os.pwrite(fd, encode_header(self.config, allocated=False), 0)
             os.fdatasync(fd)
             try:
                 os.posix_fallocate(fd, 0, file_bytes(self.config))
@@ -151,7 +151,7 @@ class BlockFile:
                     raise
             os.ftruncate(fd, file_bytes(self.config))
             os.fsync(fd)
-            os.pwrite(fd, _encode_header(self.config, allocated=True), 0)
+            os.pwrite(fd, encode_header(self.config, allocated=True), 0)
             os.fdatasync(fd)
         except OSError:
             os.unlink(self.path)
@@ -215,14 +215,14 @@ def _try_direct_io(fd: int) -> bool:
     return True
 
 
-def _encode_header(config: LayoutConfig, *, allocated: bool) -> bytes:
-    body = _PREFIX.pack(_MAGIC, VERSION, allocated) + json.dumps(encode_config(config)).encode()
+def encode_header(config: LayoutConfig, *, allocated: bool) -> bytes:
+    body = _PREFIX.pack(MAGIC, VERSION, allocated) + json.dumps(encode_config(config)).encode()
     body = body.ljust(HEADER_BYTES - _CHECKSUM_BYTES)
     return body + hashlib.sha256(body).digest()
 
 
-def _decode_header(header: bytes, path: str) -> tuple[LayoutConfig, bool]:
-    if not header.startswith(_MAGIC):
+def decode_header(header: bytes, path: str) -> tuple[LayoutConfig, bool]:
+    if not header.startswith(MAGIC):
         raise FormatError(f"{path!r} is not a blockmgr block file and was left as it is; choose another path")
     if len(header) < HEADER_BYTES:
         raise StorageError(f"{path!r} is truncated inside its header; restore it, or delete it to start empty")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blockmgr.errors import BlockIdError, ConfigError, LayoutError, StorageError, UnavailableError
+from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Geometry
 from blockmgr.layouts.layout import PhysicalLayout
@@ -135,6 +136,7 @@ class TransferEngine:
             if not verify:
                 raise ConfigError("expect= cannot be checked with verify=False; leave one of them out")
             request.expect = expected_parts(expect, len(sources), region)
+            request.by_layer = by_layer and request.expect.ndim == 4  # A sum vouches for no layer alone.
         if pairing.may_overlap:
             refuse_overlap(request)
         return self._start(request, pairing, timeout)
@@ -199,9 +201,9 @@ class TransferEngine:
         """A blob with which another process can `attach` this layout. `peers` has leases, notices and revoking."""
         return self.peers.export(layout)
 
-    def attach(self, blob: bytes) -> PhysicalLayout:
-        """A peer's layout, to copy to or from."""
-        return self.peers.attach(blob)
+    def attach(self, blob: bytes, *, like: PhysicalLayout | LayoutConfig | None = None) -> PhysicalLayout:
+        """A peer's layout, to copy to or from. One that cannot match `like` is refused now."""
+        return self.peers.attach(blob, like=like)
 
     def warmup(self, *layouts: PhysicalLayout) -> None:
         """Compile and register now what copies between these layouts need: before serving, or a CUDA graph capture."""

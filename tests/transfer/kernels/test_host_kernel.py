@@ -1,0 +1,77 @@
+"""The C kernel outside Python: under sanitizers, and for Arm under emulation."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+
+from blockmgr import LayoutConfig
+from blockmgr.layouts.geometry import Geometry
+from blockmgr.transfer.plan import Mode, plan_blocks
+from blockmgr.transfer.region import Region
+from blockmgr.transfer.testing import Seeded, fill
+from blockmgr.transfer.testing.strategies import LayoutSpec, layout_pairs
+from tests.oracle import contents, digest_of
+
+KERNELS = Path(__file__).parents[3] / "transfer" / "kernels"
+STREAM = 4
+# ThreadSanitizer cannot place its shadow memory under the wide address randomisation of recent kernels.
+BUILDS = {
+    "address": (["cc", "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], [], "portable"),
+    "thread": (["cc", "-Og", "-fsanitize=thread"], ["setarch", platform.machine(), "-R"], "portable"),
+    "arm": (["aarch64-linux-gnu-gcc", "-O3", "-static"], ["qemu-aarch64"], "neon"),
+}
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def driver(request, tmp_path_factory):
+    compiler, runner, kernel = BUILDS[request.param]
+    for program in (compiler[0], *runner[:1]):
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+    binary = tmp_path_factory.mktemp("kernel") / "driver"
+    sources = [Path(__file__).with_name("driver.c"), KERNELS / "copy.c"]
+    subprocess.run([*compiler, "-Wall", "-Werror", "-pthread", f"-I{KERNELS}", *sources, "-o", binary], check=True)
+    return [*runner, binary], kernel
+
+
+def memory_and_geometry(layout):
+    geometry = layout.geometry
+    memory = torch.empty(0, dtype=torch.uint8).set_(layout.view(0).untyped_storage()).numpy()
+    return memory, Geometry(layout.config, geometry.starts - memory.ctypes.data, geometry.strides)
+
+
+def large(head_dim):
+    config = LayoutConfig(2, 6, 2, 16, 2 * head_dim, torch.float16, 2)
+    return tuple(LayoutSpec(config, f"block outer {order} dim", "system") for order in ("page head", "head page"))
+
+
+@given(pair=layout_pairs(["system"], ["system"]))
+@example(pair=large(512))
+@example(pair=large(1031))
+@settings(max_examples=15)
+def test_every_kernel_stays_in_bounds_and_matches_the_oracle(driver, pair):
+    command, must_run = driver
+    src, dst = (spec.build() for spec in pair)
+    fill(src, Seeded(1))
+    (src_memory, src_geometry), (dst_memory, dst_geometry) = memory_and_geometry(src), memory_and_geometry(dst)
+    plan = plan_blocks(src_geometry, dst_geometry, Region.of(src.config), Mode.COPY_AND_DIGEST)
+    ids = np.arange(src.config.num_blocks)
+    sizes = np.array([len(plan.boxes), len(ids), plan.num_parts, plan.mode | STREAM, len(src_memory), len(dst_memory)])
+    call = b"".join(array.tobytes() for array in (sizes, plan.boxes, ids, ids[::-1], src_memory))
+
+    done = subprocess.run(command, input=call, capture_output=True)
+
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    result = [("name", "S16"), ("dst", "u1", dst_memory.shape), ("parts", "<u8", (len(ids), plan.num_parts, 2))]
+    results = np.frombuffer(done.stdout, result)
+    assert must_run.encode() in results["name"]
+    for _, landed, parts in results:
+        dst_memory[:] = landed
+        assert torch.equal(contents(dst), contents(src).flip(0))
+        assert [f"{a:016x}{b:016x}" for a, b in parts.sum(axis=1)] == [digest_of(block) for block in contents(src)]
