@@ -21,10 +21,12 @@ _TICKS_PER_CAPACITY = 32
 _SHORTEST_TICK = 64
 _TICKS_PER_FIT = 8
 _HALF_LIFE = 2 * HORIZON
-_EVIDENCE = 4.0  # reused runs of blocks at which a kind's own record counts as much as its group's
+_EVIDENCE = 16.0  # reused runs of blocks at which a kind's own record counts as much as its group's
+# Blocks worth less than this share of the average are equal, and leave by age: between them is only noise.
+_NEGLIGIBLE = 0.25
 
-# Ages are pooled in spans that grow by half.
-_STARTS = np.unique(np.round(np.append(0, 1.5 ** np.arange(16))).astype(np.intp))
+# Ages are pooled in spans that grow by a quarter.
+_STARTS = np.unique(np.round(np.append(0, 1.25 ** np.arange(28))).astype(np.intp))
 _WIDTHS = np.diff(_STARTS, append=HORIZON)
 _SPAN_OF_AGE: list[int] = np.repeat(np.arange(len(_STARTS)), _WIDTHS).tolist()
 _GROUP_OF_KIND = np.arange(KINDS) // _SIZES
@@ -91,7 +93,8 @@ class ReuseModel:
             overall = hits.sum(0) / np.maximum(trials.sum(0), 1)
             firsts = np.arange(0, KINDS, _SIZES)
             groups = _refine(overall, np.add.reduceat(hits, firsts), np.add.reduceat(trials, firsts), weight)
-            self._worth = _gittins(_refine(groups[_GROUP_OF_KIND], hits, trials, weight)).tolist()
+            worth = _gittins(_refine(groups[_GROUP_OF_KIND], hits, trials, weight))
+            self._worth = np.maximum(worth, _NEGLIGIBLE * hits.sum() / trials.sum()).tolist()
         self._hits *= decay
         self._survived *= decay
         self._runs *= decay
