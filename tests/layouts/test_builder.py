@@ -138,7 +138,7 @@ def test_the_type_checker_allows_only_the_next_step(tmp_path):
             PhysicalLayout.builder(config).allocate_system()  # no shape
             PhysicalLayout.builder(config).fully_contiguous().build()  # no memory
             PhysicalLayout.builder(config).fully_contiguous().layer_separate()  # two shapes
-            engine.copy(layout, [0], PhysicalLayout.builder(config).layer_separate().allocate_pinned(), [0])  # not built
+            engine.copy(layout, [0], PhysicalLayout.builder(config).layer_separate().allocate_pinned(), [0])  # unbuilt
             engine.copy(layout, [0], layout, [1]).wait().digests
     """
     (tmp_path / "user.py").write_text(textwrap.dedent(program))
