@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable
-from itertools import groupby, repeat
+from itertools import groupby
 
 from blockmgr.cache.eviction.reuse import ReuseModel
 
@@ -27,7 +27,8 @@ class Ghosts:
         """Take over the model's watch of evicted blocks."""
         cells, size, watch = self._cells, self._size, (tick << _KIND_BITS | kind) << _MARK_BITS
         lost = []
-        for number in map(int.from_bytes, keys, repeat("little")):
+        for key in keys:
+            number = int.from_bytes(key, "little")
             at = number % size
             if cells[at]:
                 lost.append(cells[at] >> _MARK_BITS)
@@ -39,7 +40,8 @@ class Ghosts:
         cells, size = self._cells, self._size
         kinds: list[int | None] = []
         found = []
-        for number in map(int.from_bytes, keys, repeat("little")):
+        for key in keys:
+            number = int.from_bytes(key, "little")
             cell = cells[at := number % size]
             if cell & _MARK_MASK == number % _MARK_MASK + 1:
                 cells[at] = 0

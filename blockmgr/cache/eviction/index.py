@@ -108,7 +108,8 @@ class BlockIndex:
 
     def unpin(self, slots: Iterable[int]) -> None:
         """Drop one pin from each slot. A slot with no key is free after its last."""
-        pins, released = self._pins, []
+        pins = self._pins
+        released: list[int] = []
         try:
             for slot in slots:
                 if not pins[slot]:

@@ -66,7 +66,8 @@ class Queues:
 
     def members(self, queue: int) -> list[int]:
         """A queue's slots, oldest first, checking each link on the way."""
-        slots, at = [], self._capacity + queue
+        slots: list[int] = []
+        at = self._capacity + queue
         while True:
             assert self._older[self._newer[at]] == at, f"the links after {at} disagree"
             at = self._newer[at]
