@@ -146,9 +146,9 @@ class BlockIndex:
         if not len(keys) == len(numbers) == len(self._slots) == self.capacity - np.count_nonzero(free):
             self._slots.clear()
             raise BlockIdError(f"a load needs different keys, each in its own slot below {self.capacity}")
-        by_slot = np.empty(self.capacity, object)
-        by_slot[places] = np.fromiter(keys, object, len(keys))
-        self._keys[:] = by_slot.tolist()
+        by_slot = self._keys
+        for slot, key in zip(numbers, keys, strict=True):
+            by_slot[slot] = key
         self._free = array("i", np.flatnonzero(free)[::-1].astype(np.intc).tobytes())
         self._order.load(places)
 
