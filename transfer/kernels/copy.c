@@ -1,7 +1,11 @@
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
 #include "copy.h"
 
 #include <errno.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -18,18 +22,17 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-#ifndef PREFETCH_LOCALITY
-#define PREFETCH_LOCALITY 2
-#endif
-#ifndef SMALL_UNIT
-#define SMALL_UNIT (128 << 10) /* Up to this size, the next unit is prefetched while this one is copied. */
-#endif
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
-
 enum {
-    BATCH_BYTES = 256 << 10, /* What a thread takes at a time, and how often it looks at the stop flag. */
+    PREFETCH_LOCALITY = 3,
+    AHEAD = 4096,
+    SMALL_UNIT = 128 << 10, /* Up to this size, the next unit is prefetched while this one is copied. */
+    PAGE = 4096,
+    TOUCH_UNITS = 3,
+    TOUCH_BYTES = 32 << 10,
+    /* What a thread takes at a time, and how often it looks at the stop flag. Each batch starts with cold caches. */
+    MIN_BATCH_BYTES = 256 << 10,
+    MAX_BATCH_BYTES = 2 << 20,
+    MAX_HEADS_IN_ROW = ROW_BYTES / LINE / 2,
     MAX_THREADS = 64,
     YIELD_NS = 100 * 1000,
     MAX_YIELDS = 10, /* For one batch, so that urgent calls slow a background call but never starve it. */
@@ -111,6 +114,14 @@ INLINE int is_whole_lines(const Unit *unit, int flags) {
     uint64_t pos = unit->box->run | unit->box->pos, dst = (uintptr_t)unit->dst;
     for (int axis = 0; axis < AXES; axis++) pos |= unit->box->axes[axis].pos, dst |= unit->box->axes[axis].dst;
     return (pos | (flags & STREAM ? dst : 0)) % LINE == 0;
+}
+
+/* For a box of whole lines: its innermost axis alone counts parts, no run crosses a row, and a row holds two turns. */
+INLINE int has_heads_in_rows(const Box *box) {
+    const Axis *axes = box->axes;
+    uint64_t run = box->run, pos = box->pos | axes[1].pos | axes[2].pos | axes[3].pos;
+    return axes[0].count == 1 && !axes[1].part && !axes[2].part && axes[3].part == 1 && axes[3].pos == box->run &&
+           !(run & (run - 1)) && !(pos & (run - 1)) && 2 * axes[3].count * run <= ROW_BYTES;
 }
 
 /* V_MUL32 multiplies the low halves of each lane into a whole lane; V_MUL64 multiplies each lane by one number. */
@@ -237,6 +248,18 @@ INLINE Unit place(const Call *call, int64_t pair, int64_t index) {
     };
 }
 
+/* Starts the page walks for a unit well before its bytes are wanted: scattered pieces miss the TLB every time. */
+INLINE void touch(const Unit *unit) {
+    const Axis *outer = unit->box->axes;
+    while (outer->count == 1 && outer < unit->box->axes + AXES - 1) outer++;
+    const int64_t reach = MIN(bytes_of(unit->box) / outer->count, TOUCH_BYTES);
+    for (int64_t piece = 0; piece < MIN(outer->count, 2); piece++)
+        for (int64_t at = 0; at < reach; at += PAGE) {
+            __builtin_prefetch((const void *)((uintptr_t)unit->src + piece * outer->src + at), 0, 1);
+            __builtin_prefetch((const void *)((uintptr_t)unit->dst + piece * outer->dst + at), 0, 1);
+        }
+}
+
 static void give_way(void) {
     for (int yields = 0; yields < MAX_YIELDS && atomic_load_explicit(&urgent_calls, memory_order_relaxed); yields++)
         nanosleep(&(struct timespec){.tv_nsec = YIELD_NS}, NULL);
@@ -258,6 +281,10 @@ static void *work(void *argument) {
             /* The hardware prefetcher cannot guess where the next scattered piece is. */
             if (at + 1 < end && bytes_of(unit.box) <= SMALL_UNIT)
                 unit.ahead = (intptr_t)place(call, pair, index).src - (intptr_t)unit.src;
+            if ((call->flags & STREAM) && at + TOUCH_UNITS < end) {
+                Unit later = place(call, (at + TOUCH_UNITS) / call->num_boxes, (at + TOUCH_UNITS) % call->num_boxes);
+                touch(&later);
+            }
             kernels[call->kernel].walk(&unit, scratch, call->flags & ~BACKGROUND);
         }
 #if defined(__x86_64__)
@@ -269,6 +296,36 @@ static void *work(void *argument) {
     return NULL;
 }
 
+/* Returns how many started. A helper that cannot start leaves its share to the others. */
+static int start_helpers(pthread_t *helpers, int wanted, Work *shared) {
+    /* Signals stay with the program's own threads. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    /* Linux may queue a new thread behind its creator for milliseconds, so it is born elsewhere and then set free. */
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    cpu_set_t allowed;
+    const int here = sched_getcpu();
+    const int steer = here >= 0 && !sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) > 1;
+    if (steer) {
+        cpu_set_t others = allowed;
+        CPU_CLR(here, &others);
+        pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
+    }
+    int started = 0;
+    for (; started < wanted; started++) {
+        if (!pthread_create(helpers + started, &attributes, work, shared)) {
+            if (steer) pthread_setaffinity_np(helpers[started], sizeof allowed, &allowed);
+        } else if (pthread_create(helpers + started, NULL, work, shared)) { /* A sandbox may forbid affinity. */
+            break;
+        }
+    }
+    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
 int copy_run(const Call *call) {
     Work shared = {.call = call, .units = call->num_pairs * call->num_boxes, .widest = 1};
     if (!shared.units) return 0;
@@ -277,21 +334,13 @@ int copy_run(const Call *call) {
         pair_bytes += bytes_of(call->boxes + index);
         shared.widest = MAX(shared.widest, parts_of(call->boxes + index));
     }
-    shared.batch = MAX(1, BATCH_BYTES * call->num_boxes / pair_bytes);
-
     const int urgent = !(call->flags & BACKGROUND);
+    const int64_t share = urgent ? pair_bytes * call->num_pairs / (16 * MAX(call->threads, 1)) : 0;
+    shared.batch = MAX(1, MIN(MAX(share, MIN_BATCH_BYTES), MAX_BATCH_BYTES) * call->num_boxes / pair_bytes);
+
     urgent_calls += urgent;
     pthread_t helpers[MAX_THREADS];
-    int started = 0;
-    if (call->threads > 1) {
-        /* Signals stay with the program's own threads. A helper that cannot start leaves its share to the others. */
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        while (started < MIN(call->threads - 1, MAX_THREADS) && !pthread_create(helpers + started, NULL, work, &shared))
-            started++;
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-    }
+    int started = call->threads > 1 ? start_helpers(helpers, MIN(call->threads - 1, MAX_THREADS), &shared) : 0;
     work(&shared);
     while (started) pthread_join(helpers[--started], NULL);
     urgent_calls -= urgent;

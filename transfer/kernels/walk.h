@@ -1,11 +1,11 @@
 /* One box of one block pair. copy.c includes this once for each instruction set, after defining NAME, TARGET, the
  * vector type V of 64-bit lanes, and its operations. */
 
-/* Whole lines inside one row. */
-TARGET INLINE void NAME(lines)(const uint8_t *src, uint8_t *dst, uint64_t pos, int64_t bytes, int64_t ahead, Row *row,
-                               V *sums, const int flags) {
+/* Whole lines inside one row: adds each lane's word × key to `products`. */
+TARGET INLINE void NAME(products)(const uint8_t *src, uint8_t *dst, uint64_t pos, int64_t bytes, int64_t ahead,
+                                  V *products, const int flags) {
     const uint8_t *keys = (const uint8_t *)KEYS + pos % ROW_BYTES;
-    V sum0 = V_ZERO, sum1 = V_ZERO;
+    V sum0 = products[0], sum1 = products[1];
     int64_t line = 0;
     do {
         __builtin_prefetch((const void *)((uintptr_t)src + line + ahead), 0, PREFETCH_LOCALITY);
@@ -23,11 +23,51 @@ TARGET INLINE void NAME(lines)(const uint8_t *src, uint8_t *dst, uint64_t pos, i
             }
         }
     } while ((line += LINE) < bytes);
+    products[0] = sum0, products[1] = sum1;
+}
+
+/* Moves the products of one row into the sums, for `parts` parts. */
+TARGET INLINE void NAME(end_row)(V *products, const Row *row, V *sums, int64_t parts) {
+    for (int64_t lane = 0; lane < 2 * parts; lane += 2) {
+        sums[lane] = V_ADD(sums[lane], V_MUL64(products[lane], row->multiplier[0]));
+        sums[lane + 1] = V_ADD(sums[lane + 1], V_MUL64(products[lane + 1], row->multiplier[1]));
+        products[lane] = products[lane + 1] = V_ZERO;
+    }
+}
+
+TARGET INLINE void NAME(lines)(const uint8_t *src, uint8_t *dst, uint64_t pos, int64_t bytes, int64_t ahead, Row *row,
+                               V *sums, const int flags) {
+    V products[2] = {V_ZERO, V_ZERO};
+    NAME(products)(src, dst, pos, bytes, ahead, products, flags);
     if (flags & DIGEST) {
         enter_row(row, pos);
-        sums[0] = V_ADD(sums[0], V_MUL64(sum0, row->multiplier[0]));
-        sums[1] = V_ADD(sums[1], V_MUL64(sum1, row->multiplier[1]));
+        NAME(end_row)(products, row, sums, 1);
     }
+}
+
+/* Heads that take turns within a row, as in NHD. Multiplying once a row, not once a run, halves their arithmetic. */
+TARGET INLINE void NAME(heads)(const Unit *unit, V *sums, const int64_t bytes, const int flags) {
+    const Box *box = unit->box;
+    const Axis b = box->axes[1], c = box->axes[2], d = box->axes[3];
+    const int64_t ahead = unit->ahead;
+    V products[2 * MAX_HEADS_IN_ROW];
+    for (int64_t lane = 0; lane < 2 * d.count; lane++) products[lane] = V_ZERO;
+    Row row = {.index = UINT64_MAX};
+    enter_row(&row, box->pos);
+    for (int64_t j = 0; j < b.count; j++)
+        for (int64_t k = 0; k < c.count; k++) {
+            const uint8_t *src = unit->src + j * b.src + k * c.src;
+            uint8_t *dst = unit->dst + j * b.dst + k * c.dst;
+            uint64_t pos = box->pos + j * b.pos + k * c.pos;
+            for (int64_t head = 0; head < d.count; head++, src += d.src, dst += d.dst, pos += d.pos) {
+                if (__builtin_expect(pos / ROW_BYTES != row.index, 0)) {
+                    NAME(end_row)(products, &row, sums, d.count);
+                    enter_row(&row, pos);
+                }
+                NAME(products)(src, dst, pos, bytes, ahead, products + 2 * head, flags);
+            }
+        }
+    NAME(end_row)(products, &row, sums, d.count);
 }
 
 /* One contiguous run. `whole` promises that it is made of whole lines, at both its position and its destination. */
@@ -69,6 +109,11 @@ TARGET INLINE void NAME(axes)(const Unit *unit, V *sums, const int flags, const 
     const Box *box = unit->box;
     const Axis a = box->axes[0], b = box->axes[1], c = box->axes[2], d = box->axes[3];
     const int64_t bytes = box->run, ahead = unit->ahead;
+    if (whole && (flags & DIGEST) && has_heads_in_rows(box)) {
+        if (bytes == 2 * LINE) NAME(heads)(unit, sums, 2 * LINE, flags);
+        else NAME(heads)(unit, sums, bytes, flags);
+        return;
+    }
     Row row = {.index = UINT64_MAX};
     for (int64_t i = 0; i < a.count; i++)
         for (int64_t j = 0; j < b.count; j++) {
