@@ -1,0 +1,169 @@
+"""The asking end of a connection. It alone hands out places in the two windows, so the owner never waits for room."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from blockmgr.errors import PeerError
+from blockmgr.layouts.file import ALIGNMENT
+from blockmgr.transfer.peers import channel as channels
+from blockmgr.transfer.peers.blob import Contact
+from blockmgr.transfer.peers.channel import Channel, keep_from_forks
+from blockmgr.transfer.peers.fabric import Memory
+from blockmgr.transfer.peers.loop import Crew
+from blockmgr.transfer.peers.node import PROTOCOL, Connection, Node
+from blockmgr.transfer.peers.window import MAX_WINDOW_BYTES, MIN_WINDOW_BYTES
+from blockmgr.transfer.plan import Runs
+from blockmgr.transfer.staging import Buffer
+
+PIECE_BYTES = 4 << 20
+PIECES_IN_FLIGHT = 4
+
+_TRIAL_BYTES = 2 << 20
+_TRIAL_RUNS = 128
+
+
+class Link(Connection):
+    """`reach` is "CMA", "RDMA" or "TCP". From `break_even` bytes a run, reading in place costs less than packing."""
+
+    def __init__(self, node: Node, sock: socket.socket, contact: Contact, on_end: Callable[[Link], None]) -> None:
+        nbytes = min(max(node.resources.staging.nbytes, MIN_WINDOW_BYTES), MAX_WINDOW_BYTES)
+        super().__init__(node, Channel(sock, f"the peer at {contact.endpoint}", self._ended), contact.name, nbytes)
+        self.reach = "TCP"
+        self.break_even: float | None = None
+        self._on_end = on_end
+        self._queue = asyncio.Lock()
+        self._measuring = asyncio.Lock()
+        self._room = asyncio.Event()
+        self._in_ucx: list[Crew] = []
+
+    async def open(self, sock: socket.socket, contact: Contact) -> None:
+        node, raw = self.node, self.node.loop.raw
+        try:
+            await asyncio.wait_for(raw.sock_connect(sock, (contact.host, contact.port)), channels.UNREACHABLE_SECONDS)
+            await raw.create_connection(lambda: self.channel, sock=sock)
+        except (OSError, asyncio.TimeoutError, asyncio.CancelledError) as error:
+            sock.close()
+            refused = isinstance(error, ConnectionRefusedError)
+            self.channel.end("died or closed its engine" if refused else f"cannot be reached ({error!r})")
+        try:
+            hello = [PROTOCOL, contact.name, node.fabric.name, self.window.nbytes, self.describe()]
+            window, locality = await self.channel.call("hello", hello)
+            self.learn(window)
+            self.reach = node.locality.reach(locality)
+        except (ValueError, TypeError, IndexError, PeerError) as error:
+            self.channel.end("refused the connection")
+            raise error if isinstance(error, PeerError) else PeerError(f"{self.channel.who} is no engine") from None
+
+    def _ended(self) -> None:
+        self.clean = not self.window.pool.in_use
+        self._room.set()
+        self._on_end(self)
+        for crew in list(self._in_ucx):
+            crew.abort(self.channel.error())
+        self.let_go()
+
+    def close(self, why: str, *, leaving: bool = False) -> None:
+        idle = not self.window.pool.in_use
+        self.healthy = idle and self.channel.why_ended is None
+        self.channel.tell("bye", [idle, not leaving])
+        self.channel.end(why)
+
+    @contextlib.asynccontextmanager
+    async def slot(self, crew: Crew, nbytes: int) -> AsyncIterator[Buffer]:
+        """A place in both windows. Leave it only when the peer has answered, or the connection has ended."""
+        with self.in_use():
+            with crew.waiting():
+                async with self._queue:
+                    while (buffer := self.window.pool.try_take(nbytes)) is None:
+                        self.channel.check()
+                        self._room.clear()
+                        await self._room.wait()
+            try:
+                yield buffer
+            except asyncio.CancelledError:
+                self.channel.end("was left when the engine closed")
+                raise
+            finally:
+                self._room.set()
+                self.window.pool.give_back(buffer)
+
+    async def fetch(self, buffer: Buffer, export: int, what: list[Any]) -> Any:
+        """Have the owner pack something and WRITE it into this slot."""
+        return await self.channel.call("fetch", [export, buffer.address - self.window.address, what])
+
+    def can_read(self, on_gpu: bool) -> bool:
+        # On one machine UCX would reach a GPU's memory through TCP wherever CUDA IPC is missing.
+        return self.reach == "RDMA" or (self.reach == "CMA" and not on_gpu)
+
+    async def worth_reading(self, crew: Crew, run_bytes: float) -> bool:
+        if run_bytes >= ALIGNMENT and self.break_even is None:
+            with crew.waiting():
+                await self._measuring.acquire()
+            try:
+                if self.break_even is None:
+                    self.break_even = await self._measure(crew)
+            finally:
+                self._measuring.release()
+        return run_bytes >= (math.inf if self.break_even is None else self.break_even)
+
+    async def _measure(self, crew: Crew) -> float:
+        """Packing costs about one more copy of a run, and reading in place one more descriptor."""
+        async with self.slot(crew, 2 * _TRIAL_BYTES) as buffer:
+            address, memory = self.load_window()
+            seconds = dict.fromkeys((1, _TRIAL_RUNS, 0), math.inf)
+            for count in 3 * tuple(seconds):
+                start = time.perf_counter()
+                if count:
+                    at = np.arange(count) * 2 * ALIGNMENT
+                    runs = Runs(address + at, buffer.address + at, np.full(count, _TRIAL_RUNS * ALIGNMENT // count))
+                    await self.read(crew, memory, self.window.memory, runs)
+                else:
+                    buffer.array[:_TRIAL_BYTES] = buffer.array[_TRIAL_BYTES:]
+                seconds[count] = min(seconds[count], time.perf_counter() - start)
+        descriptor = (seconds[_TRIAL_RUNS] - seconds[1]) / (_TRIAL_RUNS - 1)
+        return max(descriptor / seconds[0] * _TRIAL_BYTES, ALIGNMENT)
+
+    @contextlib.asynccontextmanager
+    async def exposed(self, crew: Crew, export: int) -> AsyncIterator[Memory | None]:
+        """The export's memory, which its owner keeps mapped meanwhile. None if it cannot be read in place."""
+        with self.in_use():
+            reading = self.channel.ticket()
+            try:
+                with crew.waiting():
+                    described = await self.channel.call("expose", [export, reading])
+                memory = None if described is None else Memory(*described)
+                if memory is not None:
+                    self.node.fabric.load(self.remote, memory)
+                yield memory
+            finally:
+                self.channel.tell("cover", reading)
+
+    @contextlib.contextmanager
+    def in_ucx(self, crew: Crew) -> Iterator[None]:
+        """UCX may wait for good on a link that is cut, so the end of the connection must reach the handle directly."""
+        with self.in_use():
+            self._in_ucx.append(crew)
+            try:
+                yield
+            finally:
+                self._in_ucx.remove(crew)
+
+    async def read(self, crew: Crew, theirs: Memory, ours: Memory, runs: Runs) -> None:
+        with self.in_ucx(crew):
+            lists = ours.descriptors(runs.dst, runs.nbytes), theirs.descriptors(runs.src, runs.nbytes)
+            await self.node.fabric.move(self.node.lane(), self.remote, *lists, write=False)
+
+
+def new_socket(host: str) -> socket.socket:
+    sock = keep_from_forks(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
+    sock.setblocking(False)
+    return sock

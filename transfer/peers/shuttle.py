@@ -1,0 +1,125 @@
+"""Blocks into a window and out of it. The one kernel converts the axis order and digests on the way."""
+
+from __future__ import annotations
+
+import dataclasses
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.errors import TransferCancelledError
+from blockmgr.layouts.config import LayoutConfig
+from blockmgr.layouts.geometry import Geometry
+from blockmgr.transfer import pipeline
+from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.plan import Mode, Parts, plan_blocks
+from blockmgr.transfer.region import Region
+from blockmgr.transfer.resources import Resources
+from blockmgr.transfer.sides import Image, Side
+from blockmgr.transfer.staging import Buffer
+
+_NO_BUFFER = Buffer(np.zeros(0, np.uint8), 0)
+
+
+class Claim(NamedTuple):
+    """What one side says of some blocks: their digest parts, which may be empty, and which it knows to be wrong."""
+
+    parts: Parts
+    bad: NDArray[np.bool_]
+
+    def encode(self) -> list[bytes]:
+        return [self.parts.tobytes(), self.bad.tobytes()]
+
+    @classmethod
+    def decode(cls, encoded: list[bytes]) -> Claim:
+        return cls(np.frombuffer(encoded[0], np.uint64), np.frombuffer(encoded[1], np.bool_))
+
+    def refutes(self, parts: Parts, rows: slice = slice(None)) -> NDArray[np.bool_]:
+        """Which of these blocks are wrong, given the digests of what landed."""
+        bad = self.bad[rows]
+        if not len(self.parts):
+            return bad
+        claimed = self.parts.reshape(len(self.bad), -1)[rows]
+        return np.asarray(bad | (claimed != parts.reshape(claimed.shape)).any(axis=1))
+
+
+@lru_cache(maxsize=1024)
+def on_wire(config: LayoutConfig, region: Region) -> Geometry:
+    """Between peers a block is only its region, in the logical order."""
+    layers, heads = region
+    return Geometry.packed(
+        dataclasses.replace(
+            config,
+            num_blocks=1,
+            num_layers=len(layers),
+            first_layer=layers.start,
+            total_layers=config.model_layers,
+            num_heads=len(heads),
+            first_head=heads.start,
+            total_heads=config.model_heads,
+            inner_dim=len(heads) * config.head_dim,
+        )
+    )
+
+
+def wire_bytes(config: LayoutConfig, chunk: Chunk) -> int:
+    return chunk.blocks * chunk.region.parts * config.part_bytes
+
+
+def pack(resources: Resources, job: Job, side: Side, chunk: Chunk, address: int, digests: bool) -> Claim:
+    mode = Mode.COPY_AND_DIGEST if digests else Mode.COPY
+    parts, bad = [], np.zeros(chunk.blocks, np.bool_)
+    for step, rows, wire in _steps(resources, job, side, chunk, address):
+        with _staging(resources, job, side, step) as buffer:
+            found = _copy(resources, job, side.read(step, buffer), wire, chunk.region, mode, stream=False)
+            if digests and (unsealed := side.check(step, buffer, found)) is not None:
+                bad[rows] = unsealed
+        parts.append(found.ravel())
+    return Claim(np.concatenate(parts), bad)
+
+
+def unpack(resources: Resources, job: Job, side: Side, chunk: Chunk, address: int, claim: Claim) -> Claim:
+    """Returns what landed. A disk does not seal the blocks that are wrong."""
+    mode = Mode.COPY_AND_DIGEST if len(claim.parts) or side.needs_digests else job.mode
+    parts, bad = [], np.zeros(chunk.blocks, np.bool_)
+    for step, rows, wire in _steps(resources, job, side, chunk, address):
+        with _staging(resources, job, side, step) as buffer, side.open(step, buffer) as destination:
+            found = _copy(resources, job, wire, destination, chunk.region, mode, stream=True)
+            if job.stopped:
+                raise TransferCancelledError("the transfer was stopped")
+            bad[rows] = claim.refutes(found, rows) | job.mismatches(step, found)
+            side.write(step, buffer, found, bad[rows])
+        parts.append(found.ravel())
+    return Claim(np.concatenate(parts), bad)
+
+
+def _copy(resources: Resources, job: Job, src: Image, dst: Image, region: Region, mode: Mode, *, stream: bool) -> Parts:
+    """A window is read again at once, so only stores out of it `stream` past the cache."""
+    if src.device is not None or dst.device is not None:
+        return pipeline.run_kernel(resources, job, src, dst, region, mode)
+    plan = plan_blocks(src.geometry, dst.geometry, region, mode)
+    return resources.host.run(
+        plan, src.ids, dst.ids, src_base=src.base, dst_base=dst.base, threads=1, stream=stream, stop=job.stop
+    )
+
+
+def _steps(resources: Resources, job: Job, side: Side, chunk: Chunk, address: int) -> list[tuple[Chunk, slice, Image]]:
+    """The chunk in steps that fit a disk's staging: each with its rows in the chunk, and its image in the window."""
+    geometry, room = on_wire(job.request.src.config, chunk.region), side.room(chunk.region)
+    budget = min(pipeline.CHUNK_BYTES, resources.staging.nbytes // pipeline.DISK_WORKERS)
+    width, first = max(budget // room, 1) if room else chunk.blocks, chunk.rows.start
+    steps = []
+    for start in range(0, chunk.blocks, width):
+        stop = min(start + width, chunk.blocks)
+        step = Chunk(slice(first + start, first + stop), chunk.region)
+        steps.append((step, slice(start, stop), Image(geometry, np.arange(start, stop), address)))
+    return steps
+
+
+def _staging(resources: Resources, job: Job, side: Side, step: Chunk) -> AbstractContextManager[Buffer]:
+    """A disk takes the engine's staging only while it is busy itself, never while a peer is waited for."""
+    room = step.blocks * side.room(step.region)
+    return resources.staging.lend(room, job.stop) if room else nullcontext(_NO_BUFFER)
