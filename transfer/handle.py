@@ -154,8 +154,8 @@ class TransferHandle(Generic[T]):
     def stream_wait(self, stream: Any = None, layer: int | None = None) -> None:
         """Make a CUDA stream (the current one) wait for the transfer, or for one layer, without blocking the host.
 
-        A stream cannot be told of a failure, so call `wait` before trusting what it computed. Where no GPU takes part
-        in the transfer, this waits on the host.
+        A stream cannot be told of a failure, so call `wait` before trusting what it computed. Where no GPU takes part,
+        or the route is staged (a disk, a peer, pageable memory), this waits on the host.
         """
         if layer is not None:
             self._index(layer)

@@ -2,5 +2,6 @@
 
 from blockmgr.transfer.testing.checksums import checksum, guard_blocks
 from blockmgr.transfer.testing.patterns import Constant, Seeded, Sequential, fill
+from blockmgr.transfer.testing.sleep import CudaSleep, HostSleep
 
-__all__ = ["Constant", "Seeded", "Sequential", "checksum", "fill", "guard_blocks"]
+__all__ = ["Constant", "CudaSleep", "HostSleep", "Seeded", "Sequential", "checksum", "fill", "guard_blocks"]
