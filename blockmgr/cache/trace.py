@@ -58,7 +58,8 @@ def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[str, str]]:
                 if number > MAX_LINES:
                     raise FormatError(f"{name} has over {MAX_LINES:,} lines; replay a shorter stretch of it")
                 # Joined files have a byte order mark on later lines too.
-                if line := line.strip().strip("\ufeff\x1a").strip():
+                line = line.strip().strip("\ufeff\x1a").strip()
+                if line and not line.startswith(("#", "//", "```")):
                     yield f"{name}, line {number}", line
                 number += 1
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -68,8 +69,10 @@ def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[str, str]]:
 
 
 def _ids(line: str, place: str) -> list[int | str]:
+    if line.startswith("["):
+        raise FormatError(f"{place} starts a JSON array, but {_EXAMPLE}; jq -c '.[]' converts an array of requests")
     try:
-        request = json.loads(line)
+        request = json.loads(line.removesuffix(","))
     except (ValueError, RecursionError) as error:
         reason = (
             f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too deep or long"
@@ -78,8 +81,10 @@ def _ids(line: str, place: str) -> list[int | str]:
     ids = request.get("hash_ids") if isinstance(request, dict) else None
     if not isinstance(ids, list):
         raise FormatError(f"{place}: {line[:40]!r} has no list named hash_ids; {_EXAMPLE}")
-    for name in ids:
-        if type(name) not in (int, str) or len(str(name)) > _MAX_ID_CHARS:
+    for at, name in enumerate(ids):
+        if type(name) is float and name.is_integer() and abs(name) < 2**53:  # a larger one may have been rounded
+            ids[at] = int(name)
+        elif type(name) not in (int, str) or len(str(name)) > _MAX_ID_CHARS:
             rule = f"an id is a whole number, or a string of up to {_MAX_ID_CHARS} characters"
             raise FormatError(f"{place}: hash_ids holds {json.dumps(name):.40}; {rule}")
     return ids

@@ -20,7 +20,7 @@ HORIZON = 512  # ticks; an older block is worth nothing
 _TICKS_PER_CAPACITY = 32
 _SHORTEST_TICK = 64
 _TICKS_PER_FIT = 8
-_HALF_LIFE = 2 * HORIZON
+_HALF_LIFE = 8 * _TICKS_PER_CAPACITY  # ticks in which evidence loses half its weight
 _EVIDENCE = 16.0  # reused runs of blocks at which a kind's own record counts as much as its group's
 # Blocks worth less than this share of the average are equal, and leave by age: between them is only noise.
 _NEGLIGIBLE = 0.25

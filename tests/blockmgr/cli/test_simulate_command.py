@@ -33,9 +33,10 @@ def file(tmp_path):
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.replace("timestamp", "durée").encode("latin-1"),
         TEXT.replace("7", '"7"', 1).replace("8", '"a8f"').encode(),
+        ("# note\n" + TEXT.replace("7", "7.0", 1).replace("}", "},")).encode(),
         gzip.compress(TEXT[:9].encode("utf-8-sig"), mtime=0) + gzip.compress(TEXT[9:].encode(), mtime=0),
     ],
-    ids=["unended", "windows", "cr", "joined", "utf-16", "latin-1", "strings", "gzip"],
+    ids=["unended", "windows", "cr", "joined", "utf-16", "latin-1", "strings", "edited", "gzip"],
 )
 def test_a_trace_is_read_as_people_save_it(file, data):
     file.write_bytes(data)
@@ -70,7 +71,7 @@ def test_damaged_empty_and_oversized_traces_are_refused(file, monkeypatch):
     for data, message in [
         (gzip.compress(TEXT.encode())[:-6], "cut short"),
         (b"\n", "no blocks"),
-        (b"[" * 100_000, "line 1"),
+        (b'{"a":' * 100_000, "line 1"),
         (gzip.compress(b" " * (17 << 20), 1), "line 1: it has over"),
         (TEXT.encode() * 2, "line 5: the trace has over 8 blocks"),
         (b"\n" * 101, "over 100 lines"),
