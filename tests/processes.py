@@ -3,7 +3,6 @@
 Children are forked from a server that has imported torch, so each starts in milliseconds.
 """
 
-import ctypes
 import functools
 import multiprocessing
 import os
@@ -12,10 +11,11 @@ import traceback
 
 import psutil
 
+from blockmgr.bench import namespaces
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "pytest", "hypothesis", "blockmgr.transfer.engine"])
 _SECONDS = 120
-_CLONE_NEWNET = 0x40000000
 
 
 class Child:
@@ -93,8 +93,7 @@ def _serve(pipe, environment, namespace):
     os.environ.clear()
     os.environ.update(environment)
     if namespace is not None:
-        with open(f"/run/netns/{namespace}") as file:
-            assert ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) == 0
+        namespaces.enter(namespace)
     target = failure = None
     try:
         factory, args, kwargs = pipe.recv()
