@@ -1,0 +1,35 @@
+"""What a cache-aware router is told."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+MAX_QUEUED_KEYS = 1 << 20
+
+
+class CacheEvent(NamedTuple):
+    """A change in one tier. Stored `keys` continue each other, and the first continues `parent`, if it has one."""
+
+    kind: Literal["stored", "removed", "cleared"]
+    tier: str
+    keys: tuple[bytes, ...] = ()
+    parent: bytes | None = None
+    group: int = 0
+
+
+class EventQueue:
+    """Events that nobody takes give way to "cleared": a router then knows too little, but nothing false."""
+
+    def __init__(self) -> None:
+        self._events: list[CacheEvent] = []
+        self._size = 0
+
+    def add(self, event: CacheEvent) -> None:
+        if self._size > MAX_QUEUED_KEYS:
+            self._events = [CacheEvent("cleared", tier) for tier in sorted({old.tier for old in self.take()})]
+        self._events.append(event)
+        self._size += len(event.keys) + 1
+
+    def take(self) -> list[CacheEvent]:
+        events, self._events, self._size = self._events, [], 0
+        return events

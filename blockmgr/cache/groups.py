@@ -1,0 +1,152 @@
+"""Layer groups, and the rule that says how long a hit is when each group needs other blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.errors import BlockIdError, ConfigError, LayoutError
+from blockmgr.layouts.config import encode_config
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.layouts.storage import MemoryStorage
+from blockmgr.transfer.request import block_ids
+
+Mask: TypeAlias = NDArray[np.bool_]
+Chain: TypeAlias = list[bytes]
+Offers: TypeAlias = Sequence[int | None]
+
+MAX_GROUPS = 256
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """Layers whose blocks have one shape and one block table. By default a hit needs every block of its prefix.
+
+    With a sliding `window` of so many tokens, it needs only the blocks in the window. With `state`, as for Mamba, it
+    needs only the last. `block_tokens` is how many tokens a block stands for, if that is not the layout's `page_size`.
+    """
+
+    layout: PhysicalLayout
+    _: KW_ONLY
+    window: int | None = None
+    state: bool = False
+    block_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layout, PhysicalLayout) or not isinstance(self.layout.storage, MemoryStorage):
+            raise LayoutError(f"the engine's blocks are {self.layout!r:.80}; pass a built layout in host or GPU memory")
+        for name, value in (("window", self.window), ("block_tokens", self.block_tokens)):
+            if value is not None and (type(value) is not int or value < 1):
+                raise ConfigError(f"{name} is {value!r:.80}; pass a number of tokens, 1 or more")
+        if self.state and self.window is not None:
+            raise ConfigError("a group has a window or is a state, not both; leave one out")
+
+
+class Rule(NamedTuple):
+    """A group's block stands for `stride` keys. A hit needs its last `reach` blocks, or all if that is None."""
+
+    stride: int
+    reach: int | None
+
+    def needed(self, hit: int) -> range:
+        end = hit // self.stride
+        return range(0 if self.reach is None else max(end - self.reach, 0), end)
+
+
+class Groups:
+    """All groups of a model. A request has one chain of keys for each, which names that group's blocks."""
+
+    def __init__(self, kv: PhysicalLayout | LayerGroup | Sequence[PhysicalLayout | LayerGroup]) -> None:
+        given = kv if isinstance(kv, list | tuple) else [kv]
+        if not 0 < len(given) <= MAX_GROUPS:
+            raise LayoutError(f"there are {len(given)} layer groups; pass 1 to {MAX_GROUPS}")
+        self.members = tuple(item if isinstance(item, LayerGroup) else LayerGroup(item) for item in given)
+        self.layouts = [group.layout for group in self.members]
+        tokens = [group.block_tokens or group.layout.config.page_size for group in self.members]
+        self.block_tokens = math.gcd(*tokens)
+        self.rules = [
+            Rule(size // self.block_tokens, _reach(group, size))
+            for group, size in zip(self.members, tokens, strict=True)
+        ]
+        self.unit = math.lcm(*(rule.stride for rule in self.rules))
+        spans = [layout.config.layers for layout in self.layouts]
+        self.layers = range(min(span.start for span in spans), max(span.stop for span in spans))
+
+    def describe(self) -> list[dict[str, int | str | None]]:
+        """What decides the bytes of each group's blocks."""
+        return [
+            {name: value for name, value in encode_config(group.layout.config).items() if name != "num_blocks"}
+            | {"window": group.window, "state": int(group.state), "block_tokens": rule.stride * self.block_tokens}
+            for group, rule in zip(self.members, self.rules, strict=True)
+        ]
+
+    def chains(self, keys: Chain) -> list[Chain]:
+        """A longer block is named by the last key that it covers."""
+        return [keys if stride == 1 else keys[stride - 1 :: stride] for stride, _ in self.rules]
+
+    def hit(self, held: Sequence[Mask]) -> int:
+        """The most keys for which every group has the blocks it needs. `held` has one mask over each chain."""
+        most = min(len(mask) * rule.stride for mask, rule in zip(held, self.rules, strict=True))
+        for mask, (stride, reach) in zip(held, self.rules, strict=True):
+            if reach is None and not mask.all():
+                most = min(most, int(mask.argmin()) * stride)
+        if all(rule.reach is None for rule in self.rules):
+            return most - most % self.unit
+        lengths = np.arange(0, most + 1, self.unit)
+        for mask, (stride, reach) in zip(held, self.rules, strict=True):
+            if reach is not None:
+                gaps, ends = np.append(0, np.cumsum(~mask)), lengths // stride
+                lengths = lengths[gaps[ends] == gaps[np.maximum(ends - reach, 0)]]
+        return int(lengths[-1])
+
+    def split(self, budget: int, slot_bytes: Sequence[int], overhead: int, name: str) -> list[int]:
+        """How many slots each group gets of a tier's budget, so that all hold the same number of tokens."""
+        shares = [self.unit // rule.stride for rule in self.rules]
+        least = sum(share * size for share, size in zip(shares, slot_bytes, strict=True))
+        if budget < overhead + least:
+            raise ConfigError(
+                f"{name} is {budget:,} bytes, but one block with its digests needs {overhead + least:,}; "
+                "raise it, or leave the tier out"
+            )
+        return [(budget - overhead) // least * share for share in shares]
+
+    def offers(self, ids: Any, keys: int, role: str) -> list[Offers]:
+        """The engine's block ids, checked: for each group, one id or None for each block of its chain."""
+        if len(self.members) == 1 and not _is_one_list(ids):
+            ids = [ids]
+        if not isinstance(ids, list | tuple) or len(ids) != len(self.members):
+            raise BlockIdError(f"block_ids is {ids!r:.80}; pass one list for each of {len(self.members)} layer groups")
+        offers = [_checked(listed, layout, role) for listed, layout in zip(ids, self.layouts, strict=True)]
+        for group, (offered, rule) in enumerate(zip(offers, self.rules, strict=True)):
+            if len(offered) != keys // rule.stride:
+                where = f" in layer group {group}" if len(offers) > 1 else ""
+                raise BlockIdError(f"{keys} keys need {keys // rule.stride} block ids{where}, not {len(offered)}")
+        return offers
+
+
+def _reach(group: LayerGroup, block_tokens: int) -> int | None:
+    if group.window is None:
+        return 1 if group.state else None
+    # The next token attends to itself and to the `window` - 1 before it.
+    return max(-(-(group.window - 1) // block_tokens), 1)
+
+
+def _is_one_list(ids: Any) -> bool:
+    if not isinstance(ids, list | tuple) or len(ids) != 1:
+        return False
+    return isinstance(ids[0], list | tuple | range) or getattr(ids[0], "ndim", 0) > 0
+
+
+def _checked(ids: Any, layout: PhysicalLayout, role: str) -> Offers:
+    gaps = isinstance(ids, list | tuple) and None in ids
+    given = [block for block in ids if block is not None] if gaps else ids
+    checked: list[int] = block_ids(given, layout.config.num_blocks, role, unique=role == "destination").tolist()
+    if not gaps:
+        return checked
+    following = iter(checked)
+    return [None if block is None else next(following) for block in ids]

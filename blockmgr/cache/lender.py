@@ -1,0 +1,101 @@
+"""Answering peers: what is held here, and leases that keep blocks in place while a peer reads them."""
+
+from __future__ import annotations
+
+import secrets
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from blockmgr.cache.groups import Chain
+from blockmgr.cache.keys import KEY_BYTES
+from blockmgr.cache.ledger import Pins, Request, locate
+from blockmgr.cache.mover import Mover
+from blockmgr.cache.tier import Shelf
+from blockmgr.errors import FormatError
+
+if TYPE_CHECKING:
+    from blockmgr.transfer.peers import Export, Peers
+
+VERSION = 1
+
+_MAX_REPLY_BYTES = 48 << 20
+_MAX_LEASE_SECONDS = 600.0
+
+
+def pack_keys(keys: Chain) -> bytes:
+    return b"".join(keys)
+
+
+def unpack_keys(packed: bytes) -> Chain:
+    keys: Chain = np.frombuffer(packed, f"V{KEY_BYTES}").tolist()
+    return keys
+
+
+class Lender:
+    def __init__(self, mover: Mover, network: Peers) -> None:
+        self.name = secrets.token_hex(8)
+        self._mover, self._ledger, self._network = mover, mover.ledger, network
+        self._leases: set[Export] = set()
+
+    def answer(self, message: Any, caller: Any) -> Any:
+        try:
+            verb = message["verb"]
+            if verb == "find":
+                return self._find([unpack_keys(packed) for packed in message["chains"]])
+            if verb == "lend":
+                seconds = min(float(message["seconds"]), _MAX_LEASE_SECONDS)
+                return self._lend(message["group"], unpack_keys(message["keys"]), seconds, caller)
+            if verb == "drop":
+                self._drop(message["group"], message["tier"], unpack_keys(message["keys"]))
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise FormatError(f"not a request of the cache's format {VERSION}: {error!r}") from error
+        return None
+
+    def close(self) -> None:
+        for lease in self._leases.copy():
+            lease.revoke()
+
+    def _find(self, chains: list[Chain]) -> list[bytes]:
+        with self._ledger.lock:
+            return [mask.tobytes() for mask in self._ledger.held(Request(chains, self._ledger.epoch))]
+
+    def _lend(self, group: int, keys: Chain, seconds: float, caller: Any) -> list[list[Any]]:
+        ledger, config = self._ledger, self._ledger.groups.layouts[group].config
+        keys = list(dict.fromkeys(keys))[: _MAX_REPLY_BYTES // (32 + 16 * config.num_layers * config.num_heads)]
+        with ledger.lock:
+            shelves, parts = ledger.usable(group), []
+            for shelf, rows, slots in locate(shelves, keys, range(len(keys))):
+                assert isinstance(shelf, Shelf)
+                pins = ledger.hand_over(None)
+                shelf.index.pin(slots)
+                pins.append((shelf, slots))
+                parts.append((shelf, [keys[row] for row in rows], slots, pins))
+            for shelf in shelves:
+                shelf.touch(keys)
+        try:
+            return [self._lease(*part, seconds, caller) for part in parts]
+        finally:
+            for *_, pins in parts:
+                self._unpin(pins)
+
+    def _lease(self, shelf: Shelf, keys: Chain, slots: list[int], pins: Pins, seconds: float, caller: Any) -> list[Any]:
+        lease, digests = self._network.lease(shelf.layout, slots, seconds=seconds, holder=caller), shelf.expect(slots)
+        with self._ledger.lock:
+            kept = self._ledger.hand_over(None)
+            kept.append(pins.pop())
+        self._leases.add(lease)
+        lease.ended.add_done_callback(lambda _: (self._leases.discard(lease), self._unpin(kept)), released=True)
+        return [shelf.tier.name, lease.blob, pack_keys(keys), slots, None if digests is None else digests.tobytes()]
+
+    def _unpin(self, pins: Pins) -> None:
+        with self._ledger.lock:
+            self._ledger.unpin(pins)
+
+    def _drop(self, group: int, tier: str, keys: Chain) -> None:
+        """A reader found these corrupt."""
+        with self._ledger.lock:
+            if (shelf := self._ledger.shelf(group, tier)) is not None:
+                shelf.tier.tally.counts["corrupt_blocks"] += len(shelf.held(keys))
+                shelf.remove(keys)
+        self._mover.write_index()

@@ -1,0 +1,339 @@
+"""The block manager: the cache's public face."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from blockmgr.cache.disk.directory import CacheDirectory, owner_fields, rank_path
+from blockmgr.cache.events import CacheEvent, EventQueue
+from blockmgr.cache.eviction import BlockIndex
+from blockmgr.cache.groups import Groups, LayerGroup, Mask
+from blockmgr.cache.keys import Field, Keys, KeySpace, Media, Tokens
+from blockmgr.cache.ledger import Ledger, Request
+from blockmgr.cache.metrics import Collector, Snapshot
+from blockmgr.cache.mover import Mover
+from blockmgr.cache.naming import AnyKeys, Naming, Version, checked_pin, weights_name
+from blockmgr.cache.onboard import Onboarding
+from blockmgr.cache.shelves import disk_shelves, host_shelves
+from blockmgr.cache.storing import flush, store
+from blockmgr.cache.tier import Shelf
+from blockmgr.errors import BlockmgrError, ClosedError, ConfigError
+from blockmgr.layouts import device
+from blockmgr.layouts.file import StrPath
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.sizes import parse_size
+from blockmgr.transfer.engine import TransferEngine
+from blockmgr.transfer.handle import TransferHandle, seconds
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from blockmgr.cache.peers import PeerTier
+    from blockmgr.cache.server import CacheServer
+
+_log = logging.getLogger(__name__)
+
+
+class BlockManager:
+    """A prefix cache below an engine's blocks `kv`: host memory, then disk, then peers. Any thread may use it.
+
+    `weight_version` names the weights that the engine starts with. The byte budgets are hard and per rank, and a tier
+    without one is left out. With a `registry`, equal managers load from each other. Stores are dropped while those in
+    flight hold `queue_bytes` of the engine's blocks. `engine` is a transfer engine to share; it is not closed here.
+    """
+
+    def __init__(
+        self,
+        kv: PhysicalLayout | Sequence[PhysicalLayout | LayerGroup],
+        *,
+        model: str,
+        weight_version: Version = None,
+        host_bytes: int | str = 0,
+        disk_dir: StrPath | None = None,
+        disk_bytes: int | str = 0,
+        registry: StrPath | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        eviction: str = "adaptive",
+        queue_bytes: int | str = 2 << 30,
+        events: bool = False,
+        engine: TransferEngine | None = None,
+    ) -> None:
+        groups = Groups(kv)
+        host_bytes, disk_bytes = parse_size(host_bytes, "host_bytes"), parse_size(disk_bytes, "disk_bytes")
+        self._queue_bytes = parse_size(queue_bytes, "queue_bytes")
+        _check_options(disk_dir, disk_bytes, rank, world_size, self._queue_bytes, engine)
+        BlockIndex(0, eviction)  # It checks the name, before any file is made.
+        geometry = [sorted(group.items()) for group in groups.describe()]
+        space = KeySpace(
+            model=model,
+            dtype=str(groups.layouts[0].config.dtype),
+            page_size=groups.block_tokens,
+            geometry=geometry,
+            shard=(rank, world_size),
+        )
+        self._naming = Naming(replace(space, weights=weights_name(weight_version)))
+        self.groups: tuple[LayerGroup, ...] = groups.members
+        self.block_tokens: int = groups.block_tokens
+        self._labels = {"model": model, "rank": str(rank)}
+        self._pid, self._closed = os.getpid(), False
+        self._peers: PeerTier | None = None
+        self._servers: list[CacheServer] = []
+        queue = EventQueue() if events else None
+        with contextlib.ExitStack() as parts:
+            tiers: list[list[Shelf]] = [host_shelves(groups, host_bytes, eviction, queue)] if host_bytes else []
+            directory: CacheDirectory | None = None
+            if disk_dir is not None:
+                path = rank_path(os.path.expanduser(disk_dir), rank)
+                owners = owner_fields(model, rank, world_size, groups.describe())
+                directory, shelves = disk_shelves(groups, path, owners, disk_bytes, eviction, queue)
+                parts.callback(directory.close)
+                tiers.append(shelves)
+            if engine is None:
+                engine = TransferEngine()
+                parts.callback(engine.close, cancel=True)
+            engine.warmup(*groups.layouts, *(shelf.layout for shelves in tiers for shelf in shelves))
+            self._ledger = Ledger(groups, [[tier[group] for tier in tiers] for group in range(len(geometry))], queue)
+            self._mover = Mover(self._ledger, engine, directory)
+            parts.callback(self._mover.close)
+            if registry is not None:
+                from blockmgr.cache.peers import PeerTier
+
+                self._peers = PeerTier(self._mover, registry, space.identity)
+                parts.callback(self._peers.close)
+            self._onboarding = Onboarding(self._mover, self._peers)
+            self._parts = parts.pop_all()
+
+    def keys(
+        self,
+        tokens: Tokens,
+        *,
+        salt: Field = None,
+        lora: Field = None,
+        media: Media = None,
+        known: Sequence[bytes] = (),
+    ) -> Keys:
+        """One key for each full block. Make them when the request starts: they go stale at a weight update.
+
+        `media` lists (token offset, content hash) pairs. `known` is what an earlier call gave for the same request.
+        """
+        return self._naming.keys(tokens, salt, lora, media, known)
+
+    def bind(self, hashes: AnyKeys, *, salt: Field = None, lora: Field = None) -> Keys:
+        """Keys for an engine's own hashes, each of which must cover its block's whole prefix, or for a client's."""
+        return self._naming.bind(hashes, salt, lora)
+
+    def is_current(self, keys: AnyKeys) -> bool:
+        """Whether the keys were made under the present weights. Others match nothing and are not stored."""
+        return self._naming.resolve(keys)[1]
+
+    def match(self, keys: AnyKeys, *, pin: str | None = None) -> int:
+        """How many leading keys can be loaded. Under the name `pin`, they are kept until `load` or `unpin` names it."""
+        return self._match(keys, pin, count=True)
+
+    def match_ranks(self, keys: AnyKeys, group: ProcessGroup | None = None, *, pin: str | None = None) -> int:
+        """The longest hit that all ranks of a torch.distributed group have. All of them must call it."""
+        from blockmgr.registry import exchange
+
+        bound = self.bind(keys)
+        hit = self.match(bound, pin=pin)
+        # With a window, a rank may lack a hit that is shorter than its own, so this can take several rounds.
+        while len(hits := set(map(int, exchange(b"%d" % hit, group)))) > 1:
+            hit = self._match(bound[: min(hits)], pin, count=False)
+        return hit
+
+    def unpin(self, pin: str) -> None:
+        """Let go of what `match` pinned under this name, if anything."""
+        with self._ledger.lock:
+            self._ledger.unpin(self._ledger.pinned.pop(checked_pin(pin), []))
+
+    def contains(self, keys: AnyKeys) -> list[bool]:
+        """For each key alone, whether its blocks are held."""
+        request, count = self._request(keys)
+        found = np.ones(count, np.bool_)
+        with self._holdings(request) as held:
+            for mask, (stride, _) in zip(held, self._ledger.groups.rules, strict=True):
+                found[stride - 1 :: stride] &= mask
+        return list(map(bool, found))
+
+    def store(self, keys: AnyKeys, block_ids: Any, *, stream: Any = None) -> TransferHandle[int]:
+        """Offload blocks in the background. The result is how many leading keys were accepted.
+
+        `block_ids` is one list, or one for each layer group; None stands for a block that is not offered. On a GPU the
+        copy starts after the work queued on `stream` (the current one). The blocks are free once it is `released`.
+        """
+        request, count = self._request(keys)
+        ids = self._ledger.groups.offers(block_ids, count, "source")
+        return store(self._mover, request, ids, count, self._queue_bytes, self._stream(stream))
+
+    def load(
+        self,
+        keys: AnyKeys,
+        block_ids: Any,
+        *,
+        pin: str | None = None,
+        by_layer: bool = False,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> TransferHandle[int]:
+        """Onboard a hit. The result is how many leading keys arrived and verified; the other blocks are undefined.
+
+        A block that is corrupt, gone or later than `timeout` is a miss. `by_layer` finishes earlier layers first, for
+        `wait_layer`, which raises if the load falls short. `pin` names what `match` pinned, which is let go.
+        """
+        request, count = self._request(keys)
+        ids = self._ledger.groups.offers(block_ids, count, "destination")
+        limit, stream = self._limit(request, timeout), self._stream(stream)
+        with self._ledger.lock:
+            pins = self._ledger.hand_over(None if pin is None else checked_pin(pin))
+        return self._onboarding.load(request, ids, pins, stream, by_layer, limit)
+
+    def prefetch(self, keys: AnyKeys, *, timeout: float | None = None) -> TransferHandle[int]:
+        """Bring a hit from disk or peers into the host tier. The result is how many leading keys are there."""
+        request, _ = self._request(keys)
+        return self._onboarding.prefetch(request, self._limit(request, timeout))
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait for the stores so far, and make what is held survive a crash. Raises if the disk cannot do that."""
+        self._check_open()
+        flush(self._mover, None if timeout is None else seconds(timeout))
+
+    def set_weight_version(self, version: int | str) -> None:
+        """From now on, nothing computed with other weights matches or is stored. Their blocks are dropped.
+
+        Equal versions must mean equal weights, across restarts and peers too: prefer a revision or digest to a count.
+        """
+        self._check_open()
+        with self._ledger.lock:
+            if (naming := self._naming.with_weights(version)) is not self._naming:
+                self._naming = naming
+                self._ledger.clear(keep_tag=naming.own.tag)
+        self._mover.write_index()
+
+    def clear(self) -> None:
+        """Drop every block that is held here or on its way, for good. Keys stay valid."""
+        self._check_open()
+        with self._ledger.lock:
+            self._ledger.clear()
+        self._mover.sync().wait(self._mover.patience())
+
+    def stats(self) -> dict[str, float]:
+        """The counters and gauges, by name."""
+        return self._snapshot().flat()
+
+    def collector(self) -> Collector:
+        """The same figures for `prometheus_client.REGISTRY.register`."""
+        return Collector(self._snapshot, self._labels)
+
+    def events(self) -> list[CacheEvent]:
+        """What the local tiers stored and removed since the last call."""
+        if self._ledger.events is None:
+            raise ConfigError("events are not being kept; make the BlockManager with events=True")
+        with self._ledger.lock:
+            return self._ledger.events.take()
+
+    def serve(self, address: StrPath) -> str:
+        """Answer a `CacheClient` at the path of a Unix socket, or at "tcp://host:port". Returns the address in use."""
+        from blockmgr.cache.server import CacheServer
+
+        self._check_open()
+        self._servers.append(CacheServer(self, self._ledger, lambda: self._naming.common, address))
+        return self._servers[-1].address
+
+    def check_integrity(self) -> None:
+        """Raise AssertionError if the bookkeeping contradicts itself. For tests: it visits every slot."""
+        with self._ledger.lock:
+            self._ledger.check_integrity()
+
+    def close(self) -> None:
+        """Flush, end the loads in flight and stop every thread. A disk that cannot be flushed is logged."""
+        if self._pid != os.getpid():
+            return
+        with self._ledger.lock:
+            if self._closed:
+                return
+            self._closed = True
+        with self._parts:
+            for server in self._servers:
+                server.close()
+            try:
+                flush(self._mover, None)
+            except BlockmgrError as error:
+                _log.warning("closed without flushing: %s", error)
+        with self._ledger.lock:
+            self._ledger.shelves = [[] for _ in self.groups]  # This frees the host tier.
+
+    def __enter__(self) -> BlockManager:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("the BlockManager is closed; make a new one")
+        if self._pid != os.getpid():
+            raise ClosedError("the BlockManager belongs to the process that this one was forked from; make one here")
+
+    def _request(self, keys: AnyKeys) -> tuple[Request, int]:
+        self._check_open()
+        epoch = self._ledger.epoch  # Read first, so that an update during this call voids the request.
+        own, current = self._naming.resolve(keys)
+        return Request(self._ledger.groups.chains(own), epoch if current else -1), len(own)
+
+    @contextlib.contextmanager
+    def _holdings(self, request: Request) -> Iterator[list[Mask]]:
+        """Which blocks can be had, here or from peers, with the ledger locked."""
+        ledger = self._ledger
+        elsewhere = None if self._peers is None else self._peers.find(request)
+        with ledger.lock:
+            held = ledger.held(request)
+            if elsewhere is not None and request.epoch == ledger.epoch:
+                held = [here | there for here, there in zip(held, elsewhere, strict=True)]
+            yield held
+
+    def _match(self, keys: AnyKeys, pin: str | None, *, count: bool) -> int:
+        ledger, (request, length) = self._ledger, self._request(keys)
+        with self._holdings(request) as held:
+            hit = ledger.groups.hit(held)
+            if pin is not None:
+                ledger.pin(checked_pin(pin), request, hit)
+            ledger.counts["queried_blocks"] += length * count
+            ledger.counts["matched_blocks"] += hit * count
+        return hit
+
+    def _limit(self, request: Request, timeout: float | None) -> float:
+        if timeout is not None:
+            return seconds(timeout)
+        pairs = zip(request.chains, self.groups, strict=True)
+        return self._mover.patience(sum(len(chain) * group.layout.config.block_bytes for chain, group in pairs))
+
+    def _stream(self, stream: Any) -> Any:
+        """A copy may start on another thread, where "the current stream" is another one."""
+        index = self.groups[0].layout.device
+        return device.current_stream(index) if stream is None and index is not None else stream
+
+    def _snapshot(self) -> Snapshot:
+        with self._ledger.lock:
+            return self._ledger.snapshot([] if self._peers is None else [self._peers.tier])
+
+
+def _check_options(disk_dir: object, disk_bytes: int, rank: int, world_size: int, queue: int, engine: object) -> None:
+    if (disk_dir is None) != (not disk_bytes):
+        raise ConfigError(f"disk_dir is {disk_dir!r} and disk_bytes is {disk_bytes}; give both, or neither")
+    path = os.fspath(disk_dir) if isinstance(disk_dir, os.PathLike) else disk_dir
+    if path is not None and (not isinstance(path, str) or not path or "\0" in path):
+        raise ConfigError(f"disk_dir is {disk_dir!r:.80}; pass the path of a directory to create or reopen")
+    if type(rank) is not int or type(world_size) is not int or not 0 <= rank < world_size < 1 << 31:
+        raise ConfigError(f"rank is {rank!r} and world_size {world_size!r}; ranks are 0 to world_size - 1")
+    if not queue:
+        raise ConfigError("queue_bytes is 0, which would drop every store; raise it")
+    if engine is not None and not isinstance(engine, TransferEngine):
+        raise ConfigError(f"engine is {engine!r:.80}; pass a TransferEngine, or leave it out")

@@ -1,0 +1,108 @@
+"""What the cache counts, and the same for Prometheus."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+BUCKET_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+
+CACHE_COUNTERS = {
+    "queried_blocks": "Keys passed to match.",
+    "matched_blocks": "Keys that match found.",
+    "dropped_blocks": "Blocks that were not stored because the queue or the tiers had no room.",
+    "merged_blocks": "Blocks that were not copied because an equal store was in flight.",
+}
+CACHE_GAUGES = {"queued_bytes": "Bytes of the engine's blocks that stores are holding."}
+TIER_COUNTERS = {
+    "hit_blocks": "Blocks loaded from the tier into the engine.",
+    "loaded_bytes": "Bytes loaded or prefetched from the tier.",
+    "stored_blocks": "Blocks written to the tier.",
+    "stored_bytes": "Bytes written to the tier.",
+    "evicted_blocks": "Blocks given up to make room.",
+    "corrupt_blocks": "Blocks that differed from their digests and were dropped.",
+    "failures": "Transfers that failed or were stuck.",
+}
+TIER_GAUGES = {
+    "used_bytes": "Bytes of the blocks that the tier holds.",
+    "capacity_bytes": "Bytes of the blocks that the tier can hold.",
+    "available": "0 while the tier is set aside, else 1.",
+}
+
+
+@dataclass
+class Latency:
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
+    seconds: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.buckets[bisect_left(BUCKET_SECONDS, seconds)] += 1
+        self.seconds += seconds
+
+
+@dataclass
+class Tally:
+    """One tier's figures."""
+
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_COUNTERS, 0))
+    latencies: dict[str, Latency] = field(default_factory=lambda: {"load": Latency(), "store": Latency()})
+
+
+class Snapshot(NamedTuple):
+    """`tiers` has its gauges among the counts."""
+
+    cache: Mapping[str, int]
+    tiers: Mapping[str, Tally]
+
+    def flat(self) -> dict[str, float]:
+        figures: dict[str, float] = dict(self.cache)
+        for tier, tally in self.tiers.items():
+            figures |= {f"{tier}_{name}": count for name, count in tally.counts.items()}
+            for name, latency in tally.latencies.items():
+                figures |= {f"{tier}_{name}s": sum(latency.buckets), f"{tier}_{name}_seconds": latency.seconds}
+        return figures
+
+
+class Collector:
+    """Reads the figures at each scrape, so that they cost nothing in between."""
+
+    def __init__(self, snapshot: Callable[[], Snapshot], labels: Mapping[str, str]) -> None:
+        self._snapshot = snapshot
+        self._labels = labels
+
+    def describe(self) -> list[Metric]:
+        """No names are claimed, so that several managers can join one registry."""
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+        now, names, values = self._snapshot(), list(self._labels), list(self._labels.values())
+        for family, of_cache, of_tiers in (
+            (CounterMetricFamily, CACHE_COUNTERS, TIER_COUNTERS),
+            (GaugeMetricFamily, CACHE_GAUGES, TIER_GAUGES),
+        ):
+            for name, meaning in of_cache.items():
+                metric = family(f"blockmgr_{name}", meaning, labels=names)
+                metric.add_metric(values, now.cache[name])
+                yield metric
+            for name, meaning in of_tiers.items():
+                metric = family(f"blockmgr_tier_{name}", meaning, labels=[*names, "tier"])
+                for tier, tally in now.tiers.items():
+                    metric.add_metric([*values, tier], tally.counts[name])
+                yield metric
+        edges = [*map(str, BUCKET_SECONDS), "+Inf"]
+        for name in ("load", "store"):
+            meaning = f"The time of one {name}, with its wait in the queue."
+            histogram = HistogramMetricFamily(f"blockmgr_tier_{name}_seconds", meaning, labels=[*names, "tier"])
+            for tier, tally in now.tiers.items():
+                latency = tally.latencies[name]
+                buckets = list(zip(edges, accumulate(latency.buckets), strict=True))
+                histogram.add_metric([*values, tier], buckets, latency.seconds)
+            yield histogram

@@ -1,0 +1,100 @@
+"""A manager's keys, and the other spellings that it accepts.
+
+All ranks of an engine hash the same *common* chain, which a scheduler can compute once. A rank's *own* keys are those
+masked with the identity of its dtype, geometry and shard, so they differ from every other rank's at no second hash.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens
+from blockmgr.errors import ConfigError
+
+AnyKeys: TypeAlias = Iterable[int | str | bytes]
+Version: TypeAlias = int | str | bytes | None
+
+MAX_VERSION_LENGTH = 4096
+
+
+def weights_name(version: Version) -> str:
+    if isinstance(version, numbers.Integral) and not isinstance(version, bool):
+        return str(int(version))
+    if version is None or (isinstance(version, str | bytes) and len(version) <= MAX_VERSION_LENGTH):
+        return ascii(str.__str__(version) if isinstance(version, str) else version)
+    raise ConfigError(f"the weight version is {version!r:.80}; pass an int, or a string such as a revision or digest")
+
+
+def listed_keys(keys: AnyKeys) -> list[Any]:
+    if isinstance(keys, str | bytes | set | frozenset) or not isinstance(keys, Iterable):
+        raise ConfigError(f"keys is {keys!r:.80}; pass a list with one key for each block")
+    return keys if isinstance(keys, list) else list(keys)
+
+
+def checked_pin(pin: str) -> str:
+    if not isinstance(pin, str):
+        raise ConfigError(f"pin is {pin!r:.80}; pass a string, such as the request's id")
+    return pin
+
+
+def void_space(page_size: int) -> KeySpace:
+    """For requests that begin while the weights are unknown. Its keys are stale on every rank."""
+    return KeySpace(model="void", dtype="", page_size=page_size)
+
+
+class Naming:
+    """The keys under one set of weights."""
+
+    def __init__(self, own: KeySpace, tags: set[bytes] | None = None) -> None:
+        self.own = own
+        self.common = replace(own, dtype="", geometry=None, shard=None)
+        # The tags of all spaces so far tell stale keys from an engine's own hashes.
+        self._tags = {void_space(own.page_size).tag} if tags is None else tags
+        self._tags.update((own.tag, self.common.tag))
+        tags_differ = bytes(ours ^ theirs for ours, theirs in zip(own.tag, self.common.tag, strict=True))
+        self._mask = np.frombuffer(own.identity[: -len(own.tag)] + tags_differ, np.uint64)
+
+    def with_weights(self, version: Version) -> Naming:
+        own = self.own.with_weights(weights_name(version))
+        return self if own is self.own else Naming(own, self._tags)
+
+    def keys(self, tokens: Tokens, salt: Field, lora: Field, media: Media, known: Sequence[bytes]) -> Keys:
+        if not self.own.owns(known):
+            maker = known.space if isinstance(known, Keys) else None
+            if maker is None or maker.shard != self.own.shard or not maker.owns(known):
+                raise ConfigError("known holds keys of another model or of other weights; pass what keys() returned")
+            # The request began under other weights. Its later blocks must not pass for current ones.
+            return Naming(maker).keys(tokens, salt, lora, media, known)
+        common = self.common.keys(tokens, salt=salt, lora=lora, media=media, known=self._flip(known))
+        return Keys(self._flip(common), self.own)
+
+    def bind(self, hashes: AnyKeys, salt: Field = None, lora: Field = None) -> Keys:
+        """Own keys for any spelling. Stale keys stay stale."""
+        listed = listed_keys(hashes)
+        maker = listed.space if isinstance(listed, Keys) else None
+        first = next(iter(listed), None)
+        if maker is None and not (isinstance(first, bytes) and first[KEY_BYTES - len(self.own.tag) :] in self._tags):
+            return Keys(self._flip(self.common.bind(listed, salt=salt, lora=lora)), self.own)
+        if salt is not None or lora is not None:
+            raise ConfigError("these keys are bound already; give salt= and lora= to the call that makes them")
+        if self.own.owns(listed):
+            return Keys(listed, self.own)
+        if self.common.owns(listed):
+            return Keys(self._flip(listed), self.own)
+        return Keys(listed, void_space(self.own.page_size) if maker in (None, self.own) else maker)
+
+    def resolve(self, keys: AnyKeys) -> tuple[list[bytes], bool]:
+        """Own keys as a plain list, and whether they were made under these weights."""
+        bound = self.bind(keys)
+        return list(bound), bound.space is self.own
+
+    def _flip(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Common keys to own ones, or back."""
+        masked = np.frombuffer(b"".join(keys), np.uint64) ^ np.tile(self._mask, len(keys))
+        flipped: list[bytes] = masked.view(f"V{KEY_BYTES}").tolist()
+        return flipped

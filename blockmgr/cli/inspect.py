@@ -1,0 +1,57 @@
+"""`blockmgr inspect`: what a cache directory holds."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from blockmgr.cli.terminal import console, table
+from blockmgr.sizes import format_size
+
+if TYPE_CHECKING:
+    from blockmgr.cache.disk.survey import Holding
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", help="a BlockManager's disk_dir, or one rank's directory in it")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def run(args: argparse.Namespace) -> int:
+    from blockmgr.cache.disk.survey import rank_directories, survey
+
+    rows = [describe(holding) for directory in rank_directories(args.directory) for holding in survey(directory)]
+    if args.json:
+        print(json.dumps(rows, indent=2))
+        return 0
+    shown = table(args.directory, "model", "rank", "group", "block", "held", "files", "weight versions", "problems")
+    for row in rows:
+        shown.add_row(
+            "?" if row["model"] is None else repr(row["model"])[1:-1],
+            f"{row['rank']} of {row['world_size']}" if row["model"] else row["directory"],
+            str(row["group"]),
+            f"{row['block_tokens'] or '?'} tokens, {row['dtype']}, {format_size(row['block_bytes'])}",
+            f"{row['blocks']:,} of {row['capacity']:,}",
+            format_size(row["file_bytes"]),
+            str(row["weight_versions"]),
+            "; ".join(row["problems"]) or "none",
+        )
+    console().print(shown)
+    return 0
+
+
+def describe(holding: Holding) -> dict[str, Any]:
+    owner, config = holding.owner or {}, holding.config
+    return {
+        "directory": holding.directory,
+        "group": holding.group,
+        **{name: owner.get(name) for name in ("model", "rank", "world_size", "block_tokens", "window")},
+        "dtype": str(config.dtype).removeprefix("torch.") if config else "?",
+        "block_bytes": config.block_bytes if config else 0,
+        "blocks": len(holding.entries.slots),
+        "capacity": config.num_blocks if config else 0,
+        "file_bytes": holding.file_bytes,
+        "weight_versions": holding.weight_versions(),
+        "problems": list(holding.problems),
+    }

@@ -1,0 +1,45 @@
+"""`blockmgr verify`: read every block of a cache directory and check it against its seals."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from blockmgr.cli import inspect
+from blockmgr.cli.terminal import console, table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    inspect.add_arguments(parser)
+    parser.add_argument("--repair", action="store_true", help="drop the corrupt blocks from the index")
+    parser.epilog = "The exit status is 1 if damage was found. No engine may be using the directory."
+
+
+def run(args: argparse.Namespace) -> int:
+    from blockmgr.cache.disk.survey import rank_directories, scrub
+    from blockmgr.transfer.engine import TransferEngine
+
+    with TransferEngine() as engine:
+        rows = [
+            inspect.describe(holding) | {"corrupt": corrupt}
+            for directory in rank_directories(args.directory)
+            for holding, corrupt in scrub(directory, engine, repair=args.repair)
+        ]
+    corrupt = sum(row["corrupt"] for row in rows)
+    damaged = bool(corrupt or any(row["problems"] for row in rows))
+    if args.json:
+        print(json.dumps(rows, indent=2))
+        return int(damaged)
+    shown = table(args.directory, "directory", "group", "blocks", "corrupt", "problems")
+    for row in rows:
+        counts = str(row["group"]), f"{row['blocks']:,}", f"{row['corrupt']:,}"
+        shown.add_row(row["directory"], *counts, "; ".join(row["problems"]) or "none")
+    out = console()
+    out.print(shown)
+    if not damaged:
+        out.print(f"All {sum(row['blocks'] for row in rows):,} blocks are sound.")
+    elif args.repair:
+        out.print(f"Dropped {corrupt:,} corrupt blocks. A damaged header is mended when an engine opens the directory.")
+    else:
+        out.print("Damage was found. No damaged block is ever served; --repair drops them now.")
+    return int(damaged)
