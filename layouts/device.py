@@ -2,33 +2,100 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+
 import torch
 
-from blockmgr.errors import LayoutError, UnavailableError
+from blockmgr import driver
+from blockmgr.driver import Gpu, numa
+from blockmgr.errors import BlockmgrError, LayoutError, UnavailableError
+
+_locked_by: dict[int, Gpu] = {}
+
+
+def usable(index: int | None) -> int:
+    """The index, by default the current one, of a GPU that can run. Any other raises with the probe's reason."""
+    from blockmgr.transfer.capabilities import probe
+
+    _check_index(index)
+    runtime = driver.active().runtime
+    capabilities, count = probe(trials=False), runtime.count()
+    if index is None:
+        # Asking for the current device starts CUDA, which a masked GPU must not do.
+        index = runtime.current_device() if count and runtime.started() else 0
+    why = capabilities.why_not(f"cuda:{index}")
+    if why is None and index >= count:
+        why = f"torch can use {count} GPUs; `blockmgr probe` tries each one, and says why it fails"
+    if why is not None:
+        raise UnavailableError(f"cuda:{index} cannot be used: {why}")
+    return index
+
+
+def _check_index(index: int | None) -> None:
+    if index is not None and (type(index) is not int or index < 0):
+        raise LayoutError(f"device is {index!r}; pass a GPU's index, such as 0")
 
 
 def allocate(nbytes: int, index: int | None) -> torch.Tensor:
     """Zeroed bytes on GPU `index`, by default the current one."""
-    if not torch.cuda.is_available():
-        raise UnavailableError("no GPU can run here; `blockmgr probe` says why")
-    return torch.zeros(nbytes, dtype=torch.uint8, device="cuda" if index is None else f"cuda:{index}")
+    index = usable(index)
+    memory = driver.active().runtime.zeros(nbytes, index)
+    synchronize(index)  # Or the zeros could land on top of a copy that was given another stream.
+    return memory
 
 
 def device_of(tensor: torch.Tensor) -> int | None:
     """The index of the tensor's GPU, or None for host memory."""
     if tensor.device.type not in ("cpu", "cuda"):
         raise LayoutError(f"a tensor is on {tensor.device}; only CPU and CUDA tensors can be used")
-    return tensor.device.index if tensor.is_cuda else None
+    return driver.active().runtime.device_of(tensor)
+
+
+def current_stream(index: int) -> Any:
+    """This thread's, to pass as `stream=` from another."""
+    return driver.active().runtime.current_stream(index)
+
+
+def synchronize(index: int, stream: Any = None) -> None:
+    """Wait for what is now queued on one stream, by default the current one."""
+    cuda = driver.active()
+    found = cuda.stream(stream, index)
+    cuda.gpu(found.device).record(found).wait()
 
 
 def is_page_locked(tensor: torch.Tensor) -> bool:
-    return torch.cuda.is_initialized() and tensor.is_pinned()
+    """Whether a kernel can reach this host memory at its own address."""
+    cuda = driver.active()
+    if not cuda.started or not tensor.numel():
+        return False
+    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+    first = tensor.data_ptr()
+    with contextlib.suppress(UnavailableError):
+        return cuda.gpu(cuda.runtime.current_device()).reaches([first, first + span * tensor.element_size() - 1])
+    return False
 
 
 def page_lock(address: int, nbytes: int, near: int | None) -> str | None:
     """Page-lock untouched host memory and map it into every GPU. Returns None, or why that cannot be done."""
-    return "CUDA does not run here"
+    _check_index(near)
+    try:
+        gpu = driver.active().gpu(usable(near))
+        if (node := numa.node_of(gpu.bus_id)) is not None:
+            numa.prefer(address, nbytes, node)
+        gpu.page_lock(address, nbytes)
+    except BlockmgrError as error:
+        return str(error)
+    _locked_by[address] = gpu
+    if not gpu.reaches([address]):
+        page_unlock(address)
+        return "this system maps registered memory at another address"
+    return None
 
 
 def page_unlock(address: int) -> None:
     """Undo `page_lock`."""
+    gpu = _locked_by.pop(address)
+    if not gpu.driver.forked:
+        with contextlib.suppress(BlockmgrError):  # A context that has failed keeps nothing locked for long.
+            gpu.page_unlock(address)

@@ -1,0 +1,215 @@
+"""Scattered blocks between a GPU and pinned memory, what that costs a running matmul, and the sleep kernel."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from blockmgr import driver
+from blockmgr.bench.harness import Bench, Contender
+from blockmgr.bench.results import Measurement, Target
+from blockmgr.bench.shapes import Shape
+from blockmgr.errors import IntegrityError
+from blockmgr.layouts import PhysicalLayout
+from blockmgr.layouts.device import allocate, synchronize, usable
+from blockmgr.layouts.memory import allocate_host
+from blockmgr.transfer.engine import TransferEngine
+from blockmgr.transfer.handle import TransferHandle
+from blockmgr.transfer.job import TransferResult
+from blockmgr.transfer.testing.sleep import CudaSleep, measure_tick
+
+PAYLOAD = 512 << 20
+OURS, INDEXING = "blockmgr, verified", "torch, indexing per layer"
+
+
+def run(bench: Bench) -> None:
+    device = usable(None)
+    with TransferEngine() as engine:
+        for shape in bench.shapes:
+            job = _Blocks(engine, device, shape, shape.blocks_in(bench.size(PAYLOAD)))
+            for offload in (True, False):
+                _one_way(bench, f"{'offload' if offload else 'onboard'}, {shape.name}", job, offload)
+            _both_ways(bench, shape, job)
+            _beside_a_matmul(bench, shape, job)
+    _sleeps(bench, device)
+
+
+class _Blocks:
+    """Random blocks at random places in `scattered` [layer, outer, block, word] on the GPU, and in pinned `packed`."""
+
+    def __init__(self, engine: TransferEngine, device: int, shape: Shape, count: int) -> None:
+        self.engine, self.device, self.shape, self.nbytes = engine, device, shape, count * shape.block_bytes
+        self.gpu = driver.active().gpu(device)
+        self.idle = self.gpu.stream("benchmark")
+        random, words = np.random.default_rng(0), shape.piece_bytes // 8
+        self.ids: list[int] = random.permutation(2 * count)[:count].tolist()
+        self.slots = list(range(count))
+        self.scattered = allocate(2 * self.nbytes, device).view(torch.int64).view(shape.layers, 2, 2 * count, words)
+        self.packed = allocate_host(self.nbytes, pinned=True, near=device).tensor.view(torch.int64)
+        self.packed = self.packed.view(count, shape.layers, 2, words)
+        self.index = torch.tensor(self.ids, device=self.scattered.device)
+        self.packed.copy_(torch.from_numpy(random.bit_generator.random_raw(self.packed.shape).view(np.int64)))
+        self._truth = self.packed.to(self.scattered.device, copy=True)
+
+        config, page = shape.config(2 * count), (-1, shape.heads, shape.head_dim)
+        layers = self.scattered.view(config.dtype).unflatten(-1, page).unbind()
+        self.kv = PhysicalLayout.builder(config).layer_separate("outer block page head dim").wrap(layers).build()
+        blocks = self.packed.view(config.dtype).unflatten(-1, page)
+        self.host = PhysicalLayout.builder(shape.config(count)).fully_contiguous().wrap(blocks).build()
+        engine.warmup(self.kv, self.host)
+        self._digests = engine.copy(self.host, self.slots, self.kv, self.ids).wait().digests
+
+    def start(self, offload: bool) -> TransferHandle[TransferResult]:
+        ends = [(self.host, self.slots), (self.kv, self.ids)]
+        stream = int(self.idle.handle)
+        return self.engine.copy(*ends[offload], *ends[not offload], expect=self._digests, stream=stream)
+
+    def copy(self, offload: bool) -> None:
+        if not self.start(offload).wait().verified:
+            raise IntegrityError("a copy that was timed as verified compared no digests")
+
+    def wipe(self, offload: bool) -> None:
+        """So that no contender passes on another's work."""
+        (self.packed if offload else self.scattered).zero_()
+        synchronize(self.device)
+
+    def check(self) -> None:
+        on_gpu = self.scattered[:, :, self.index].permute(2, 0, 1, 3)
+        if not (torch.equal(on_gpu, self._truth) and torch.equal(self.packed.to(on_gpu.device), self._truth)):
+            raise IntegrityError("a contender left other bytes than those that it was asked to move")
+
+    def pieces(self, host: list[int], gpu: list[int], size: int, offload: bool) -> Callable[[], None]:
+        """One cuMemcpyAsync for each, which is the call behind cudaMemcpyAsync."""
+        cu, stream = self.gpu.driver.cu, self.idle.handle
+        dsts, srcs = (list(map(cu.CUdeviceptr, side)) for side in ((host, gpu) if offload else (gpu, host)))
+
+        def run() -> None:
+            with self.gpu.current():
+                for dst, src in zip(dsts, srcs, strict=True):
+                    cu.cuMemcpyAsync(dst, src, size, stream)
+            self.gpu.call("cuStreamSynchronize", stream)
+
+        return run
+
+
+def _one_way(bench: Bench, case: str, job: _Blocks, offload: bool) -> None:
+    layers, outer, capacity, words = job.scattered.shape
+    rows = (torch.tensor(job.ids)[:, None] + torch.arange(layers * outer) * capacity).flatten()
+    size, on_gpu = 8 * words, rows.to(job.scattered.device)
+    flat, packed = job.scattered.view(-1, words), job.packed.view(-1, words)
+
+    def by_layer() -> None:
+        for n, layer in enumerate(job.scattered):
+            if offload:
+                job.packed[:, n] = layer[:, job.index].transpose(0, 1)
+            else:
+                layer[:, job.index] = job.packed[:, n].to(layer.device).transpose(0, 1)
+        synchronize(job.device)
+
+    def at_once() -> None:
+        if offload:
+            packed.copy_(flat.index_select(0, on_gpu), non_blocking=True)
+        else:
+            flat.index_copy_(0, on_gpu, packed.to(flat.device, non_blocking=True))
+        synchronize(job.device)
+
+    host = list(range(packed.data_ptr(), packed.data_ptr() + job.nbytes, size))
+    ways = {
+        OURS: lambda: job.copy(offload),
+        "a copy call per piece": job.pieces(host, (flat.data_ptr() + rows * size).tolist(), size, offload),
+        INDEXING: by_layer,
+        "torch, one index op through GPU scratch": at_once,
+    }
+    contenders = [
+        Contender(name, "ours" if name == OURS else "peer", way, before=lambda: job.wipe(offload), check=job.check)
+        for name, way in ways.items()
+    ]
+    spare = allocate_host(job.nbytes, pinned=True, near=job.device), allocate(job.nbytes, job.device)
+    limit = job.pieces([spare[0].address], [spare[1].data_ptr()], job.nbytes, offload)
+    contenders.append(Contender("one flat cudaMemcpyAsync", "limit", limit))
+    found = bench.compare(case, contenders, nbytes=job.nbytes, target=Target(0.9, "limit"))
+    two = [one for one in found.measurements if one.name in (OURS, INDEXING)]
+    bench.record(f"{case}, against indexing", two, unit="GB/s", higher_is_better=True, target=Target(2, INDEXING))
+
+
+def _both_ways(bench: Bench, shape: Shape, job: _Blocks) -> None:
+    other = _Blocks(job.engine, job.device, shape, len(job.ids))
+
+    def together() -> None:
+        for handle in (job.start(offload=True), other.start(offload=False)):
+            handle.wait()
+
+    def in_turn() -> None:
+        job.copy(offload=True)
+        other.copy(offload=False)
+
+    contenders = [
+        Contender(OURS, "ours", together, check=job.check),
+        Contender("one after the other", "other", in_turn),
+    ]
+    bench.compare(f"both ways, {shape.name}", contenders, nbytes=2 * job.nbytes)
+
+
+def _beside_a_matmul(bench: Bench, shape: Shape, job: _Blocks) -> None:
+    size, count = (64, 2) if bench.quick else (8192, 100)
+    left, right, out = torch.randn(3, size, size, dtype=torch.bfloat16, device=job.scattered.device)
+
+    def multiply() -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            torch.matmul(left, right, out=out)
+        synchronize(job.device)
+        return time.perf_counter() - start
+
+    def keep_copying(offload: bool, started: threading.Event, stop: threading.Event) -> None:
+        try:
+            ahead = job.start(offload)
+        finally:
+            started.set()
+        while not stop.is_set():  # With one always queued, the bus never rests.
+            behind, ahead = ahead, job.start(offload)
+            behind.wait()
+        ahead.wait()
+
+    multiply()
+    rows = []
+    with ThreadPoolExecutor(1) as thread:
+        for offload in (True, False):
+            slowdowns = []
+            for _ in range(bench.repeats):
+                alone, started, stop = multiply(), threading.Event(), threading.Event()
+                copying = thread.submit(keep_copying, offload, started, stop)
+                try:
+                    started.wait()
+                    slowdowns.append(100 * (multiply() / alone - 1))
+                finally:
+                    stop.set()
+                copying.result()
+            rows.append(Measurement(f"blockmgr, {'offloading' if offload else 'onboarding'}", "ours", tuple(slowdowns)))
+    bench.record(f"slowdown of a matmul, {shape.name}", rows, unit="%", target=Target(5, None))
+
+
+def _sleeps(bench: Bench, device: int) -> None:
+    sleep, gpu = CudaSleep(device), driver.active().gpu(device)
+
+    def timed(work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        synchronize(device)
+        return time.perf_counter() - start
+
+    def excess(seconds: float) -> float:
+        """Back to back, so that the host's wake-up at the end counts for little."""
+        count = round((0.01 if bench.quick else 0.1) / seconds)
+        return 100 * (timed(lambda: [sleep.launch(seconds) for _ in range(count)]) / (count * seconds) - 1)
+
+    repeats = range(bench.repeats)
+    rows = [Measurement(f"CudaSleep, {ms} ms", "ours", tuple(excess(ms / 1e3) for _ in repeats)) for ms in (1, 10)]
+    bench.record("sleep: longer than asked", rows, unit="%", target=Target(2, None))
+    calibration = Measurement("CudaSleep", "ours", tuple(1e3 * timed(lambda: measure_tick(gpu)) for _ in repeats))
+    bench.record("sleep: calibration", [calibration], unit="ms", target=Target(100, None))

@@ -1,0 +1,109 @@
+"""The process's CUDA driver, whose failures are exceptions."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from blockmgr.driver.gpu import Gpu
+from blockmgr.driver.runtime import Runtime, Stream, TorchRuntime
+from blockmgr.errors import CapacityError, ConfigError, DeviceError, UnavailableError
+
+
+class Driver:
+    """`cu` is `cuda.bindings.driver`, imported on first use. `runtime` is what torch knows of the GPUs."""
+
+    def __init__(self, runtime: Runtime, cu: Any = None) -> None:
+        self.runtime = runtime
+        self._cu = cu
+        self._gpus: dict[int, Gpu] = {}
+        self._lock = threading.Lock()
+        self._pid: int | None = None
+
+    @property
+    def cu(self) -> Any:
+        if self._cu is None:
+            try:
+                self._cu = importlib.import_module("cuda.bindings.driver")
+            except ImportError as error:
+                raise UnavailableError(f"{error}; install it with `pip install cuda-bindings`") from error
+        return self._cu
+
+    @property
+    def started(self) -> bool:
+        """Whether this process uses CUDA already, so that a question about a pointer starts nothing."""
+        return not self.forked and (bool(self._gpus) or self.runtime.started())
+
+    @property
+    def forked(self) -> bool:
+        return self._pid not in (None, os.getpid())
+
+    def attempt(self, name: str, *args: Any) -> tuple[str | None, Any]:
+        """Returns the error's name, if there is one, and the call's first result."""
+        function = getattr(self.cu, name)
+        try:
+            status, *results = function(*args)
+        except RuntimeError as error:  # The bindings found no driver, or one without this function.
+            raise UnavailableError(f"{name} cannot be called ({error}); install a current NVIDIA driver") from error
+        return (self.cu.CUresult(status).name, None) if status else (None, results[0] if results else None)
+
+    def call(self, name: str, *args: Any) -> Any:
+        failure, result = self.attempt(name, *args)
+        if failure == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise CapacityError(f"{name} found no memory; free some, or call warmup() before it is all taken")
+        if failure:
+            raise DeviceError(f"{name} failed with {failure}; if every CUDA call now fails, restart the process")
+        return result
+
+    def gpu(self, index: int) -> Gpu:
+        if self.forked:
+            raise UnavailableError("CUDA does not survive a fork; start this process with the `spawn` method")
+        with self._lock:
+            if index not in self._gpus:
+                self.call("cuInit", 0)
+                self._pid = os.getpid()
+                self._gpus[index] = Gpu(self, index)
+            return self._gpus[index]
+
+    def stream(self, stream: Any, device: int) -> Stream:
+        """A caller's stream: one of torch's, a raw handle on `device`, or None for this thread's current one there."""
+        if stream is None:
+            stream = self.runtime.current_stream(device)
+        if hasattr(stream, "cuda_stream"):
+            device, stream = stream.device_index, stream.cuda_stream
+        if type(stream) is not int or stream < 0:
+            raise ConfigError(f"stream is {stream!r:.80}; pass a torch.cuda.Stream, or its cuda_stream")
+        # The bindings can be told to read 0 as a stream of the thread's own. To torch it is the legacy stream.
+        found = Stream(device, self.cu.CUstream(stream or self.cu.CU_STREAM_LEGACY))
+        if self.gpu(device).call("cuStreamIsCapturing", found.handle):
+            raise ConfigError("the stream is capturing a CUDA graph; start copies and wait for them outside the graph")
+        return found
+
+    @cached_property
+    def batches_copies(self) -> bool:
+        """cuMemcpyBatchAsync came in CUDA 12.8, and its arguments changed in 13."""
+        driver, bindings = self.call("cuDriverGetVersion"), self.cu.CUDA_VERSION
+        return bool(min(driver, bindings) >= 12080 and driver // 1000 >= bindings // 1000)
+
+
+_active = Driver(TorchRuntime())
+
+
+def active() -> Driver:
+    return _active
+
+
+@contextlib.contextmanager
+def use(driver: Driver) -> Iterator[None]:
+    """Put a stand-in in the driver's place, for every thread."""
+    global _active
+    before, _active = _active, driver
+    try:
+        yield
+    finally:
+        _active = before

@@ -1,0 +1,54 @@
+"""What torch knows of the GPUs, and the driver does not: its tensors, its allocator and its current stream."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from blockmgr.errors import CapacityError
+
+
+class Stream(NamedTuple):
+    device: int
+    handle: Any
+
+
+class Runtime(Protocol):
+    def count(self) -> int:
+        """How many GPUs can run."""
+
+    def started(self) -> bool: ...
+
+    def current_device(self) -> int: ...
+
+    def current_stream(self, device: int) -> Any: ...
+
+    def zeros(self, nbytes: int, device: int) -> torch.Tensor:
+        """The zeroing is only queued, on the current stream."""
+
+    def device_of(self, tensor: torch.Tensor) -> int | None: ...
+
+
+class TorchRuntime:
+    def count(self) -> int:
+        # A ROCm build also answers as "cuda".
+        return torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
+
+    def started(self) -> bool:
+        return bool(torch.version.cuda) and torch.cuda.is_initialized()
+
+    def current_device(self) -> int:
+        return torch.cuda.current_device()
+
+    def current_stream(self, device: int) -> Any:
+        return torch.cuda.current_stream(device)
+
+    def zeros(self, nbytes: int, device: int) -> torch.Tensor:
+        try:
+            return torch.zeros(nbytes, dtype=torch.uint8, device=f"cuda:{device}")
+        except torch.cuda.OutOfMemoryError as error:
+            raise CapacityError(f"cuda:{device} has no room for {nbytes:,} bytes; ask for fewer blocks") from error
+
+    def device_of(self, tensor: torch.Tensor) -> int | None:
+        return tensor.device.index if tensor.is_cuda else None

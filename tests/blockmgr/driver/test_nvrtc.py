@@ -1,0 +1,39 @@
+"""Every kernel compiles for the GPUs that engines run on. NVRTC needs no GPU."""
+
+import pytest
+
+from blockmgr import DeviceError, UnavailableError
+from blockmgr.driver.nvrtc import Program, compile_for
+from blockmgr.transfer.backends.cuda.launch import COPY_PROGRAM, KERNELS
+from blockmgr.transfer.testing.sleep import SLEEP_PROGRAM
+
+ENTRIES = {COPY_PROGRAM: [b"copy_blocks"], SLEEP_PROGRAM: [b"spin", b"measure_ticks"]}
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100])
+def test_every_kernel_compiles_once_for_each_architecture(arch):
+    assert {program.source for program in ENTRIES} == set(KERNELS.glob("*.cu"))
+    for program, names in ENTRIES.items():
+        image = compile_for(program, arch)
+        assert image.startswith(b"\x7fELF")
+        assert all(b".text." + name + b"\0" in image for name in names)
+        assert compile_for(program, arch) is image
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx_with_wide_loads_and_no_spills():
+    ptx = compile_for(COPY_PROGRAM, 990)
+    assert ptx.endswith(b"\0")
+    assert b".entry copy_blocks" in ptx
+    assert ptx.count(b"ld.global.cs.v4") == ptx.count(b"st.global.cs.v4") == 8
+    assert b".local" not in ptx
+
+
+def test_a_gpu_older_than_nvrtc_is_refused():
+    with pytest.raises(UnavailableError, match="sm_30"):
+        compile_for(SLEEP_PROGRAM, 30)
+
+
+def test_a_compile_error_carries_the_log(tmp_path):
+    (source := tmp_path / "wrong.cu").write_text("int value = missing;")
+    with pytest.raises(DeviceError, match='"missing" is undefined'):
+        compile_for(Program(source), 90)

@@ -1,0 +1,115 @@
+"""GPU ↔ disk. The stand-in's memory is the host's, so NIXL's POSIX backend can play the part of GDS there."""
+
+import threading
+
+import pytest
+import torch
+
+from blockmgr import IntegrityError, LayoutConfig, StorageError, TransferEngine
+from blockmgr.layouts.file import HEADER_BYTES, slot_bytes
+from blockmgr.transfer.backends.cuda import gds
+from blockmgr.transfer.testing import Seeded, checksum, fill
+from blockmgr.transfer.testing.standin import StandIn
+from blockmgr.transfer.testing.strategies import LayoutSpec
+
+pytest.importorskip("nixl")
+
+CONFIG = LayoutConfig(9, 5, 2, 16, 3 * 41, torch.bfloat16, 3)
+IDS = list(range(4))
+STAGED = (("CUDA copy", "POSIX write"), ("POSIX read", "CUDA copy"))
+DIRECT = (("CUDA copy", "GDS write"), ("GDS read", "CUDA copy"))
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return LayoutSpec(CONFIG, "block outer page head dim", "disk").build(tmp_path)
+
+
+@pytest.fixture
+def with_gds(disk, monkeypatch):
+    if not disk.storage.direct:
+        pytest.skip("needs a file system with O_DIRECT")
+    monkeypatch.setattr(gds, "BACKEND", "POSIX")
+    monkeypatch.setattr(gds, "SEGMENT", "DRAM_SEG")
+    with StandIn(gds=True), TransferEngine(staging_bytes=512 << 10) as engine:
+        yield engine
+
+
+def on_gpu():
+    kv = LayoutSpec(CONFIG, "outer block head page dim", "device").build()
+    fill(kv, Seeded(1))
+    return kv
+
+
+def round_trip(engine, disk):
+    kv = on_gpu()
+    out = engine.copy(kv, IDS, disk, IDS[::-1]).wait()
+    back = engine.copy(disk, IDS[::-1], kv, range(4, 8), by_layer=True).wait()
+    assert back.verified
+    assert checksum(kv, range(4, 8)) == checksum(kv, IDS) == checksum(disk, IDS[::-1])
+    return (out.route.hops, back.route.hops), back.route.why
+
+
+def test_the_route_is_gds_or_says_why_not(engine, disk):
+    hops, why = round_trip(engine, disk)
+    assert (hops, why.split()[:2]) in [(DIRECT, ["GDS", "passed"]), (STAGED, ["GDS", "is"])]
+
+
+def test_gds_writes_the_same_file_as_the_host_does(with_gds, disk, tmp_path):
+    assert round_trip(with_gds, disk)[0] == DIRECT
+    kv, host = on_gpu(), LayoutSpec(CONFIG, "block outer page head dim", "system").build()
+    with_gds.copy(kv, [8], disk, [0], layers=range(1, 3)).wait()
+    assert with_gds.copy(disk, IDS, host, IDS).wait().verified
+    assert checksum(host, [0], range(1, 3)) == checksum(kv, [8], range(1, 3))
+    assert checksum(host, [0], range(3, 5)) == checksum(kv, [3], range(3, 5))
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("at", [7, CONFIG.block_bytes + 20, slot_bytes(CONFIG) - 1], ids=["data", "seal", "padding"])
+def test_damage_is_found_through_gds(with_gds, disk, at):
+    round_trip(with_gds, disk)
+    with open(disk.storage.path, "r+b") as file:
+        file.seek(HEADER_BYTES + slot_bytes(CONFIG) + at)
+        byte = file.read(1)[0]
+        file.seek(-1, 1)
+        file.write(bytes([byte ^ 1]))
+    with pytest.raises(IntegrityError) as caught:
+        with_gds.copy(disk, IDS, on_gpu(), range(4, 8)).wait()
+    assert caught.value.blocks == [5]
+
+
+def test_a_failed_gds_request_fails_its_copy_and_not_the_next(with_gds, disk, monkeypatch):
+    round_trip(with_gds, disk)
+    with monkeypatch.context() as patch:
+        patch.setattr(gds.posix, "complete", lambda *_: 1 / 0)
+        with pytest.raises(StorageError, match="backend failed"):
+            with_gds.copy(disk, IDS, on_gpu(), IDS).wait()
+    assert round_trip(with_gds, disk)[0] == DIRECT
+
+
+def test_a_gds_plugin_that_cannot_start_leads_to_staging(with_gds, disk, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the plugin may start here")
+    monkeypatch.setattr(gds, "BACKEND", "GDS")
+    hops, why = round_trip(with_gds, disk)
+    assert hops == STAGED
+    assert "GDS is not runnable: its trial failed" in why
+
+
+def test_a_trial_that_moves_nothing_leads_to_staging(with_gds, disk, monkeypatch):
+    monkeypatch.setattr(gds._Channel, "transfer", lambda *_, **__: None)
+    hops, why = round_trip(with_gds, disk)
+    assert hops == STAGED
+    assert "moved other bytes" in why
+
+
+def test_a_trial_that_hangs_leads_to_staging(with_gds, disk, monkeypatch):
+    thaw = threading.Event()
+    monkeypatch.setattr(gds, "TRIAL_SECONDS", 0.05)
+    monkeypatch.setattr(gds, "_attempt", lambda *_: thaw.wait())
+    try:
+        hops, why = round_trip(with_gds, disk)
+    finally:
+        thaw.set()
+    assert hops == STAGED
+    assert "did not end within 0.05 s" in why

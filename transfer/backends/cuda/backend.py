@@ -1,0 +1,219 @@
+"""Order an engine's copies against the caller's streams, and see each one to its end."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from blockmgr import driver, env
+from blockmgr.driver import Event
+from blockmgr.errors import ClosedError, TransferCancelledError
+from blockmgr.layouts import device as devices
+from blockmgr.layouts.file import BlockFile
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.layouts.storage import Kind
+from blockmgr.transfer import pipeline
+from blockmgr.transfer.backends.cuda import gds, launch
+from blockmgr.transfer.backends.cuda.blocking import BOUNCE_BYTES, is_direct, run_between
+from blockmgr.transfer.backends.cuda.gates import EventGate, FlagGates
+from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, Way, way_between
+from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.plan import Parts, Plan, plan_blocks
+from blockmgr.transfer.sides import Image, MemorySide
+
+if TYPE_CHECKING:
+    from blockmgr.transfer.resources import Resources
+
+_log = logging.getLogger(__name__)
+
+_MAX_LAUNCHES = 128  # For one copy. A full queue would block the thread that launches.
+_BATCH_BYTES = 64 << 20  # The host checks one batch's digests while the GPU copies the next.
+_BOUNCE_WORKERS = 3
+
+
+class _InFlight:
+    """A job's producers, and its launches, which stop when it ends."""
+
+    def __init__(self, producers: list[Event]) -> None:
+        self.producers = producers
+        self._launches: weakref.WeakSet[Launch] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._stopped = False
+
+    def watch(self, queued: Launch) -> None:
+        with self._lock:
+            self._launches.add(queued)
+            if self._stopped:
+                queued.stop()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for queued in self._launches:
+                queued.stop()
+
+
+class CudaBackend:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._cuda = driver.active()
+        self._flags = FlagGates(self._cuda) if env.STREAM_FLAGS.switch(False) else None
+        self._lock = threading.Lock()
+        self._staging_tried = False
+
+    def begin(self, job: Job) -> None:
+        """On the caller's thread: mark the work that the copy must follow."""
+        request, completion = job.request, job.completion
+        gpus = [layout.device for layout in (request.dst, request.src) if layout.device is not None]
+        given = self._cuda.stream(request.stream, gpus[0])
+        # A stream speaks for one GPU. On the other of two, the current stream does.
+        others = [self._cuda.stream(None, index) for index in set(gpus) - {given.device}]
+        state = job.device_state = _InFlight([self._cuda.gpu(one.device).record(one) for one in (given, *others)])
+        completion.when(lambda: completion.ended, state.stop)
+        if self._flags is not None:
+            completion.gate = self._flags.gate(completion, gpus[0])
+
+    def wait_for_producer(self, job: Job) -> None:
+        """On a worker, before anything but a stream touches the job's memory."""
+        for event in job.device_state.producers:
+            event.wait()
+        if job.stopped:
+            raise TransferCancelledError("the transfer was stopped")
+
+    def submit(self, job: Job) -> None:
+        request = job.request
+        if Kind.DISK in (request.src.kind, request.dst.kind):
+            pipeline.submit_staged(self._resources, job, gds.sides(self._cuda, request))
+            return
+        src = End(request.src_ids, 0, request.src.device, request.src.device is not None or request.src.page_locked)
+        dst = End(request.dst_ids, 0, request.dst.device, request.dst.device is not None or request.dst.page_locked)
+        if is_direct(src, dst):
+            self._queue_all(job, src, dst)
+        else:
+            self._bounce(job)
+
+    def _queue_all(self, job: Job, src: End, dst: End) -> None:
+        """All is queued before the handle exists, so a stream that waits for the copy needs nothing of the host."""
+        request, state, blocks = job.request, job.device_state, job.whole.blocks
+        gpu = self._cuda.gpu(next(index for index in (dst.device, src.device) if index is not None))
+        queue = Queue(way_between(src.device, dst.device), bool(request.background))
+        lane = self._resources.lane(f"cuda{gpu.index}-{queue.way.value}{'-background' * queue.background}", 1)
+        layers = request.region.layers
+        width = -(-len(layers) // _MAX_LAUNCHES) if request.by_layer else len(layers)
+        batches = 1 if request.by_layer else min(-(-request.nbytes // _BATCH_BYTES), _MAX_LAUNCHES)
+        step = -(-blocks // batches)
+        for producer in state.producers:
+            producer.hold(queue.stream(gpu))
+        events = []
+        for region in pipeline.layer_groups(request.region, width):
+            plan = plan_blocks(request.src.geometry, request.dst.geometry, region, job.mode)
+            for rows in (slice(first, min(first + step, blocks)) for first in range(0, blocks, step)):
+                if not job.hold():
+                    return
+                try:
+                    queued = launch.start(gpu, queue, plan, src.rows(rows), dst.rows(rows))
+                except BaseException:
+                    job.let_go()
+                    raise
+                state.watch(queued)
+                # The task holds the job, and with it the tensors at both ends, until the GPU has let go of them.
+                task = partial(_collect, job, Chunk(rows, region), queued)
+                try:
+                    lane.put(task)
+                except ClosedError:
+                    task()
+            events.append(queued.event)
+        job.completion.gate = EventGate(self._cuda, gpu.index, layers, width, events)
+
+    def _bounce(self, job: Job) -> None:
+        """While one worker's chunk crosses the bus, another's is copied on the host."""
+        request = job.request
+        src, dst = MemorySide(request.src, request.src_ids), MemorySide(request.dst, request.dst_ids)
+        part_bytes = request.src.config.part_bytes
+        budget = max(request.src.config.block_bytes, pipeline.DISK_WORKERS * BOUNCE_BYTES)
+        name = f"cuda-bounce-{way_between(request.src.device, request.dst.device).value}"
+        lane = self._resources.lane(name + "-background" * bool(request.background), _BOUNCE_WORKERS)
+
+        def work(chunk: Chunk) -> None:
+            ends = src.image(chunk), dst.image(chunk)
+            job.deliver(chunk, pipeline.run_kernel(self._resources, job, *ends, chunk.region, job.mode))
+
+        for chunk in pipeline.chunks(job, lambda region: region.parts * part_bytes, budget, BOUNCE_BYTES):
+            lane.put(partial(job.run, work, chunk))
+
+    def run(self, job: Job, plan: Plan, src: Image, dst: Image) -> Parts:
+        """On a worker: copy between two images, of which one or both are on a GPU, and wait."""
+        self.wait_for_producer(job)
+        index = next(index for index in (dst.device, src.device) if index is not None)
+        ends = []
+        for image, side, layout in ((src, "src", job.request.src), (dst, "dst", job.request.dst)):
+            if image.device is not None:
+                reachable = True
+            elif image.geometry is layout.geometry and layout.kind in (Kind.SYSTEM, Kind.PINNED):
+                reachable = layout.page_locked
+            else:
+                self._lock_staging(index)
+                box = plan.boxes[0]
+                first = int(image.base + box[side] + image.ids[0] * box[f"{side}_step"])
+                reachable = self._cuda.gpu(index).reaches([first])
+            ends.append(End(image.ids, image.base, image.device, reachable))
+        return run_between(self._cuda, plan, ends[0], ends[1], bool(job.request.background), job.device_state.watch)
+
+    def _lock_staging(self, near: int) -> None:
+        with self._lock:
+            if self._staging_tried:
+                return
+            self._staging_tried = True
+            memory = self._resources.staging.memory
+            if why := devices.page_lock(memory.address, memory.array.nbytes, near):
+                _log.warning("staging is not page-locked, which costs one more copy: %s", why)
+            else:
+                # NumPy calls this before it lets go of the mapping.
+                weakref.finalize(memory.array.base, devices.page_unlock, memory.address).atexit = False
+
+    def try_gds(self, src: PhysicalLayout, dst: PhysicalLayout) -> str | None:
+        """Why GDS cannot carry blocks from one to the other, if it cannot."""
+        disk, memory = (src, dst) if src.kind is Kind.DISK else (dst, src)
+        assert isinstance(disk.storage, BlockFile) and memory.device is not None
+        return gds.trial(self._cuda.gpu(memory.device), disk.storage, write=disk is dst)
+
+    def warmup(self, layouts: Iterable[PhysicalLayout]) -> None:
+        """Do now all that is slow, or that makes the driver wait for the device."""
+        layouts = list(layouts)
+        on_gpus = [layout for layout in layouts if layout.device is not None]
+        indexes = sorted({layout.device for layout in on_gpus if layout.device is not None})
+        for index in indexes:
+            gpu = self._cuda.gpu(index)
+            gpu.function(launch.COPY_PROGRAM, "copy_blocks")
+            for queue in (
+                Queue(way, *flags) for way in Way for flags in ((False, False), (True, False), (False, True))
+            ):
+                queue.stream(gpu)
+            bounces = len(indexes) > 1 or any(one.device is None and not one.page_locked for one in layouts)
+            loans = [gpu.pinned.take(size) for size in (1, *[BOUNCE_BYTES] * (_BOUNCE_WORKERS * bounces))]
+            for loan in loans:
+                gpu.pinned.give_back(loan)
+        if any(layout.kind in (Kind.DISK, Kind.REMOTE) for layout in layouts):
+            self._lock_staging(indexes[0])
+        if self._resources.capabilities.why_not("GDS") is None:
+            for disk in (layout for layout in layouts if isinstance(layout.storage, BlockFile)):
+                for memory in on_gpus:
+                    self.try_gds(disk, memory)
+                    if not getattr(disk.storage, "read_only", True):
+                        self.try_gds(memory, disk)
+
+    def close(self, deadline: float) -> None:
+        """The lanes wait for what is queued, and the streams and buffers serve the next engine."""
+
+
+def _collect(job: Job, chunk: Chunk, queued: Launch) -> None:
+    try:
+        job.deliver(chunk, queued.finish())
+    except Exception as error:
+        job.fail(error)
+    finally:
+        job.let_go()
