@@ -22,7 +22,11 @@ from blockmgr.transfer.staging import Buffer
 
 CHUNK_BYTES = 8 << 20
 DISK_WORKERS = 4
-BACKGROUND_WORKERS = 3
+# Large chunks spread the cost of Python and NIXL. A read lane and a write lane of them still leave staging to spare.
+_MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 2 << 20, 24 << 20
+# One small chunk is all the background work that a load may find ahead of it at the disk.
+BACKGROUND_WORKERS = 1
+_BACKGROUND_CHUNK_BYTES = 4 << 20
 _LAYER_GROUP_BYTES = 256 << 10  # Smaller reads would waste the disk, so thin layers go a few at a time.
 
 
@@ -44,25 +48,33 @@ def submit_host(resources: Resources, job: Job) -> None:
     lane.put(partial(job.run, work))
 
 
-def submit_staged(resources: Resources, job: Job) -> None:
+def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | None = None) -> None:
     """Any pair with a disk. Reads and writes have their own threads, so that a load never queues behind stores."""
     request = job.request
-    src = side_of(request.src, request.src_ids, request.tags)
-    dst = side_of(request.dst, request.dst_ids, request.tags)
+    src, dst = sides or (
+        side_of(request.src, request.src_ids, request.tags),
+        side_of(request.dst, request.dst_ids, request.tags),
+    )
     name = "disk-write" if isinstance(dst, DiskSide) else "disk-read"
     if request.background:
         lane = resources.lane(f"{name}-background", BACKGROUND_WORKERS)
     else:
         lane = resources.lane(name, DISK_WORKERS)
         resources.disk_priority.claim(job)
-    pending = list(chunks(job, lambda region: src.room(region) + dst.room(region), resources.staging.nbytes))[::-1]
+
+    def room(region: Region) -> int:
+        return src.room(region) + dst.room(region)
+
+    # Sides that the caller brings may keep a GPU buffer of the chunk's size for each worker.
+    share = min(max(request.nbytes // (2 * DISK_WORKERS), _MIN_CHUNK_BYTES), CHUNK_BYTES if sides else _MAX_CHUNK_BYTES)
+    target = _BACKGROUND_CHUNK_BYTES if request.background else share
+    pending = list(chunks(job, room, resources.staging.nbytes, target))[::-1]
 
     def work() -> None:
         if request.background:
             resources.disk_priority.give_way()
         chunk = pending.pop()
-        room = chunk.blocks * (src.room(chunk.region) + dst.room(chunk.region))
-        with resources.staging.lend(room, job.stop) as buffer:
+        with resources.staging.lend(chunk.blocks * room(chunk.region), job.stop) as buffer:
             move_chunk(resources, job, chunk, src, dst, buffer)
 
     # A job has only a few turns in the queue at a time, so that a small one need not wait for all of a large one.

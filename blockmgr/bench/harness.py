@@ -13,6 +13,7 @@ from blockmgr.bench.shapes import SHAPES, Shape
 from blockmgr.errors import UnavailableError
 
 QUICK_BYTES = 4 << 20
+_SETTLE_SECONDS = 0.02  # torch's threads spin for a while after their work, which would slow whoever is next.
 _PER_SECOND = {"s": 1.0, "ms": 1e3, "µs": 1e6}
 
 
@@ -89,6 +90,7 @@ class Bench:
                 if contender.name in skipped:
                     continue
                 self.progress(case, round_ / (rounds + 1))
+                time.sleep(0 if self.quick else _SETTLE_SECONDS)
                 try:
                     seconds = contender.seconds()
                 except UnavailableError as error:

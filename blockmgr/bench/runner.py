@@ -22,7 +22,7 @@ from blockmgr.bench.results import Report
 from blockmgr.bench.shapes import SHAPES, Shape
 from blockmgr.errors import BlockmgrError, ConfigError, StorageError, UnavailableError
 
-_FIRST = ("host", "disk", "latency")
+_FIRST = ("host", "disk", "latency", "background")
 
 logger = logging.getLogger(__name__)
 

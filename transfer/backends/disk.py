@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from blockmgr.transfer.sides import Image
 from blockmgr.transfer.staging import Buffer
 
 _MAX_IO_BYTES = 1 << 30  # Linux cuts a single read or write short at 2 GiB.
+_TURNS = 2
+_TURN_SECONDS = 0.1
 
 
 class Window(NamedTuple):
@@ -52,9 +55,16 @@ def window(config: LayoutConfig, layers: range) -> Window:
 
 
 class DiskSide:
+    """At most two of a copy's chunks are at the disk at once, unless they are slow.
+
+    A disk ends all that it holds at about the same time. Without a limit every worker would then digest at once,
+    while the disk stood idle; with one, the workers that waited take over at that moment.
+    """
+
     needs_digests = True
 
     def __init__(self, file: BlockFile, slots: Ints, tags: Parts | None = None) -> None:
+        self._turns = threading.Semaphore(_TURNS)
         self.file = file
         self._config = file.config
         self._slots = slots
@@ -64,8 +74,8 @@ class DiskSide:
         return window(self._config, region.layers).room
 
     def read(self, chunk: Chunk, buffer: Buffer) -> Image:
-        posix.transfer(self.file, buffer, *self.requests(chunk), write=False)
-        return self._image(chunk, buffer)
+        self.move(chunk, buffer, write=False)
+        return self.image(chunk, buffer)
 
     def check(self, chunk: Chunk, buffer: Buffer, parts: Parts) -> NDArray[np.bool_]:
         bad = (self._stored_seals(chunk, buffer) != self.seals(chunk, parts)).any(axis=(1, 2, 3))
@@ -76,7 +86,7 @@ class DiskSide:
     @contextlib.contextmanager
     def open(self, chunk: Chunk, buffer: Buffer) -> Iterator[Image]:
         if chunk.region == Region.of(self._config):
-            yield self._image(chunk, buffer)
+            yield self.image(chunk, buffer)
         else:
             with self.file.rewriting:
                 yield self.read(chunk, buffer)
@@ -87,7 +97,7 @@ class DiskSide:
         self._stored_seals(chunk, buffer)[...] = seals
         for padding in self._padding(chunk, buffer):
             padding[...] = 0
-        posix.transfer(self.file, buffer, *self.requests(chunk), write=True)
+        self.move(chunk, buffer, write=True)
 
     def seals(self, chunk: Chunk, parts: Parts) -> Parts:
         return seal(chunk.shaped(parts), self._tags[chunk.rows], self._config, chunk.region)
@@ -99,7 +109,16 @@ class DiskSide:
         offsets = HEADER_BYTES + self._slots[chunk.rows, None] * slot_bytes(self._config) + staged.offsets
         return at.ravel(), offsets.ravel(), np.tile(staged.sizes, chunk.blocks)
 
-    def _image(self, chunk: Chunk, buffer: Buffer) -> Image:
+    def move(self, chunk: Chunk, buffer: Buffer, *, write: bool) -> None:
+        requests = self.requests(chunk)
+        has_turn = self._turns.acquire(timeout=_TURN_SECONDS)
+        try:
+            posix.transfer(self.file, buffer, *requests, write=write)
+        finally:
+            if has_turn:
+                self._turns.release()
+
+    def image(self, chunk: Chunk, buffer: Buffer) -> Image:
         return Image(window(self._config, chunk.region.layers).geometry, np.arange(chunk.blocks), buffer.address)
 
     def _staged(self, chunk: Chunk, buffer: Buffer) -> tuple[NDArray[np.uint8], slice]:

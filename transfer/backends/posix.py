@@ -20,6 +20,7 @@ MAX_REQUESTS = 16384  # NIXL refuses more than 65,536 at once, and then the next
 # Linux AIO comes first: it is as fast here, containers allow it, and tearing it down waits for I/O in flight.
 _QUEUES = ("use_aio", "use_uring", "use_posix_aio")
 _SPIN_SECONDS = 200e-6
+_MERGED_BYTES = 2 << 20
 
 _local = threading.local()
 
@@ -27,6 +28,7 @@ _local = threading.local()
 def transfer(file: BlockFile, buffer: Buffer, at: Ints, offsets: Ints, sizes: Ints, *, write: bool) -> None:
     """Move `sizes` bytes between `buffer[at]` and the file's `offsets`. Returns only when the kernel has let go."""
     nixl = bindings()
+    at, offsets, sizes = _merged(at, offsets, sizes)
     try:
         with file.descriptor() as fd:
             file.check_size(fd)
@@ -42,7 +44,7 @@ def transfer(file: BlockFile, buffer: Buffer, at: Ints, offsets: Ints, sizes: In
                     agent.raw.registerMem(region, [])
                 lists = nixl.nixlXferDList(nixl.DRAM_SEG, in_memory), nixl.nixlXferDList(nixl.FILE_SEG, in_file)
                 operation = nixl.NIXL_WRITE if write else nixl.NIXL_READ
-                _complete(agent, agent.raw.createXferReq(operation, *lists, agent.name, "", []))
+                complete(agent, agent.raw.createXferReq(operation, *lists, agent.name, "", []))
                 for region in regions:
                     agent.raw.deregisterMem(region, [])
             except Exception as error:  # NIXL's exception classes share no base of their own.
@@ -56,7 +58,17 @@ def transfer(file: BlockFile, buffer: Buffer, at: Ints, offsets: Ints, sizes: In
         raise storage_error(error, f"{'write' if write else 'read'} {file.path!r}") from error.__cause__
 
 
-def _complete(agent: Agent, request: Any) -> None:
+def _merged(at: Ints, offsets: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
+    """Neighbouring requests as one, up to about a huge page."""
+    if len(at) < 2:
+        return at, offsets, sizes
+    page = at // _MERGED_BYTES
+    apart = (at[1:] != at[:-1] + sizes[:-1]) | (offsets[1:] != offsets[:-1] + sizes[:-1]) | (page[1:] != page[:-1])
+    first = np.flatnonzero(np.concatenate([[True], apart]))
+    return at[first], offsets[first], np.add.reduceat(sizes, first)
+
+
+def complete(agent: Agent, request: Any) -> None:
     """NIXL's I/O advances only while it is polled. Pauses stay a small share of the time already spent."""
     pending, start = bindings().NIXL_IN_PROG, time.perf_counter()
     status = agent.raw.postXferReq(request, "")
@@ -65,7 +77,7 @@ def _complete(agent: Agent, request: Any) -> None:
         if spent < _SPIN_SECONDS:
             os.sched_yield()
         else:
-            time.sleep(min(spent / 16, 0.005))
+            time.sleep(min(spent / 12, 0.005))
         status = agent.raw.getXferStatus(request)
     agent.raw.releaseXferReq(request)
 

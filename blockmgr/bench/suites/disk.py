@@ -21,7 +21,7 @@ from blockmgr.errors import UnavailableError
 from blockmgr.layouts import PhysicalLayout
 from blockmgr.transfer.engine import TransferEngine
 
-PAYLOAD = 1 << 30
+PAYLOAD = 512 << 20
 _FILES = 5
 _TARGET = Target(0.85)
 

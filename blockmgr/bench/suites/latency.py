@@ -39,6 +39,7 @@ def run(bench: Bench) -> None:
             growth = Measurement("blockmgr", "ours", ((_peak_memory() - before) / (1 << 20),))
             case = f"peak memory added by {job.nbytes / (1 << 20):,.0f} MiB in flight"
             bench.record(case, [growth], unit="MiB", target=Target(256, None))
+        _ten_times(bench, engine, job, disk)
         _idle(bench)
 
 
@@ -72,8 +73,28 @@ def _median_seconds(call: Callable[[], object], calls: int) -> float:
     return statistics.median(times)
 
 
+def _ten_times(bench: Bench, engine: TransferEngine, job: Workload, disk: PhysicalLayout) -> None:
+    """Time grows linearly if one large copy takes no longer than ten of a tenth of its size."""
+    tenth = max(len(job.slots) // 10, 1)
+    parts = [slice(start, start + tenth) for start in range(0, len(job.slots), tenth)]
+    for tier, source in (("disk", disk), ("host", job.host)):
+        engine.copy(job.kv, job.kv_ids, source, job.slots).wait()
+        whole = VerifiedCopy(engine, source, job.slots, job.kv, job.kv_ids)
+        tenths = [VerifiedCopy(engine, source, job.slots[part], job.kv, job.kv_ids[part]) for part in parts]
+        contenders = [
+            Contender("in one copy", "ours", whole),
+            Contender("in tenths", "peer", partial(_one_by_one, tenths)),
+        ]
+        bench.compare(f"{job.nbytes >> 20:,} MiB from {tier}", contenders, nbytes=job.nbytes, target=Target(0.9))
+
+
+def _one_by_one(copies: list[VerifiedCopy]) -> None:
+    for copy in copies:
+        copy()
+
+
 def _idle(bench: Bench) -> None:
-    """The CPU time of the whole process, while an engine that has just used the disk has nothing to do."""
+    """The CPU time of the whole process, while an engine that has used the disk has nothing to do."""
     seconds, shares = 0.05 if bench.quick else 1.0, []
     for n in range(3):
         bench.progress("idle engine", n / 3)

@@ -59,4 +59,10 @@ def test_without_fio_the_disk_suite_names_it_and_goes_on(tmp_path, monkeypatch):
 def test_latency_reports_time_memory_and_idle_cpu(tmp_path):
     report = quick("latency", tmp_path)
     assert all(measured(report).values())
-    assert [c.unit for c in report.comparisons] == ["µs", "µs", "MiB", "% of a core"]
+    assert [c.unit for c in report.comparisons] == ["µs", "µs", "MiB", "GB/s", "GB/s", "% of a core"]
+
+
+def test_background_measures_loads_and_a_busy_thread_beside_stores_that_really_ran(tmp_path):
+    report = quick("background", tmp_path)
+    assert measured(report)["p99 of one block loaded from disk"] == ["behind stores", "idle"]
+    assert [c.measurements[0].median > 0 for c in report.comparisons if c.unit == "GB/s"] == [True] * 4
