@@ -1,0 +1,216 @@
+"""An allocator and prefix cache over the engine's own blocks, for engines that have none."""
+
+from __future__ import annotations
+
+import operator
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from blockmgr.cache.eviction import BlockIndex
+from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferTimeoutError
+from blockmgr.transfer.handle import TransferHandle, finished, seconds
+
+if TYPE_CHECKING:
+    from blockmgr.cache.manager import BlockManager
+
+
+class BlockPool:
+    """Hands out the block ids of a manager's layout. Thread-safe.
+
+    Each id that a method returns carries one reference, which `release` gives back. A block is reused only when no
+    reference is left and no transfer touches it. A committed block can be shared until then, and is never written.
+    """
+
+    def __init__(self, cache: BlockManager, *, eviction: str = "adaptive") -> None:
+        group = cache.groups[0]
+        if len(cache.groups) > 1 or group.window is not None or group.state:
+            raise ConfigError("a pool serves one layout with no window or state; allocate other groups in the engine")
+        self.num_blocks = group.layout.config.num_blocks
+        self._cache = cache
+        self._index = BlockIndex(self.num_blocks, eviction)  # a reference is a pin there, and so is a transfer
+        self._references: Counter[int] = Counter()
+        self._parents: list[bytes | None] = [None] * self.num_blocks
+        self._witness = cache.bind([0])  # a key that goes stale when the weights change
+        # Never held across a call to the manager, whose callbacks take it.
+        self._changed = threading.Condition()
+
+    @property
+    def available(self) -> int:
+        """How many blocks have no reference, and so can be allocated."""
+        return self.num_blocks - len(self._references)
+
+    def allocate(self, count: int, *, timeout: float = 30.0) -> list[int]:
+        """Blocks to write into: all `count`, or CapacityError. Evicted blocks that no tier holds are stored first."""
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
+            raise ConfigError(f"count is {count!r:.80}; give a number of blocks, 0 or more")
+        deadline = time.monotonic() + seconds(timeout)
+        self._follow_weights()
+        with self._changed:
+            if not self._changed.wait_for(
+                lambda: not self._index.available < count <= self.available, seconds(timeout)
+            ):
+                raise TransferTimeoutError(f"the free blocks are still being copied after {timeout} s; try again")
+            if count > self.available:
+                raise CapacityError(
+                    f"{count} blocks are needed, but {self.available} of {self.num_blocks} have no reference; "
+                    "release a request first"
+                )
+            ids, evicted = self._index.reserve(operator.index(count))
+            self._references.update(ids)
+            chains = self._chains(evicted)
+        try:
+            for handle in [self._offload(keys, blocks) for keys, blocks in chains]:
+                handle.wait_released(max(deadline - time.monotonic(), 0))
+        except BaseException:
+            self.release(ids)
+            raise
+        return ids
+
+    def share(self, keys: Sequence[bytes]) -> list[int]:
+        """The blocks of the leading keys that are in the pool. Nothing is copied."""
+        keys = self._current(keys)
+        with self._changed:
+            found = keys[: self._index.match(keys)]
+            ids = list(map(self._index.slots.__getitem__, found))
+            self._index.pin(ids)
+            self._index.touch(found)
+            self._references.update(ids)
+        return ids
+
+    def onboard(self, keys: Sequence[bytes], *, timeout: float = 30.0) -> list[int]:
+        """As `share`, followed by the blocks that the tiers hold, as far as they fit, arrive in time and verify."""
+        deadline = time.monotonic() + seconds(timeout)
+        keys = self._current(keys)
+        ids = self.share(keys)
+        pin, new, arrived = f"pool-{id(self)}-{threading.get_ident()}", [], 0
+        try:
+            rest = keys[len(ids) :]
+            # The pin keeps the hit in its tier while the blocks evicted to make room are stored there.
+            new = self.allocate(min(self._cache.match(rest, pin=pin), self.available), timeout=timeout)
+            if new:
+                handle = self._cache.load(rest[: len(new)], new, pin=pin, timeout=max(deadline - time.monotonic(), 0))
+                self._hold(new, handle)
+                arrived = handle.wait()
+                self._publish(keys[: len(ids) + arrived], ids + new[:arrived])
+        except (CapacityError, TransferTimeoutError):
+            arrived = 0
+        except BaseException:
+            self.release(ids + new[:arrived])
+            raise
+        finally:
+            self.release(new[arrived:])
+            self._cache.unpin(pin)
+        return ids + new[:arrived]
+
+    def retain(self, block_ids: Iterable[int]) -> None:
+        """Add a reference to blocks that have one, as when a request forks."""
+        with self._changed:
+            ids = self._referenced(block_ids)
+            self._index.pin(ids)
+            self._references.update(ids)
+
+    def commit(self, keys: Sequence[bytes], block_ids: Iterable[int], *, stream: Any = None) -> TransferHandle[int]:
+        """Declare a request's full blocks, from its first, as written. They can be shared at once.
+
+        They are stored in the tiers in the background. The result is that store's handle, and need not be waited for.
+        """
+        with self._changed:
+            ids = self._referenced(block_ids)
+        if len(keys) != len(ids) or len(set(ids)) != len(ids):
+            raise BlockIdError(f"{len(keys)} keys need as many different blocks, not {ids!r:.80}; pass the full ones")
+        if not (keys := self._current(keys)):
+            return finished(0)
+        self._publish(keys, ids)
+        handle = self._cache.store(keys, ids, stream=stream)
+        self._hold(ids, handle)
+        return handle
+
+    def release(self, block_ids: Iterable[int]) -> None:
+        """Give back one reference to each block. This may be called while a store still reads them."""
+        with self._changed:
+            ids = self._referenced(block_ids)
+            for block in ids:
+                self._references[block] -= 1
+                if not self._references[block]:
+                    del self._references[block]
+            self._unpin(ids)
+
+    def clear(self) -> None:
+        """Forget every committed block, here and in the tiers. References stay valid."""
+        with self._changed:
+            self._index.clear()
+        self._cache.clear()
+
+    def check_integrity(self) -> None:
+        with self._changed:
+            self._index.check_integrity()
+            for block, count in self._references.items():
+                assert 0 < count <= self._index.pins(block), f"block {block} has a reference without a pin"
+
+    def _current(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        """The keys in the manager's spelling, or none if they were made under other weights."""
+        self._follow_weights()
+        keys = self._cache.bind(keys)
+        return keys if self._cache.is_current(keys) else []
+
+    def _follow_weights(self) -> None:
+        if not self._cache.is_current(self._witness):
+            witness = self._cache.bind([0])
+            with self._changed:
+                self._index.clear()
+                self._witness = witness
+
+    def _referenced(self, block_ids: Iterable[int]) -> list[int]:
+        try:
+            ids = list(map(operator.index, block_ids))
+        except TypeError:
+            raise BlockIdError(f"block ids are {block_ids!r:.80}; give a list of whole numbers") from None
+        for block, count in Counter(ids).items():
+            if count > self._references[block]:
+                raise BlockIdError(f"block {block} has {self._references[block]} references; was it released already?")
+        return ids
+
+    def _publish(self, keys: Sequence[bytes], ids: list[int]) -> None:
+        with self._changed:
+            before = list(map(self._index.key_at, ids))
+            for key, old, block in zip(keys, before, ids, strict=True):
+                if old not in (None, key):
+                    raise BlockIdError(f"block {block} is committed under another key; allocate a new one to write in")
+            self._index.insert(keys, [None if old else block for old, block in zip(before, ids, strict=True)])
+            for block, parent in zip(ids, [None, *keys], strict=False):
+                self._parents[block] = parent
+
+    def _chains(self, evicted: list[tuple[bytes, int]]) -> list[tuple[list[bytes], list[int | None]]]:
+        """Evicted blocks, which come tail first, as chains. Each starts at its parent, for the tiers to link it."""
+        chains: list[tuple[list[bytes], list[int | None]]] = []
+        for key, block in reversed(evicted):
+            parent = self._parents[block]
+            if not chains or chains[-1][0][-1] != parent:
+                chains.append(([], []) if parent is None else ([parent], [None]))
+            chains[-1][0].append(key)
+            chains[-1][1].append(block)
+        return chains
+
+    def _offload(self, keys: list[bytes], blocks: list[int | None]) -> TransferHandle[int]:
+        if not self._cache.is_current(keys):
+            return finished(0)
+        missing = [None if held else block for held, block in zip(self._cache.contains(keys), blocks, strict=True)]
+        if not (read := [block for block in missing if block is not None]):
+            return finished(0)
+        handle = self._cache.store(keys, missing)
+        self._hold(read, handle)
+        return handle
+
+    def _hold(self, ids: list[int], handle: TransferHandle[int]) -> None:
+        """Keep referenced blocks from reuse until a transfer has let go of them."""
+        with self._changed:
+            self._index.pin(ids)
+        handle.add_done_callback(lambda _: self._unpin(ids), released=True)
+
+    def _unpin(self, ids: list[int]) -> None:
+        with self._changed:
+            self._index.unpin(ids)
+            self._changed.notify_all()
