@@ -1,0 +1,151 @@
+"""Read a state dict as boxes of full tensors. Nothing here communicates or gathers."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from blockmgr.errors import RefitError
+from blockmgr.layouts.device import device_of
+from blockmgr.weights.table import HOST, MAX_AXES, misfit
+
+
+class LocalShard(NamedTuple):
+    """A rank's part of a tensor that is sharded without DTensor: `tensor` is the box at `offset` of `full_shape`."""
+
+    tensor: Tensor
+    offset: Sequence[int]
+    full_shape: Sequence[int]
+
+
+StateDict: TypeAlias = Mapping[str, Tensor | LocalShard]
+
+
+class Local(NamedTuple):
+    """One checked entry of a state dict."""
+
+    tensor: Tensor
+    offset: tuple[int, ...]
+    full_shape: tuple[int, ...]
+    device: int
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """Equal for tied tensors, and for one tensor until its storage moves."""
+        tensor = self.tensor
+        return (tensor.data_ptr(), self.device, tensor.dtype, tensor.shape, tensor.stride(), *self[1:3])
+
+
+def read_state_dict(state_dict: StateDict) -> dict[str, Local]:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"expected a state dict, not a {type(state_dict).__name__}; pass model.state_dict()")
+    entries = {name: _local(name, value) for name, value in state_dict.items()}
+    if not entries:
+        raise RefitError("the state dict is empty; pass model.state_dict()")
+    return entries
+
+
+def ties(entries: Mapping[str, Local]) -> dict[str, str]:
+    """For each tensor that is the same memory as an earlier one, the name of that one."""
+    first: dict[tuple[Any, ...], str] = {}
+    pairs = ((name, first.setdefault(entry.place, name)) for name, entry in entries.items() if entry.tensor.numel())
+    return {name: original for name, original in pairs if name != original}
+
+
+def mesh_ranks(state_dict: object) -> list[int] | None:
+    """The global ranks that this state dict's DTensors are spread over, if it has any."""
+    values = state_dict.values() if isinstance(state_dict, Mapping) else ()
+    meshes = {id(value.device_mesh): value.device_mesh for value in values if _is_dtensor(value)}
+    if not meshes or not dist.is_initialized():
+        return None
+    return sorted({rank for mesh in meshes.values() for rank in mesh.mesh.flatten().tolist()})
+
+
+def _is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Importing it takes most of a second.
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def _local(name: object, value: Any) -> Local:
+    if not isinstance(name, str) or not isinstance(value, Tensor | LocalShard):
+        raise TypeError(f"a state dict maps names to tensors, but {name!r:.200} is a {type(value).__name__}; remove it")
+    if _is_dtensor(value):
+        value = _from_dtensor(name, value)
+    tensor = value.tensor if isinstance(value, LocalShard) else value
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"a state dict holds tensors, but the LocalShard {name!r} holds a {type(tensor).__name__}")
+    plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not plain or tensor.is_conj() or tensor.is_neg() or tensor.dim() > MAX_AXES:
+        raise RefitError(f"{name!r} is not a plain dense tensor of up to {MAX_AXES} axes; convert it to one")
+    if tensor.device.type not in ("cpu", "cuda") or (tensor.numel() and not tensor.data_ptr()):
+        raise RefitError(f"{name!r} has no CPU or CUDA memory of its own (it is on {tensor.device}); materialise it")
+    device = device_of(tensor)
+    shape = tuple(tensor.shape)
+    offset, full_shape = (0,) * len(shape), shape
+    if isinstance(value, LocalShard):
+        try:
+            offset, full_shape = (tuple(map(operator.index, sizes)) for sizes in (value.offset, value.full_shape))
+        except TypeError:
+            raise RefitError(f"the offset and full_shape of {name!r} must be lists of whole numbers") from None
+        if problem := misfit(full_shape, offset, shape):
+            raise RefitError(f"in {name!r}, {problem}")
+    return Local(tensor, offset, full_shape, HOST if device is None else device)
+
+
+def _from_dtensor(name: str, value: Any) -> LocalShard:
+    if not dist.is_initialized():
+        raise RefitError(f"{name!r} is a DTensor, but there is no distributed process group; call init_process_group")
+    mesh, shape = value.device_mesh, tuple(value.shape)
+    local, coordinate = value._local_tensor, mesh.get_coordinate()
+    if coordinate is None:
+        return LocalShard(local.new_empty((0,) * max(len(shape), 1)), (0,) * len(shape), shape)
+    cuts: list[list[tuple[int, int, int]]] = [[] for _ in shape]
+    for axis, placement in enumerate(value.placements):
+        if placement.is_partial():
+            raise RefitError(f"{name!r} holds partial sums; redistribute it to Shard or Replicate first")
+        if not placement.is_replicate():
+            cuts[placement.dim].append((int(getattr(placement, "split_factor", 1)), mesh.size(axis), coordinate[axis]))
+    offset = []
+    for size, held, steps in zip(shape, local.shape, cuts, strict=True):
+        span = _span(size, tuple(steps))
+        if span is None:
+            raise RefitError(f"this rank's part of {name!r} is interleaved, not one box; redistribute it to Shard")
+        if span[1] != held:
+            fault = "leave a gap" if held < span[1] else "overlap"
+            raise RefitError(
+                f"the shards of {name!r} {fault}: its placements give this rank {span[1]} of {size} along an axis, but "
+                f"it holds {held}; split it as torch.chunk does, or pass a LocalShard"
+            )
+        offset.append(span[0])
+    return LocalShard(local, offset, shape)
+
+
+@lru_cache(maxsize=4096)
+def _span(size: int, cuts: tuple[tuple[int, int, int], ...]) -> tuple[int, int] | None:
+    """The start and length of what is left of an axis after each (groups, ranks, rank) cut, or None if it has holes.
+
+    FSDP2 over tensor parallelism cuts each of several groups by itself, and the later cut then picks one group.
+    """
+    if not cuts:
+        return 0, size
+    kept = np.arange(size)
+    for groups, ranks, rank in cuts:
+        parts = [kept[slice(*chunk_bounds(len(kept), group, groups))] for group in range(groups)]
+        kept = np.concatenate([part[slice(*chunk_bounds(len(part), rank, ranks))] for part in parts])
+    if not len(kept):
+        return size, 0
+    return (int(kept[0]), len(kept)) if (np.diff(kept) == 1).all() else None
+
+
+def chunk_bounds(size: int, index: int, count: int) -> tuple[int, int]:
+    """The start and end of a chunk as torch.chunk cuts them, with empty ones at the end."""
+    step = -(-size // count)
+    return min(index * step, size), min((index + 1) * step, size)

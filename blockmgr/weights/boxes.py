@@ -1,0 +1,60 @@
+"""Arithmetic on many boxes at once. Coordinates are arrays [box, axis], padded at the end to one number of axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.layouts.geometry import Ints
+
+ALIGNMENT = 64
+
+
+def padded(rows: Sequence[Sequence[int]], axes: int, fill: int) -> Ints:
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    result = np.full((len(rows), axes), fill, np.int64)
+    result[np.arange(axes) < lengths[:, None]] = np.fromiter(chain.from_iterable(rows), np.int64)
+    return result
+
+
+def dense_strides(shape: Ints, itemsize: Ints) -> Ints:
+    """In bytes, for row-major boxes without gaps."""
+    strides = np.empty_like(shape)
+    strides[:, -1] = itemsize
+    for axis in range(shape.shape[1] - 2, -1, -1):
+        strides[:, axis] = strides[:, axis + 1] * shape[:, axis + 1]
+    return strides
+
+
+def nbytes_of(shape: Ints, itemsize: Ints) -> Ints:
+    return np.asarray(shape.prod(axis=1) * itemsize, np.int64)
+
+
+def end_to_end(nbytes: Ints) -> Ints:
+    """Where each of n aligned pieces starts in one buffer, and as entry n the buffer's size."""
+    return np.concatenate([[0], np.cumsum(-(-nbytes // ALIGNMENT) * ALIGNMENT)]).astype(np.int64)
+
+
+def repeats(counts: Ints) -> tuple[Ints, Ints]:
+    """Every (i, j) with j < counts[i]."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+
+
+def fingerprints(offset: Ints, shape: Ints) -> NDArray[np.uint64]:
+    """A hash of each box that adds: boxes tile a larger one exactly when their hashes sum to its hash.
+
+    Each element has a pseudo-random weight that is a product over the axes, so a box's total is a product of differences
+    of running sums. That finds gaps and overlaps without comparing pairs of boxes.
+    """
+
+    def running(at: Ints) -> NDArray[np.uint64]:
+        x = (at * at.shape[1] + np.arange(at.shape[1]) + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return np.asarray(x ^ (x >> np.uint64(31)), np.uint64)
+
+    return np.asarray((running(offset + shape) - running(offset)).prod(axis=1), np.uint64)

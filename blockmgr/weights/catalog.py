@@ -1,0 +1,126 @@
+"""The shard tables of all ranks as one set of arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+import numpy as np
+
+from blockmgr.errors import RefitError
+from blockmgr.layouts.geometry import Ints
+from blockmgr.transfer.plan import Moves, Parts
+from blockmgr.weights import boxes
+from blockmgr.weights.table import DTYPES, ShardTable
+
+
+class Catalog:
+    """One row for each shard, owner by owner, in the order of each owner's table.
+
+    Shards with the same box are replicas. `replicas` lists the rows of each distinct, non-empty box together, and the
+    boxes of each tensor together: box b is `replicas[box_starts[b]:box_starts[b + 1]]`, and tensor t has the boxes
+    `tensor_starts[t]` up to `tensor_starts[t + 1]`.
+    """
+
+    def __init__(self, tables: Iterable[ShardTable], owners: Sequence[str], *, same_tensors: bool = True) -> None:
+        self.owners = owners
+        self.index: dict[str, int] = {}
+        self.kinds: list[tuple[str, tuple[int, ...]]] = []
+        tensor: list[int] = []
+        device: list[int] = []
+        addr: list[int] = []
+        offsets: list[tuple[int, ...]] = []
+        shapes: list[tuple[int, ...]] = []
+        counts = [0]
+        for owner, table in enumerate(tables):
+            numbers = self._enter(table, owner, same_tensors)
+            tensor += [number for number, entry in zip(numbers, table.tensors, strict=True) for _ in entry.shards]
+            if shards := list(chain.from_iterable(entry.shards for entry in table.tensors)):
+                columns = list(zip(*shards, strict=True))
+                device += columns[1]
+                addr += columns[2]
+                offsets += columns[3]
+                shapes += columns[4]
+            counts.append(len(tensor))
+        self.names = list(self.index)
+        self.axes = max([1, *(len(shape) for _, shape in self.kinds)])
+        self.full_shape = boxes.padded([shape for _, shape in self.kinds], self.axes, 1)
+        self.itemsize = np.array([DTYPES[dtype].itemsize for dtype, _ in self.kinds], np.int64)
+        self.tensor, self.device, self.addr = (np.array(column, np.int64) for column in (tensor, device, addr))
+        self.offset, self.shape = boxes.padded(offsets, self.axes, 0), boxes.padded(shapes, self.axes, 1)
+        self.owner_starts = np.array(counts, np.int64)
+        self.owner = np.repeat(np.arange(len(counts) - 1), np.diff(counts))
+        self._group()
+
+    def moves(self, shard: Ints, offset: Ints, shape: Ints) -> Moves:
+        """Boxes of these shards, at `offset` in their full tensors, with the source repeated as the destination."""
+        itemsize = self.itemsize[self.tensor[shard]]
+        strides = boxes.dense_strides(self.shape[shard], itemsize)
+        src = self.addr[shard] + ((offset - self.offset[shard]) * strides).sum(axis=1)
+        positions = boxes.dense_strides(self.full_shape[self.tensor[shard]], itemsize)
+        return Moves(shape, itemsize, src, strides, src, strides, (offset * positions).sum(axis=1), positions)
+
+    def check_cover(self) -> None:
+        rows = self.replicas[self.box_starts[:-1]]
+        prints, volumes = np.zeros(len(self.names), np.uint64), np.zeros(len(self.names), np.int64)
+        np.add.at(prints, self.tensor[rows], boxes.fingerprints(self.offset[rows], self.shape[rows]))
+        np.add.at(volumes, self.tensor[rows], self.shape[rows].prod(axis=1))
+        needed = self.full_shape.prod(axis=1)
+        wrong = (volumes != needed) | (prints != boxes.fingerprints(0 * self.full_shape, self.full_shape))
+        for tensor in np.flatnonzero(wrong)[:1]:
+            held, whole = volumes[tensor], needed[tensor]
+            fault = "leave a gap" if held < whole else "overlap" if held > whole else "overlap and leave a gap"
+            raise RefitError(
+                f"the shards of {self.names[tensor]!r} {fault}: they hold {held:,} elements of a tensor of shape "
+                f"{self.kinds[tensor][1]}; every element must be in one shard, or in identical replicas of one"
+            )
+
+    def check_replicas(self, digests: Parts) -> None:
+        first = np.repeat(self.replicas[self.box_starts[:-1]], np.diff(self.box_starts))
+        for at in np.flatnonzero((digests[self.replicas] != digests[first]).any(axis=1))[:1]:
+            one, other = first[at], self.replicas[at]
+            raise RefitError(
+                f"{self.owners[self.owner[one]]} and {self.owners[self.owner[other]]} hold different values for the same "
+                f"part of {self.names[self.tensor[one]]!r}; make replicas equal first, or leave the tensor out"
+            )
+
+    def total(self, tensor: int, digests: Parts) -> Parts:
+        """The digest of a full tensor, from those of all shards."""
+        starts = self.box_starts[self.tensor_starts[tensor] : self.tensor_starts[tensor + 1]]
+        return np.asarray(digests[self.replicas[starts]].sum(axis=0), np.uint64)
+
+    def _enter(self, table: ShardTable, owner: int, same_tensors: bool) -> list[int]:
+        names = [entry.name for entry in table.tensors]
+        kinds = [(entry.dtype, entry.full_shape) for entry in table.tensors]
+        if owner and same_tensors and (odd := self.index.keys() ^ set(names)):
+            name = min(odd)
+            has, lacks = (0, owner) if name in self.index else (owner, 0)
+            raise RefitError(
+                f"ranks disagree on the tensor set: {self.owners[has]} has {name!r} and {self.owners[lacks]} does not; "
+                "publish the same names on every rank"
+            )
+        if not (owner and same_tensors):
+            for name, kind in zip(names, kinds, strict=True):
+                if name in self.index:
+                    raise RefitError(f"{name!r} is in {self.owners[owner]} and in another file; remove one")
+                self.index[name] = len(self.kinds)
+                self.kinds.append(kind)
+        numbers = list(map(self.index.__getitem__, names))
+        if (known := list(map(self.kinds.__getitem__, numbers))) != kinds:
+            name, theirs, mine = next(row for row in zip(names, known, kinds, strict=True) if row[1] != row[2])
+            raise RefitError(
+                f"ranks disagree on {name!r}: it is {theirs[0]} {theirs[1]} on {self.owners[0]} and {mine[0]} {mine[1]} "
+                f"on {self.owners[owner]}; pass shards as DTensor or LocalShard, with one dtype and full shape"
+            )
+        return numbers
+
+    def _group(self) -> None:
+        rows = np.flatnonzero(self.shape.all(axis=1))
+        keys = np.concatenate([self.tensor[rows, None], self.offset[rows], self.shape[rows]], axis=1)
+        order = np.lexsort(keys.T[::-1])
+        self.replicas: Ints = rows[order]
+        keys = keys[order]
+        fresh = np.ones(len(rows), np.bool_)
+        fresh[1:] = (keys[1:] != keys[:-1]).any(axis=1)
+        self.box_starts: Ints = np.append(np.flatnonzero(fresh), len(rows))
+        self.tensor_starts: Ints = np.searchsorted(keys[fresh, 0], np.arange(len(self.names) + 1))

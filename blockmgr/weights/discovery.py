@@ -1,0 +1,132 @@
+"""What publishers and receivers of one model keep in the registry. docs/formats.md lists the entries."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import quote
+
+import msgpack
+import numpy as np
+
+from blockmgr.errors import ConfigError, FormatError, PeerError, TransferTimeoutError
+from blockmgr.registry import Registry
+from blockmgr.transfer.digests import Digest
+from blockmgr.transfer.handle import seconds
+from blockmgr.transfer.plan import Parts
+from blockmgr.weights.catalog import Catalog
+from blockmgr.weights.table import Rendezvous, ShardedTensor, ShardTable
+
+Version: TypeAlias = int | str
+PROTOCOL = 1
+PRESENCE_SECONDS = 10.0  # How long a dead receiver is still taken for alive.
+_MAX_NAME = 256
+
+
+class Head(NamedTuple):
+    """The newest complete publication. `serial` counts those of its run; `digests` has each rank's, packed, or None."""
+
+    run: str
+    serial: int
+    version: Version
+    slots: list[str]
+    digests: list[bytes | None]
+    deltas: bool
+
+    @property
+    def key(self) -> str:
+        return f"{self.run}.{self.serial}"
+
+    @property
+    def shard_digests(self) -> Parts | None:
+        """In the catalog's order. None unless every rank has digests."""
+        known = [packed for packed in self.digests if packed is not None]
+        return unpack_digests(b"".join(known)) if len(known) == len(self.digests) else None
+
+
+class Board:
+    """One model's corner of a registry."""
+
+    def __init__(self, url: str | os.PathLike[str], model: str) -> None:
+        if not isinstance(model, str) or not 0 < len(model) <= _MAX_NAME or not model.isprintable():
+            raise ConfigError(f"model is {model!r:.80}; give a name of 1 to {_MAX_NAME} printable characters")
+        self.model = model
+        self.registry = Registry(url)
+        self.prefix = f"weights/{quote(model, safe='')}/"
+        self.head_name = f"{self.prefix}head"
+        self.readers = f"{self.prefix}readers/"
+
+    def head(self) -> Head | None:
+        data = self.registry.get(self.head_name)
+        return None if data is None else Head(*unpack(data))
+
+    def table_name(self, run: str, index: int) -> str:
+        return f"{self.prefix}tables/{run}/{index}"
+
+    def rendezvous(self, run: str, slots: list[str]) -> Iterator[Rendezvous]:
+        blobs = self.registry.get_many(self.table_name(run, index) for index in range(len(slots)))
+        for slot, blob in zip(slots, blobs, strict=True):
+            if blob is None:
+                raise PeerError(f"{slot} has left the registry")
+            yield Rendezvous.decode(blob)
+
+    def catalog(self, run: str, slots: list[str]) -> tuple[Catalog, list[bytes]]:
+        """All ranks' shards, and each rank's agent metadata."""
+        agents = []
+
+        def tables() -> Iterator[ShardTable]:
+            for rendezvous in self.rendezvous(run, slots):
+                agents.append(rendezvous.agent_metadata)
+                yield rendezvous.table
+
+        catalog = Catalog(tables(), slots)
+        catalog.check_cover()
+        return catalog, agents
+
+
+def discover(url: str | os.PathLike[str], *, model: str, timeout: float = 60.0) -> ShardTable:
+    """The shards of all ranks for the newest version of a model, with their digests."""
+    board = Board(url, model)
+    with board.registry:
+        head = board.registry.wait_until(board.head, prefix=board.head_name, timeout=seconds(timeout))
+        if head is None:
+            raise TransferTimeoutError(f"nobody published {model!r} at {board.registry.url} within {timeout} s")
+        merged: dict[str, ShardedTensor] = {}
+        for rendezvous, packed in zip(board.rendezvous(head.run, head.slots), head.digests, strict=True):
+            for entry in with_digests(rendezvous.table, packed).tensors:
+                earlier = merged[entry.name].shards if entry.name in merged else ()
+                merged[entry.name] = entry._replace(shards=earlier + entry.shards)
+        return ShardTable(tuple(merged.values()))
+
+
+def with_digests(table: ShardTable, packed: bytes | None) -> ShardTable:
+    return table if packed is None else table.with_digests(Digest(*lanes) for lanes in unpack_digests(packed).tolist())
+
+
+def checked_version(version: Version) -> Version:
+    if isinstance(version, np.integer):
+        version = int(version)
+    if isinstance(version, str) and 0 < len(version) <= _MAX_NAME and version.isprintable():
+        return version
+    if type(version) is int and abs(version) < 1 << 63:
+        return version
+    raise ConfigError(f"version is {version!r:.80}; give a whole number, or a name of 1 to {_MAX_NAME} characters")
+
+
+def pack(fields: tuple[Any, ...]) -> bytes:
+    return bytes(msgpack.packb([PROTOCOL, *fields]))
+
+
+def unpack(data: bytes) -> list[Any]:
+    try:
+        protocol, *fields = msgpack.unpackb(data)
+    except (ValueError, TypeError):
+        raise FormatError("a registry entry under weights/ is not blockmgr's; use another registry") from None
+    if protocol != PROTOCOL:
+        raise FormatError(f"a peer speaks refit protocol {protocol!r:.40}, not {PROTOCOL}; run one release everywhere")
+    return fields
+
+
+def unpack_digests(packed: bytes) -> Parts:
+    return np.frombuffer(packed, np.uint64).reshape(-1, 2)

@@ -1,0 +1,100 @@
+"""Carry a plan's pieces from a feed into the live tensors, through hooks, or to an engine's own loader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockmgr.errors import RefitError
+from blockmgr.weights.destination import Destination, Feed
+from blockmgr.weights.live import LiveWeights
+from blockmgr.weights.passes import select
+from blockmgr.weights.planner import Assembly, RefitPlan
+from blockmgr.weights.table import HOST
+
+Loader: TypeAlias = Callable[[Iterator[tuple[str, Tensor]]], object]
+Values: TypeAlias = Mapping[str, Tensor]
+
+SCRATCH_BYTES = 32 << 20  # Tensors for hooks and loaders are put together this much at a time, or one at a time.
+
+
+class Installer:
+    def __init__(self, plan: RefitPlan, live: LiveWeights | None) -> None:
+        self._plan, self._live = plan, live
+        self._batches: list[dict[int, Assembly]] = []
+        room = 0
+        for number, target in enumerate(plan.targets):
+            if isinstance(target, Assembly):
+                if not self._batches or target.nbytes > room:
+                    self._batches.append({})
+                    room = SCRATCH_BYTES
+                self._batches[-1][number] = target
+                room -= target.nbytes
+        self._by_target = np.argsort(plan.target, kind="stable")
+        self._starts = np.searchsorted(plan.target[self._by_target], np.arange(len(plan.targets) + 1))
+        if live is not None:
+            is_direct = np.array([isinstance(target, str) for target in plan.targets])
+            tensors = live.numbers(target if isinstance(target, str) else target.names[0] for target in plan.targets)
+            rows = np.flatnonzero(is_direct[plan.target])
+            self._tensors, self._moves = tensors[plan.target[rows]], select(plan.moves, rows)
+            self._direct = live.destination(rows, self._tensors, self._moves)
+            self._written = live.numbers(plan.names)
+
+    def compute(self, feed: Feed) -> Iterator[Values]:
+        """Run the hooks and casts, a batch at a time."""
+        for batch in self._batches:
+            values: dict[str, Tensor] = {}
+            for assembly, tensor in self._assemble(batch, feed):
+                values.update(self._through_hook(assembly, tensor))
+            yield values
+
+    def install(self, feed: Feed, computed: Iterator[Values]) -> None:
+        live = self._live
+        assert live is not None
+        live.synchronize()
+        live.forget(self._written)
+        live.record(self._tensors, self._moves, feed.pull(self._direct))
+        for values in computed:
+            live.assign(values)
+
+    def hand_over(self, feed: Feed, loader: Loader) -> None:
+        left = len(self._plan.targets)
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            nonlocal left
+            for batch in self._batches:
+                for assembly, tensor in self._assemble(batch, feed):
+                    left -= 1
+                    yield assembly.names[0], tensor
+
+        loader(tensors())
+        if left:
+            raise RefitError(f"the loader returned with {left} tensors still to take; it must go through all of them")
+
+    def _assemble(self, batch: dict[int, Assembly], feed: Feed) -> list[tuple[Assembly, Tensor]]:
+        tensors = [torch.empty(assembly.shape, dtype=assembly.dtype, device="cpu") for assembly in batch.values()]
+        groups = [self._by_target[self._starts[number] : self._starts[number + 1]] for number in batch]
+        rows = np.concatenate(groups)
+        moves = select(self._plan.moves, rows)
+        bases = np.repeat([tensor.data_ptr() for tensor in tensors], list(map(len, groups)))
+        feed.pull(Destination(rows, moves._replace(dst=moves.dst + bases), np.full(len(rows), HOST), tensors))
+        return list(zip(batch.values(), tensors, strict=True))
+
+    def _through_hook(self, assembly: Assembly, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        assert assembly.hook is not None and self._live is not None
+        names = assembly.names
+        with torch.no_grad():
+            result = assembly.hook(tensor)
+        values = list(result) if isinstance(result, tuple | list) else [result]
+        if len(values) != len(names):
+            raise RefitError(f"the hook of {names[0]!r} returned {len(values)} values; return one for each of {names}")
+        for name, value in zip(names, values, strict=True):
+            live = self._live.entries[name].tensor
+            if not isinstance(value, Tensor) or (value.dtype, value.shape) != (live.dtype, live.shape):
+                gave = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+                raise RefitError(f"a hook returned {gave} for {name!r}, which is {live.dtype} {tuple(live.shape)}")
+            yield name, value

@@ -1,0 +1,84 @@
+"""Run moves with the host kernel or a GPU's, whichever each one needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockmgr.layouts import device as gpus
+from blockmgr.layouts.geometry import Ints
+from blockmgr.layouts.memory import allocate_host
+from blockmgr.transfer.backends.host import HostKernel
+from blockmgr.transfer.plan import Mode, Moves, Parts, plan_tensors
+from blockmgr.weights import boxes
+from blockmgr.weights.binding import Local
+from blockmgr.weights.table import HOST
+
+
+class Pass:
+    """Moves, planned once. `devices[i]` is the GPU that move i touches, or HOST."""
+
+    def __init__(self, moves: Moves, devices: Ints, mode: Mode) -> None:
+        self._count, self._mode = len(devices), mode
+        groups = ((device, np.flatnonzero(devices == device)) for device in np.unique(devices).tolist())
+        self._plans = [(device, rows, plan_tensors(select(moves, rows), mode)) for device, rows in groups]
+
+    def run(self, *, src_base: int = 0, dst_base: int = 0) -> Parts:
+        """The digest of each move; zeros in `Mode.COPY`. On a GPU it runs after the current stream's work."""
+        digests = np.zeros((self._count, 2), np.uint64)
+        for device, rows, plan in self._plans:
+            if not plan.nbytes:
+                continue
+            if device == HOST:
+                parts = HostKernel().run(plan, src_base=src_base, dst_base=dst_base)
+            else:
+                from blockmgr.transfer.backends.cuda import run_now
+
+                parts = run_now(plan, device, src_base=src_base, dst_base=dst_base)
+            if self._mode is not Mode.COPY:
+                digests[rows] = plan.totals(parts)
+        return digests
+
+
+def select(moves: Moves, rows: Ints | slice) -> Moves:
+    return Moves(*(column[rows] for column in moves))
+
+
+def in_place(moves: Moves) -> Moves:
+    """For digesting what the moves have written."""
+    return moves._replace(src=moves.dst, src_strides=moves.dst_strides)
+
+
+def moves_of(entries: Sequence[Local]) -> Moves:
+    """Each entry whole, with itself as the destination."""
+    tensors = [entry.tensor for entry in entries]
+    axes = max([1, *(tensor.dim() for tensor in tensors)])
+    itemsize = np.array([tensor.element_size() for tensor in tensors], np.int64)
+    address = np.array([tensor.data_ptr() for tensor in tensors], np.int64)
+    strides = boxes.padded([tensor.stride() for tensor in tensors], axes, 0) * itemsize[:, None]
+    positions = boxes.dense_strides(boxes.padded([entry.full_shape for entry in entries], axes, 1), itemsize)
+    pos = (boxes.padded([entry.offset for entry in entries], axes, 0) * positions).sum(axis=1)
+    shape = boxes.padded([tensor.shape for tensor in tensors], axes, 1)
+    return Moves(shape, itemsize, address, strides, address, strides, pos, positions)
+
+
+def devices_of(entries: Sequence[Local]) -> Ints:
+    return np.array([entry.device for entry in entries], np.int64)
+
+
+def allocate(nbytes: int, device: int, *, for_gpu: int = HOST) -> Tensor:
+    """Zeroed bytes on a device. Host memory is page-locked if it is `for_gpu`."""
+    nbytes = max(nbytes, boxes.ALIGNMENT)
+    with torch.inference_mode(False):  # The buffer outlives the caller's mode.
+        if device != HOST:
+            buffer = gpus.allocate(nbytes, device)
+            gpus.synchronize(device)
+            return buffer
+        return allocate_host(nbytes, pinned=for_gpu != HOST, near=None if for_gpu == HOST else for_gpu).tensor
+
+
+def differing(one: Parts, other: Parts) -> Ints:
+    return np.flatnonzero((one != other).any(axis=1))

@@ -1,0 +1,219 @@
+"""Work out which boxes of which shards make a receiver's tensors. Pure: no I/O and no addresses of the receiver's."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from blockmgr.errors import RefitError
+from blockmgr.layouts.geometry import Ints
+from blockmgr.transfer.plan import Moves, Parts, logical_strides
+from blockmgr.weights import boxes
+from blockmgr.weights.binding import Local
+from blockmgr.weights.catalog import Catalog
+from blockmgr.weights.mapping import DROPPED, Hook, Recipe, View
+from blockmgr.weights.table import DTYPES
+
+
+class Assembly(NamedTuple):
+    """A tensor that is put together in scratch memory, for a hook, a cast or a loader, and the `names` that it sets."""
+
+    names: tuple[str, ...]
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    hook: Hook | None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class RefitPlan:
+    """Pieces, in the order of their owners. Piece i is the box at `offset[i]` of the catalog's shard `shard[i]`.
+
+    It goes to `targets[target[i]]`, where `moves.dst` counts from. A target is a tensor's name, or an Assembly.
+    """
+
+    catalog: Catalog
+    targets: list[str | Assembly]
+    ties: list[tuple[str, str]]
+    target: Ints
+    shard: Ints
+    offset: Ints
+    moves: Moves
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Every tensor that the plan sets."""
+        return frozenset(name for each in self.targets for name in ((each,) if isinstance(each, str) else each.names))
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return boxes.nbytes_of(self.moves.shape, self.moves.itemsize)
+
+    @cached_property
+    def whole(self) -> NDArray[np.bool_]:
+        """Which pieces are whole shards, and so have their digests in the shard table."""
+        return np.asarray((self.moves.shape == self.catalog.shape[self.shard]).all(axis=1))
+
+    @cached_property
+    def by_owner(self) -> dict[int, slice]:
+        starts = np.searchsorted(self.catalog.owner[self.shard], np.arange(len(self.catalog.owners) + 1)).tolist()
+        return {owner: slice(*starts[owner : owner + 2]) for owner in np.flatnonzero(np.diff(starts)).tolist()}
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for receivers that take the same pieces."""
+        pieces = np.concatenate([self.shard[:, None], self.offset, self.moves.shape], axis=1)
+        return hashlib.sha256(pieces.tobytes()).hexdigest()[:24]
+
+    def check_ties(self, digests: Parts) -> None:
+        catalog = self.catalog
+        for one, other in self.ties:
+            if (catalog.total(catalog.index[one], digests) != catalog.total(catalog.index[other], digests)).any():
+                raise RefitError(
+                    f"{one!r} and {other!r} were published with different values but are tied here; untie them"
+                )
+
+
+@dataclass
+class _Wants:
+    """Boxes of published tensors, and where each goes in its target. Destinations count elements."""
+
+    targets: list[str | Assembly] = field(default_factory=list)
+    rows: list[tuple[int, int, tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]] = field(default_factory=list)
+
+    def add(self, target: str | Assembly, view: View, strides: tuple[int, ...] | None = None) -> None:
+        steps = tuple(logical_strides(view.shape, 1)) if strides is None else strides
+        for leaf in view.leaves:
+            own = tuple(0 if axis == DROPPED else steps[axis] for axis in leaf.axes)
+            start = sum(map(operator.mul, leaf.at, steps))
+            self.rows.append((len(self.targets), leaf.tensor, leaf.offset, leaf.shape, start, own))
+        self.targets.append(target)
+
+
+def plan_everything(catalog: Catalog) -> RefitPlan:
+    """Every published tensor, whole."""
+    wants = _Wants()
+    for name, (dtype, shape) in zip(catalog.names, catalog.kinds, strict=True):
+        wants.add(Assembly((name,), DTYPES[dtype], shape, None), View.of(catalog, name))
+    return _intersect(catalog, wants, [])
+
+
+def plan_refit(
+    catalog: Catalog, live: Mapping[str, Local], recipes: Mapping[str, Recipe], tied: Mapping[str, str], partial: bool
+) -> RefitPlan:
+    """`recipes` has the tensors that are not simply published under their own names; `tied` is from `binding.ties`."""
+    wants, ties = _Wants(), []
+    done = {name: None for recipe in recipes.values() for name in recipe.also}
+    planned: dict[str, tuple[str, ...] | None] = {tied.get(name, name): None for name in done}
+    missing: dict[str, tuple[str, str]] = {}
+    for name, local in live.items():
+        if name in done:
+            continue
+        recipe, memory = recipes.get(name), tied.get(name, name)
+        sources = (name,) if recipe is None else recipe.names
+        if absent := [source for source in sources if source not in catalog.index]:
+            if not partial or len(absent) < len(sources):
+                missing[memory] = (name, absent[0])
+        elif memory not in planned:
+            planned[memory] = sources
+            _want(wants, catalog, name, local, recipe)
+        elif (first := planned[memory]) and len(first) == len(sources) == 1:
+            ties.append((first[0], sources[0]))
+    if lacking := [pair for memory, pair in missing.items() if memory not in planned]:
+        raise _unpublished(catalog, lacking, partial)
+    if not wants.targets:
+        raise RefitError(
+            f"the partial update sets no tensor: it has names like {catalog.names[0]!r}, and this receiver names like "
+            f"{next(iter(live))!r}; pass mapping= to rename them"
+        )
+    return _intersect(catalog, wants, ties)
+
+
+def _want(wants: _Wants, catalog: Catalog, name: str, local: Local, recipe: Recipe | None) -> None:
+    tensor = local.tensor
+    if recipe is None and catalog.kinds[number := catalog.index[name]] == (str(tensor.dtype), local.full_shape):
+        wants.rows.append((len(wants.targets), number, local.offset, tuple(tensor.shape), 0, tensor.stride()))
+        wants.targets.append(name)
+        return
+    try:
+        view = View.of(catalog, name) if recipe is None else recipe.view(catalog)
+    except RefitError as error:
+        raise RefitError(f"the mapping of {name!r} does not fit what was published: {error}") from None
+    dtype = DTYPES[view.dtype]
+    if recipe is not None and recipe.hook is not None:
+        wants.add(Assembly((name, *recipe.also), dtype, view.shape, recipe.hook), view)
+        return
+    if view.shape != local.full_shape:
+        raise RefitError(
+            f"{name!r} has shape {local.full_shape} here, but what was published for it has shape {view.shape}; "
+            "say which part this rank holds, with mapping=, a DTensor or a LocalShard"
+        )
+    for axis, (start, size) in enumerate(zip(local.offset, tensor.shape, strict=True)):
+        if size != view.shape[axis]:
+            view = view.narrow(axis, start, start + size)
+    if dtype == tensor.dtype:
+        wants.add(name, view, tensor.stride())
+    elif all(each.is_floating_point and each.itemsize > 1 for each in (dtype, tensor.dtype)):
+        wants.add(Assembly((name,), dtype, view.shape, operator.methodcaller("to", tensor.dtype)), view)
+    else:
+        raise RefitError(
+            f"{name!r} is {tensor.dtype} here but was published as {dtype}, and a plain cast would lose its meaning; "
+            "convert it with Source.apply"
+        )
+
+
+def _unpublished(catalog: Catalog, lacking: list[tuple[str, str]], partial: bool) -> RefitError:
+    name, source = lacking[0]
+    needed = "" if name == source else f", which {name!r} is made from"
+    others = f" (nor {len(lacking) - 1} more, such as {lacking[1][1]!r})" if len(lacking) > 1 else ""
+    ending = source.rsplit(".", 2)[-2:]
+    near = difflib.get_close_matches(source, [each for each in catalog.names if ending[0] in each][:500], n=1)
+    hint = f"; the closest published name is {near[0]!r}" if near else ""
+    way_out = (
+        "Publish all of a fused tensor's parts"
+        if partial
+        else "Publish it, rename it with mapping=, or pass partial=True"
+    )
+    return RefitError(f"nobody published {source!r}{needed}{others}{hint}. {way_out}")
+
+
+def _intersect(catalog: Catalog, wants: _Wants, ties: list[tuple[str, str]]) -> RefitPlan:
+    columns = list(zip(*wants.rows, strict=True)) or [()] * 6
+    target, tensor, start = (np.array(columns[at], np.int64) for at in (0, 1, 4))
+    low, size, steps = (boxes.padded(columns[at], catalog.axes, fill) for at, fill in ((2, 0), (3, 1), (5, 0)))
+
+    want, nth = boxes.repeats(np.diff(catalog.tensor_starts)[tensor])
+    box = catalog.tensor_starts[tensor][want] + nth
+    first = catalog.replicas[catalog.box_starts[box]]
+    for axis in range(catalog.axes):  # One axis at a time, so that pairs that do not meet are dropped early.
+        at, own = catalog.offset[first, axis], low[want, axis]
+        meets = np.maximum(at, own) < np.minimum(at + catalog.shape[first, axis], own + size[want, axis])
+        want, box, first = want[meets], box[meets], first[meets]
+    offset = np.maximum(catalog.offset[first], low[want])
+    shape = np.minimum(catalog.offset[first] + catalog.shape[first], (low + size)[want]) - offset
+    itemsize = catalog.itemsize[tensor[want]]
+
+    # Dealing pieces out from the largest down gives every replica about the same number of bytes.
+    turn = np.empty(len(want), np.int64)
+    turn[np.lexsort((-boxes.nbytes_of(shape, itemsize), catalog.owner[first]))] = np.arange(len(want))
+    shard = catalog.replicas[catalog.box_starts[box] + turn % np.diff(catalog.box_starts)[box]]
+
+    order = np.argsort(shard, kind="stable")
+    want, shard, offset, shape, itemsize = want[order], shard[order], offset[order], shape[order], itemsize[order]
+    dst_strides = steps[want] * itemsize[:, None]
+    dst = start[want] * itemsize + ((offset - low[want]) * dst_strides).sum(axis=1)
+    moves = catalog.moves(shard, offset, shape)._replace(dst=dst, dst_strides=dst_strides)
+    return RefitPlan(catalog, wants.targets, ties, target[want], shard, offset, moves)

@@ -1,0 +1,280 @@
+"""The trainer's end of a refit."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from blockmgr import env
+from blockmgr.errors import ClosedError, ConfigError, PeerError, RefitError, RegistryError, TransferTimeoutError
+from blockmgr.transfer.engine import TransferEngine
+from blockmgr.transfer.handle import seconds
+from blockmgr.weights import delta, presence
+from blockmgr.weights.binding import Local, StateDict, mesh_ranks, read_state_dict
+from blockmgr.weights.catalog import Catalog
+from blockmgr.weights.discovery import Board, Head, Version, checked_version, pack, with_digests
+from blockmgr.weights.outlet import Outlet
+from blockmgr.weights.quorum import Quorum, find_members
+from blockmgr.weights.staging import Stage, Staging, checked_staging
+from blockmgr.weights.table import Rendezvous, ShardTable
+
+log = logging.getLogger(__name__)
+
+_LINGER_SECONDS = 10.0  # How long a closing rank stays to learn whether the others close too.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The structure of what one rank publishes, which is the same for every version. Tied tensors' bytes count once."""
+
+    tensor_count: int
+    nbytes: int
+    transport: str
+    rendezvous: Rendezvous = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Publication:
+    """One version on one rank. `ready` is set once the digests and deltas that known receivers need are worked out."""
+
+    version: Version
+    manifest: Manifest
+    ready: threading.Event = field(repr=False)
+    _digests: bytes | None = field(repr=False)
+
+    @cached_property
+    def table(self) -> ShardTable:
+        """This rank's shards, with this version's digests."""
+        return with_digests(self.manifest.rendezvous.table, self._digests)
+
+
+class Publisher:
+    """Offers a trainer's weights to receivers. Every rank of the trainer makes one, and makes the same calls on it.
+
+    `staging` is where shards are served from: the tensors themselves ("in_place"), a copy on their "device", or a copy
+    in pinned "host" memory. The copies cast floating-point tensors to `dtype`. `group` is the trainer's process group:
+    by default the ranks of the tensors' device mesh, or else all ranks. `timeout` bounds each wait for another process.
+    `engine` is a TransferEngine to use in place of one of its own.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        model: str,
+        staging: Staging = "device",
+        payload: Literal["full", "delta"] = "full",
+        dtype: torch.dtype | None = None,
+        group: dist.ProcessGroup | None = None,
+        engine: TransferEngine | None = None,
+        timeout: float = 60.0,
+    ) -> None:
+        self.staging = checked_staging(staging)
+        if payload not in ("full", "delta"):
+            raise ConfigError(f"payload is {payload!r:.80}; choose 'full' or 'delta'")
+        if payload == "delta":
+            delta.codec()
+        if dtype is not None and not (
+            isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
+        ):
+            raise ConfigError(f"dtype is {dtype!r:.80}; pass a torch float type of 16 bits or more, such as bfloat16")
+        self._payload, self._dtype, self._group, self._timeout = payload, dtype, group, seconds(timeout)
+        self._quorum: Quorum | None = None
+        self._bound: tuple[Stage, Outlet, Manifest] | None = None
+        self._catalog: Catalog | None = None
+        self._latest: tuple[str, Version] | None = None
+        self._serial = self._published = 0
+        self._lock, self._pid, self._closed = threading.RLock(), os.getpid(), False
+        with ExitStack() as stack:
+            self._board = Board(url, model)
+            stack.enter_context(self._board.registry)
+            self._peers = (engine or stack.enter_context(TransferEngine())).peers
+            self._resources = stack.pop_all()
+
+    def bind(self, state_dict: StateDict) -> str:
+        """Allocate and register memory for these tensors now, not at the first `publish`. Returns this rank's slot."""
+        with self._use():
+            quorum = self._join(state_dict)
+            self._bind(quorum, state_dict)
+            return quorum.slot
+
+    def publish(self, state_dict: StateDict, *, version: Version) -> Publication:
+        """Make these weights the newest version. It returns when every rank has, or raises the same error on all.
+
+        It first waits for receivers that are in the middle of reading the version before.
+        """
+        with self._use():
+            quorum = self._join(state_dict)
+            entries: dict[str, Local] = {}
+
+            def propose() -> tuple[Version, bool]:
+                entries.update(self._bind(quorum, state_dict))
+                return checked_version(version), env.WEIGHT_DIGESTS.switch(True)
+
+            try:
+                serial, version, digests = quorum.agree("publish", propose, self._admit, lambda: self._timeout)
+            except Exception:
+                if self._latest is None and entries:  # Nothing is settled until all ranks have accepted it.
+                    self._unbind()
+                raise
+            assert self._bound is not None
+            stage, outlet, manifest = self._bound
+            key, packed = f"{quorum.members.name}.{serial}", None
+
+            def offer() -> bytes | None:
+                nonlocal packed
+                outlet.withdraw(self._timeout / 2, self._is_alive)
+                parts = stage.fill(entries, digests)
+                outlet.offer(key, parts)
+                packed = None if parts is None else parts.tobytes()
+                return packed
+
+            self._latest = (key, version)
+            quorum.agree("publish, after staging,", offer, self._announce, lambda: self._timeout)
+            self._published += 1
+            ready = threading.Event()
+            threading.Thread(target=outlet.warm, args=(key, ready), name="blockmgr-weights-digests").start()
+            return Publication(version, manifest, ready, packed)
+
+    def wait_for_readers(self, *, at_least: int = 0, timeout: float | None = None) -> int:
+        """Wait until every open Receiver, and `at_least` so many, has fetched the newest version. Returns how many."""
+        limit = self._timeout if timeout is None else seconds(timeout)
+        if type(at_least) is not int or at_least < 0:
+            raise ConfigError(f"at_least is {at_least!r:.80}; pass a number of receivers, counting every rank")
+        with self._use():
+            if self._latest is None or self._bound is None:
+                raise RefitError("nothing has been published yet; call publish first")
+            (key, version), outlet = self._latest, self._bound[1]
+        done, behind = 0, list[str]()
+
+        def all_done() -> bool:
+            nonlocal done, behind
+            readers = presence.readers(self._board)
+            done = sum(reader.has == key for reader in readers)
+            behind = sorted(reader.label for reader in readers if reader.has != key and not reader.closed)
+            return not behind and done >= at_least
+
+        if not self._board.registry.wait_until(all_done, prefix=self._board.readers, timeout=limit):
+            who = f"{', '.join(behind[:8])} did not fetch it" if behind else f"only {done} of {at_least} fetched it"
+            raise TransferTimeoutError(f"version {version!r} still has readers to wait for after {limit:g} s: {who}")
+        outlet.moved_on = True
+        return done
+
+    def close(self) -> None:
+        """Let receivers that are waiting or reading finish, then withdraw the weights.
+
+        Raises RefitError ("uneven shards") if another rank publishes again instead of closing.
+        """
+        self._close(failed=False)
+
+    def __enter__(self) -> Publisher:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._close(failed=kind is not None)
+
+    @contextmanager
+    def _use(self) -> Iterator[None]:
+        if self._pid != os.getpid():
+            raise ClosedError("this Publisher belongs to the process that this one was forked from; make another")
+        with self._lock:
+            if self._closed:
+                raise ClosedError("this Publisher is closed")
+            yield
+
+    def _join(self, state_dict: object) -> Quorum:
+        if self._quorum is None:
+            everyone = range(dist.get_world_size()) if dist.is_initialized() else None
+            members = find_members(f"publish {self._board.model}", self._group, mesh_ranks(state_dict) or everyone)
+            self._quorum = Quorum(self._board.registry, f"{self._board.prefix}votes/", members, "publisher")
+        return self._quorum
+
+    def _bind(self, quorum: Quorum, state_dict: StateDict) -> dict[str, Local]:
+        entries = read_state_dict(state_dict)
+        if len(quorum.slots) == 1 and not dist.is_initialized():
+            for name, entry in entries.items():
+                if entry.tensor.shape != entry.full_shape:
+                    raise RefitError(f"{name!r} is a shard, but there is no distributed process group; pass group=")
+        if self._bound is not None:
+            self._bound[0].check(entries, self.staging)
+            return entries
+        stage, peers = Stage(entries, checked_staging(self.staging), self._dtype), self._peers
+        outlet = Outlet(peers, stage, quorum.members.name, quorum.slot, deltas=self._payload == "delta")
+        rendezvous = Rendezvous(peers.name, peers.metadata, peers.endpoint, outlet.table)
+        self._board.registry.keep(
+            self._board.table_name(quorum.members.name, quorum.members.index), rendezvous.encode()
+        )
+        self._bound = (stage, outlet, Manifest(len(entries), stage.nbytes, "NIXL", rendezvous))
+        return entries
+
+    def _unbind(self) -> None:
+        if self._bound is not None:
+            self._bound[1].close()
+        self._bound = self._catalog = None
+
+    def _admit(self, proposals: list[Any]) -> tuple[int, Version, bool]:
+        """On the first rank: may this version be staged?"""
+        assert self._quorum is not None
+        versions, switches = zip(*proposals, strict=True)
+        self._quorum.same(versions, "the version")
+        self._quorum.same(switches, env.WEIGHT_DIGESTS.name)
+        if self._catalog is None:
+            self._catalog, _ = self._board.catalog(self._quorum.members.name, self._quorum.slots)
+        self._serial += 1
+        return self._serial, versions[0], switches[0]
+
+    def _announce(self, digests: list[bytes | None]) -> None:
+        """On the first rank: every rank has staged, so the version becomes visible."""
+        assert self._quorum is not None and self._catalog is not None and self._latest is not None
+        run, slots = self._quorum.members.name, self._quorum.slots
+        head = Head(run, self._serial, self._latest[1], slots, digests, self._payload == "delta")
+        if (parts := head.shard_digests) is not None:
+            self._catalog.check_replicas(parts)
+        self._board.registry.keep(self._board.head_name, pack(head))
+
+    def _is_alive(self, reader: str) -> bool:
+        return presence.is_alive(self._board, reader)
+
+    def _nobody_waits(self) -> bool:
+        assert self._latest is not None
+        key, version = self._latest
+        return all(each.has == key or each.wants not in ("", str(version)) for each in presence.readers(self._board))
+
+    def _close(self, *, failed: bool) -> None:
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            with self._resources:
+                try:
+                    self._leave(failed)
+                except (RegistryError, PeerError) as error:
+                    log.warning("the Publisher closes without telling its peers: %s", error)
+                finally:
+                    self._unbind()
+
+    def _leave(self, failed: bool) -> None:
+        if self._published and not failed:
+            self._board.registry.wait_until(self._nobody_waits, prefix=self._board.readers, timeout=self._timeout)
+        if self._bound is not None and not failed:
+            self._bound[1].withdraw(self._timeout, self._is_alive)
+        quorum, count = self._join(None), f"{self._published} publication{'s' * (self._published != 1)}"
+        if failed:
+            quorum.leave(f"{quorum.slot} stopped with an error after {count}; see its log", 0)
+        else:
+            quorum.leave(
+                f"uneven shards: {quorum.slot} closed after {count} while other ranks went on; give every rank the "
+                "same number of steps",
+                min(self._timeout, _LINGER_SECONDS) if self._published else 0,
+            )

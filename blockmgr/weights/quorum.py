@@ -1,0 +1,206 @@
+"""Let the ranks of a trainer or an engine reach one outcome through the registry.
+
+A collective cannot say which rank is missing, and leaves its process group broken after a timeout. Here every rank
+writes a vote, and the first rank judges them and writes a verdict, which all return or raise.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+import torch.distributed as dist
+
+from blockmgr import errors
+from blockmgr.errors import BlockmgrError, ConfigError, PeerError, RefitError, TransferTimeoutError
+from blockmgr.registry import Registry
+
+_TTL = 3600.0
+_LEAVING = "close"
+
+
+class Members(NamedTuple):
+    """Global ranks, this process's index among them, and a name that no other launch has."""
+
+    name: str
+    ranks: Sequence[int]
+    index: int
+
+    @property
+    def rank(self) -> int:
+        return self.ranks[self.index]
+
+
+def find_members(purpose: str, group: dist.ProcessGroup | None, ranks: Sequence[int] | None) -> Members:
+    """The ranks of `group`, or else these global `ranks`, or else this process alone. It waits for nobody."""
+    name = secrets.token_hex(8)
+    if group is not None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise ConfigError(f"group is {group!r:.80}; pass a process group that this rank belongs to")
+        index = group.rank()
+        try:
+            ranks = dist.get_process_group_ranks(group)
+        except (KeyError, ValueError):  # A group that was not made by new_group has only its own ranks.
+            ranks = range(group.size())
+    elif ranks is None:
+        return Members(name, [dist.get_rank() if dist.is_initialized() else 0], 0)
+    elif dist.get_rank() in ranks:
+        group, index = dist.group.WORLD, ranks.index(dist.get_rank())
+    else:
+        raise ConfigError(f"rank {dist.get_rank()} is outside the device mesh of these tensors; pass group=")
+    if len(ranks) > 1:
+        assert group is not None
+        scope = repr((purpose, list(ranks), os.environ.get("TORCHELASTIC_RESTART_COUNT")))
+        key, store = f"blockmgr/{hashlib.sha256(scope.encode()).hexdigest()[:16]}", group.get_group_store()
+        try:
+            # The nth call on each rank gets the name that the first of them to arrive proposed.
+            name = store.compare_set(f"{key}/{store.add(f'{key}/calls/{index}', 1)}", "", name).decode()
+        except RuntimeError as error:
+            raise PeerError(f"the process group's store cannot be reached; restart the group: {error}") from error
+    return Members(name, ranks, index)
+
+
+class Vote(NamedTuple):
+    round: int
+    step: str
+    value: Any
+    error: Sequence[str] | None  # Its type's name and its message.
+
+
+class Quorum:
+    def __init__(self, registry: Registry, prefix: str, members: Members, role: str) -> None:
+        self.members = members
+        self.slots = [f"{role}:global-rank:{rank}" for rank in members.ranks]
+        self.slot = self.slots[members.index]
+        self._registry = registry
+        self._prefix = f"{prefix}{members.name}/"
+        self._round = 0
+
+    def agree(
+        self, step: str, work: Callable[[], Any], judge: Callable[[list[Any]], Any], timeout: Callable[[], float]
+    ) -> Any:
+        """Run `work` on every rank and `judge` on its results. All ranks get the judgement, or the same error."""
+        if len(self.slots) == 1:
+            return judge([work()])
+        value, cause = None, None
+        try:
+            value = work()
+        except Exception as error:
+            cause = error
+        vote = self._cast(step, value, None if cause is None else _describe(cause, f"{self.slot}: "))
+        verdict = self._await(vote, judge, timeout())
+        if verdict is None:
+            votes = self._read(range(len(self.slots)))
+            absent = [
+                slot for slot, seen in zip(self.slots, votes, strict=True) if not seen or seen.round != vote.round
+            ]
+            verdict = self._rule(vote, None, _late(absent or self.slots[:1], step))
+        if verdict.error is not None:
+            raise _rebuild(verdict.error) from cause
+        return verdict.value
+
+    def leave(self, farewell: str, linger: float) -> None:
+        """Make the others' next step fail with `farewell`. If one takes a step within `linger` seconds, so does this."""
+        if len(self.slots) > 1:
+            vote = self._cast(_LEAVING, None, (RefitError.__name__, farewell))
+            verdict = self._await(vote, lambda _: None, linger) if linger else None
+            if verdict is not None and verdict.step == _LEAVING and verdict.error is not None:
+                raise _rebuild(verdict.error)
+
+    def _cast(self, step: str, value: Any, error: Sequence[str] | None) -> Vote:
+        # A rank that missed rounds, which then timed out, joins the others at their next one.
+        last = self._read(["verdict"])[0]
+        self._round = max(self._round, last.round if last else 0) + 1
+        vote = Vote(self._round, step, value, error)
+        self._write(self.members.index, vote)
+        return vote
+
+    def _await(self, mine: Vote, judge: Callable[[list[Any]], Any], timeout: float) -> Vote | None:
+        leads = self.members.index == 0
+        votes: dict[int, Vote] = {}
+
+        def look() -> Vote | None:
+            waited = [index for index in range(len(self.slots) if leads else 1) if index not in votes or not leads]
+            *found, verdict = self._read([*waited, "verdict"])
+            if verdict is not None and (verdict.round == mine.round or verdict.step == _LEAVING):
+                return verdict
+            if verdict is not None and verdict.round > mine.round:
+                return mine._replace(error=_late([self.slot], mine.step))
+            for index, vote in zip(waited, found, strict=True):
+                if vote is not None and (vote.round == mine.round or vote.step == _LEAVING):
+                    votes[index] = vote
+            left = [vote for _, vote in sorted(votes.items()) if vote.step == _LEAVING]
+            went_on = any(vote.step != _LEAVING or vote.round > mine.round for vote in (mine, *votes.values()))
+            if left and went_on:
+                ending = mine._replace(step=_LEAVING)
+                return self._rule(ending, None, left[0].error) if leads else ending._replace(error=left[0].error)
+            if not leads or len(votes) < len(self.slots):
+                return None
+            if left:
+                return self._rule(mine, None, None)
+            return self._rule(mine, *self._judge([votes[index] for index in range(len(votes))], judge))
+
+        start = time.monotonic()
+        return look() or self._registry.wait_until(
+            look, prefix=self._prefix, timeout=timeout + start - time.monotonic()
+        )
+
+    def _judge(self, votes: list[Vote], judge: Callable[[list[Any]], Any]) -> tuple[Any, Sequence[str] | None]:
+        try:
+            self.same([vote.step for vote in votes], "the call to make")
+            for vote in votes:
+                if vote.error is not None:
+                    return None, vote.error
+            return judge([vote.value for vote in votes]), None
+        except Exception as error:
+            return None, _describe(error, "")
+
+    def same(self, values: Sequence[Any], what: str) -> None:
+        for slot, value in zip(self.slots, values, strict=True):
+            if value != values[0]:
+                raise RefitError(
+                    f"ranks disagree on {what}: {self.slots[0]} has {values[0]!r} and {slot} has {value!r}; "
+                    "make the same calls on every rank"
+                )
+
+    def _rule(self, vote: Vote, value: Any, error: Sequence[str] | None) -> Vote:
+        verdict = self._read(["verdict"])[0]
+        if verdict is not None and verdict.round == vote.round:
+            return verdict
+        mine = Vote(vote.round, vote.step, value, error)
+        if verdict is None or verdict.round < vote.round:
+            self._write("verdict", mine)
+        return mine
+
+    def _write(self, name: int | str, vote: Vote) -> None:
+        self._registry.put(f"{self._prefix}{name}", msgpack.packb(vote, unicode_errors="replace"), ttl=_TTL)
+
+    def _read(self, names: Sequence[int | str]) -> list[Vote | None]:
+        found = self._registry.get_many(f"{self._prefix}{name}" for name in names)
+        return [None if data is None else Vote(*msgpack.unpackb(data)) for data in found]
+
+
+def _late(slots: Sequence[str], step: str) -> tuple[str, str]:
+    named = ", ".join(slots[:8]) + (f" and {len(slots) - 8} more" if len(slots) > 8 else "")
+    return (
+        TransferTimeoutError.__name__,
+        f"timed out in {step} waiting for {named}: dead, stuck, or not making the call",
+    )
+
+
+def _describe(error: Exception, prefix: str) -> tuple[str, str]:
+    kind = type(error)
+    if kind is TypeError or getattr(errors, kind.__name__, None) is kind:
+        return kind.__name__, f"{prefix}{error}"
+    return RefitError.__name__, f"{prefix}{error}" if isinstance(error, BlockmgrError) else f"{prefix}{error!r}"
+
+
+def _rebuild(described: Sequence[str]) -> Exception:
+    name, message = described
+    kind: type[Exception] = TypeError if name == "TypeError" else getattr(errors, name, RefitError)
+    return kind(message)

@@ -1,0 +1,156 @@
+"""The memory that a publishing rank serves its shards from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockmgr.errors import ConfigError, RefitError
+from blockmgr.layouts import device as gpus
+from blockmgr.transfer.plan import Mode, Parts
+from blockmgr.weights import boxes
+from blockmgr.weights.binding import Local, ties
+from blockmgr.weights.passes import Pass, allocate, devices_of, moves_of
+from blockmgr.weights.table import HOST, Shard, ShardedTensor, ShardTable
+
+Staging: TypeAlias = Literal["in_place", "device", "host"]
+_COPY = 'use staging="device" or "host", which copy'
+_ANEW = "close this Publisher and make a new one"
+
+
+def checked_staging(staging: Staging) -> Staging:
+    if staging not in get_args(Staging):
+        raise ConfigError(f"staging is {staging!r:.80}; choose from {', '.join(map(repr, get_args(Staging)))}")
+    return staging
+
+
+class Stage:
+    """Shards at fixed addresses, contiguous and in the wire dtype. Tied tensors share one."""
+
+    def __init__(self, entries: Mapping[str, Local], staging: Staging, dtype: torch.dtype | None) -> None:
+        self.staging, self._dtype = staging, dtype
+        self._ties = ties(entries)
+        self._geometry = {name: self._geometry_of(entry) for name, entry in entries.items()}
+        self._own = [name for name in entries if name not in self._ties]
+        self._places = {name: entry.place for name, entry in entries.items()}
+        self.check(entries, staging)
+        sources = [entries[name] for name in self._own]
+        self.buffers: dict[int, list[Tensor]] = {}
+        if staging == "in_place":
+            # Detached, so that the storage stays alive for readers even if a parameter is given another.
+            self._staged = [entry._replace(tensor=entry.tensor.detach()) for entry in sources]
+            for entry in self._staged:
+                if entry.tensor.numel():
+                    self.buffers.setdefault(entry.device, []).append(entry.tensor)
+        else:
+            self._staged = self._allocate(sources)
+        index = {name: at for at, name in enumerate(self._own)}
+        self._rows = {name: index[self._ties.get(name, name)] for name in entries}
+        self.nbytes = sum(entry.tensor.nbytes for entry in self._staged)
+        self._passes: tuple[object, list[int], Pass, list[int], Pass] | None = None
+
+    def table(self, agent_name: str) -> ShardTable:
+        def describe(name: str, entry: Local) -> ShardedTensor:
+            tensor = entry.tensor
+            shard = Shard(agent_name, entry.device, tensor.data_ptr(), entry.offset, tuple(tensor.shape))
+            return ShardedTensor(name, str(tensor.dtype), tensor.element_size(), entry.full_shape, (shard,))
+
+        return ShardTable(tuple(describe(name, self._staged[row]) for name, row in self._rows.items()))
+
+    def check(self, entries: Mapping[str, Local], staging: Staging) -> None:
+        """Refuse a state dict that is not the bound one with new values."""
+        if staging != self.staging:
+            raise RefitError(
+                f"the staging mode changed from {self.staging!r} to {staging!r} after {self._own[0]!r} and the other "
+                f"tensors were registered; set it back, or {_ANEW}"
+            )
+        if odd := entries.keys() ^ self._geometry.keys():
+            name = min(odd)
+            change = "new" if name in entries else "missing"
+            raise RefitError(f"the tensor set changed: {name!r} is {change}; publish the same tensors, or {_ANEW}")
+        tied = ties(entries) if self._ties else {}
+        for name, entry in entries.items():
+            if (geometry := self._geometry_of(entry)) != self._geometry[name]:
+                raise RefitError(
+                    f"the shard geometry of {name!r} changed: (full shape, offset, shape, dtype, device) was "
+                    f"{self._geometry[name]} and is {geometry}; {_ANEW}"
+                )
+            if (original := self._ties.get(name)) and tied.get(name, name) != tied.get(original, original):
+                raise RefitError(
+                    f"the shard geometry of {name!r} changed: it is no longer tied to {original!r}; {_ANEW}"
+                )
+            if staging == "in_place":
+                self._check_in_place(name, entry)
+
+    def fill(self, entries: Mapping[str, Local], with_digests: bool) -> Parts | None:
+        """Take the values of a checked state dict. Returns a digest for each tensor of the table."""
+        sources = [entries[name] for name in self._own]
+        key = (with_digests, [entry.place for entry in sources])
+        if self._passes is None or self._passes[0] != key:
+            self._passes = (key, *self._plan(sources, with_digests))
+        _, copied, copy, rest, digest = self._passes
+        digests = np.zeros((len(sources), 2), np.uint64)
+        if self.staging != "in_place":
+            with torch.no_grad():
+                for at in rest:
+                    self._staged[at].tensor.copy_(sources[at].tensor)
+        digests[copied] = copy.run()
+        for device in {entry.device for entry in sources} - {HOST}:
+            gpus.synchronize(device)
+        if not with_digests:
+            return None
+        digests[rest] = digest.run()
+        return digests[list(self._rows.values())]
+
+    def _plan(self, sources: list[Local], with_digests: bool) -> tuple[list[int], Pass, list[int], Pass]:
+        """Plain copies are digested as they are made. Casts, and shards in place, are digested afterwards."""
+        copies = self.staging != "in_place"
+        plain = [
+            copies and old.tensor.dtype == new.tensor.dtype for old, new in zip(sources, self._staged, strict=True)
+        ]
+        copied, rest = ([at for at, fused in enumerate(plain) if fused is wanted] for wanted in (True, False))
+        origins, others = [sources[at] for at in copied], [self._staged[at] for at in rest]
+        into = moves_of([self._staged[at] for at in copied])
+        moves = moves_of(origins)._replace(dst=into.dst, dst_strides=into.dst_strides)
+        copy = Pass(moves, devices_of(origins), Mode.COPY_AND_DIGEST if with_digests else Mode.COPY)
+        return copied, copy, rest, Pass(moves_of(others), devices_of(others), Mode.DIGEST)
+
+    def _wire_dtype(self, tensor: Tensor) -> torch.dtype:
+        # Eight-bit floats come with scales, so they travel as they are.
+        casts = self._dtype is not None and tensor.is_floating_point() and tensor.element_size() > 1
+        return self._dtype if casts and self._dtype else tensor.dtype
+
+    def _geometry_of(self, entry: Local) -> tuple[Any, ...]:
+        return entry.full_shape, entry.offset, tuple(entry.tensor.shape), self._wire_dtype(entry.tensor), entry.device
+
+    def _check_in_place(self, name: str, entry: Local) -> None:
+        tensor = entry.tensor
+        if not tensor.is_contiguous():
+            raise RefitError(f"{name!r} is not contiguous, so it cannot be served in place; {_COPY}")
+        if self._wire_dtype(tensor) != tensor.dtype:
+            raise RefitError(
+                f"{name!r} needs a cast from {tensor.dtype} to {self._dtype}, which in place cannot do; {_COPY}"
+            )
+        if tensor.numel() and tensor.data_ptr() != self._places[name][0]:
+            raise RefitError(f"the storage of {name!r} moved since it was registered in place; {_COPY}, or {_ANEW}")
+
+    def _allocate(self, sources: list[Local]) -> list[Local]:
+        staged = list(sources)
+        origins = devices_of(sources)
+        homes = origins if self.staging == "device" else np.full_like(origins, HOST)
+        for home in np.unique(homes).tolist():
+            rows = np.flatnonzero(homes == home).tolist()
+            dtypes = [self._wire_dtype(sources[at].tensor) for at in rows]
+            sizes = [sources[at].tensor.numel() * dtype.itemsize for at, dtype in zip(rows, dtypes, strict=True)]
+            *starts, total = boxes.end_to_end(np.array(sizes, np.int64)).tolist()
+            buffer = allocate(total, home, for_gpu=int(origins[rows].max()))
+            self.buffers[home] = [buffer]
+            with torch.inference_mode(False):
+                for at, dtype, start, size in zip(rows, dtypes, starts, sizes, strict=True):
+                    view = buffer[start : start + size].view(dtype).view(sources[at].tensor.shape)
+                    staged[at] = sources[at]._replace(tensor=view, device=home)
+        return staged
