@@ -33,7 +33,7 @@ def extents(boxes: NDArray[np.void], side: str) -> tuple[Ints, Ints]:
 def run_boxes(node: Node, plan: Plan, device: int | None, src: int = 0, dst: int = 0, stream: Any = None) -> Parts:
     """`src` or `dst` is the address of a window's slot."""
     if device is None:
-        return node.resources.host.run(plan, src_base=src, dst_base=dst, threads=1, stream=not dst)
+        return node.resources.host.run(plan, src_base=src, dst_base=dst, threads=1)
     from blockmgr.transfer.backends.cuda import run_now
 
     return run_now(plan, device, src_base=src, dst_base=dst, stream=stream)
@@ -87,6 +87,10 @@ class TensorRead:
         firsts = np.unique((np.cumsum(sizes) - sizes) // PIECE_BYTES, return_index=True)[1].tolist()
         self._pieces = [_Piece(plan.boxes, slice(*rows)) for rows in zip(firsts, [*firsts[1:], None], strict=False)]
 
+    @cached_property
+    def _sources(self) -> bytes:
+        return np.stack(merged(*extents(self._plan.boxes, "src"))).tobytes()
+
 
 class Target(NamedTuple):
     expect: Parts | None
@@ -129,7 +133,7 @@ async def fetch(link: Link, crew: Crew, export: int, read: TensorRead, target: T
         memories: tuple[Memory, Memory] | None = None
         longest = max((piece.run_bytes for piece in read._pieces), default=0)
         if link.can_read(device is not None) and await link.worth_reading(crew, longest):
-            source = await stack.enter_async_context(link.exposed(crew, export))
+            source = await stack.enter_async_context(link.exposed(crew, export, read._sources))
             mine = node.registered(read, lambda: merged(*extents(plan.boxes, "dst")), device)
             if source is not None and mine is not None and link.can_read(source.device is not None):
                 memories = source, mine

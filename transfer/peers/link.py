@@ -133,13 +133,16 @@ class Link(Connection):
         return max(descriptor / seconds[0] * _TRIAL_BYTES, ALIGNMENT)
 
     @contextlib.asynccontextmanager
-    async def exposed(self, crew: Crew, export: int) -> AsyncIterator[Memory | None]:
-        """The export's memory, which its owner keeps mapped meanwhile. None if it cannot be read in place."""
+    async def exposed(self, crew: Crew, export: int, spans: bytes = b"") -> AsyncIterator[Memory | None]:
+        """The export's memory, which its owner keeps mapped meanwhile. None if it cannot be read in place.
+
+        The owner checks that it holds the `spans` of tensors.
+        """
         with self.in_use():
             reading = self.channel.ticket()
             try:
                 with crew.waiting():
-                    described = await self.channel.call("expose", [export, reading])
+                    described = await self.channel.call("expose", [export, reading, spans])
                 memory = None if described is None else Memory(*described)
                 if memory is not None:
                     self.node.fabric.load(self.remote, memory)

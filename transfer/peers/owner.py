@@ -163,6 +163,8 @@ class Caller:
         shared = export._peek()
         if serve.kind_of(shared) is Kind.DISK:
             return None
+        if not isinstance(shared, SharedBlocks):
+            serve.check_inside(shared, *np.frombuffer(body[2], np.int64).reshape(2, -1))
 
         def spans() -> tuple[Ints, Ints]:
             where = shared.layout.geometry if isinstance(shared, SharedBlocks) else shared

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from blockmgr.errors import BlockIdError, ConfigError, LayoutError
+from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.storage import Kind
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.job import Chunk, Job
@@ -108,15 +109,20 @@ def _on_blocks(
             job.let_go()
 
 
+def check_inside(shared: SharedTensors, starts: Ints, ends: Ints) -> None:
+    span = np.searchsorted(shared.starts, starts, "right") - 1
+    if (span < 0).any() or (ends > shared.ends[span]).any():
+        raise ConfigError("a box lies outside the shared tensors; plan it from this export's addresses")
+
+
 def _plan(shared: SharedTensors, packed: bytes, mode: Mode, room: int | None = None) -> Plan:
     if not isinstance(packed, bytes):
         raise ConfigError("this export holds tensors, not blocks")
     boxes = np.frombuffer(packed, BOX).copy()
     boxes["part"], boxes["axes"]["part"] = np.arange(len(boxes)), 0
-    starts, ends = extents(boxes, "src")
-    span = np.searchsorted(shared.starts, starts, "right") - 1
-    if span.min() < 0 or (ends > shared.ends[span]).any() or min(boxes["axes"]["count"].min(), boxes["run"].min()) < 1:
-        raise ConfigError("a box lies outside the shared tensors; plan it from this export's addresses")
+    if min(boxes["axes"]["count"].min(), boxes["run"].min()) < 1:
+        raise ConfigError("a box is empty")
+    check_inside(shared, *extents(boxes, "src"))
     if room is None:
         boxes["dst"], boxes["axes"]["dst"] = boxes["src"], boxes["axes"]["src"]
     elif (reach := extents(boxes, "dst"))[0].min() < 0 or reach[1].max() > room:

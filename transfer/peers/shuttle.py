@@ -15,7 +15,7 @@ from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.geometry import Geometry
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.job import Chunk, Job
-from blockmgr.transfer.plan import Mode, Parts, plan_blocks
+from blockmgr.transfer.plan import Mode, Parts
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.sides import Image, Side
@@ -74,7 +74,7 @@ def pack(resources: Resources, job: Job, side: Side, chunk: Chunk, address: int,
     parts, bad = [], np.zeros(chunk.blocks, np.bool_)
     for step, rows, wire in _steps(resources, job, side, chunk, address):
         with _staging(resources, job, side, step) as buffer:
-            found = _copy(resources, job, side.read(step, buffer), wire, chunk.region, mode, stream=False)
+            found = pipeline.run_kernel(resources, job, side.read(step, buffer), wire, chunk.region, mode, threads=1)
             if digests and (unsealed := side.check(step, buffer, found)) is not None:
                 bad[rows] = unsealed
         parts.append(found.ravel())
@@ -87,23 +87,13 @@ def unpack(resources: Resources, job: Job, side: Side, chunk: Chunk, address: in
     parts, bad = [], np.zeros(chunk.blocks, np.bool_)
     for step, rows, wire in _steps(resources, job, side, chunk, address):
         with _staging(resources, job, side, step) as buffer, side.open(step, buffer) as destination:
-            found = _copy(resources, job, wire, destination, chunk.region, mode, stream=True)
+            found = pipeline.run_kernel(resources, job, wire, destination, chunk.region, mode, threads=1)
             if job.stopped:
                 raise TransferCancelledError("the transfer was stopped")
             bad[rows] = claim.refutes(found, rows) | job.mismatches(step, found)
             side.write(step, buffer, found, bad[rows])
         parts.append(found.ravel())
     return Claim(np.concatenate(parts), bad)
-
-
-def _copy(resources: Resources, job: Job, src: Image, dst: Image, region: Region, mode: Mode, *, stream: bool) -> Parts:
-    """A window is read again at once, so only stores out of it `stream` past the cache."""
-    if src.device is not None or dst.device is not None:
-        return pipeline.run_kernel(resources, job, src, dst, region, mode)
-    plan = plan_blocks(src.geometry, dst.geometry, region, mode)
-    return resources.host.run(
-        plan, src.ids, dst.ids, src_base=src.base, dst_base=dst.base, threads=1, stream=stream, stop=job.stop
-    )
 
 
 def _steps(resources: Resources, job: Job, side: Side, chunk: Chunk, address: int) -> list[tuple[Chunk, slice, Image]]:
