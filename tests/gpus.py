@@ -14,12 +14,12 @@ class RealGpus:
 
     def tensor(self, values, device=0):
         copy = values.contiguous().to(f"cuda:{device}")
-        torch.cuda.synchronize(device)
+        torch.cuda.default_stream(device).synchronize()
         return copy
 
     def stream(self, device=0):
         # A test fills its blocks on the default stream before it turns to another.
-        torch.cuda.synchronize(device)
+        torch.cuda.default_stream(device).synchronize()
         return torch.cuda.Stream(device)
 
     def enqueue(self, stream, work):

@@ -21,7 +21,7 @@ class Loan(NamedTuple):
 
     def words(self) -> NDArray[np.int64]:
         """Only for host memory."""
-        return np.frombuffer((ctypes.c_char * self.nbytes).from_address(self.address), np.int64)
+        return np.frombuffer(memoryview((ctypes.c_char * self.nbytes).from_address(self.address)), np.int64)
 
 
 class Pool:

@@ -16,9 +16,9 @@ struct Axis {
 
 struct Task {
     int64_t src, dst, src_step, dst_step, pos, bytes, run, run_inverse;
-    int64_t offsets;  /* Every offset and position inside the task is a multiple of this one's lowest bit. */
-    int64_t unused[3];
-    Axis axes[AXES]; /* Innermost first. */
+    int64_t offsets; /* Every offset and position inside the task is a multiple of this one's lowest bit. */
+    int64_t depth, unused[2];
+    Axis axes[AXES]; /* The first `depth` are used, innermost first. */
 };
 static_assert(sizeof(Task) == WARP * sizeof(int64_t), "a warp fetches a task in one read");
 
@@ -44,23 +44,32 @@ static __forceinline__ uint32_t divide(uint32_t value, int64_t inverse) {
     return (uint32_t)(value * (uint64_t)inverse >> 40);
 }
 
-static __forceinline__ Place locate(const Task &task, uint32_t byte) {
-    uint32_t rest = divide(byte, task.run_inverse);
-    const int64_t within = byte - rest * (uint32_t)task.run;
-    Place place = {within, within, task.pos + within};
-#pragma unroll 1
-    for (const Axis *axis = task.axes; rest; axis++) {
-        const uint32_t outer = divide(rest, axis->inverse), index = rest - outer * (uint32_t)axis->count;
-        place.src += index * axis->src, place.dst += index * axis->dst, place.pos += index * axis->pos;
-        rest = outer;
+/* Where the task's bytes first, first + step, ... are. Places past its end are nonsense, and are not used. */
+static __forceinline__ void locate(const Task &task, uint32_t first, uint32_t step, Place *places) {
+    uint32_t rest[UNROLL];
+#pragma unroll
+    for (int n = 0; n < UNROLL; n++) {
+        rest[n] = divide(first + n * step, task.run_inverse);
+        const int64_t within = first + n * step - rest[n] * (uint32_t)task.run;
+        places[n] = {within, within, task.pos + within};
     }
-    return place;
+#pragma unroll 1
+    for (int depth = 0; depth < (int)task.depth; depth++) {
+        const Axis axis = task.axes[depth];
+#pragma unroll
+        for (int n = 0; n < UNROLL; n++) {
+            const uint32_t outer = divide(rest[n], axis.inverse), index = rest[n] - outer * (uint32_t)axis.count;
+            places[n].src += index * axis.src, places[n].dst += index * axis.dst, places[n].pos += index * axis.pos;
+            rest[n] = outer;
+        }
+    }
 }
 
 /* The sum of word × key for a value at byte `at` of its row. It is aligned, so it never straddles words or rows. */
 static __forceinline__ uint64_t weigh(uint4 value, const uint32_t *keys, uint32_t at) {
     const uint4 key = *(const uint4 *)(keys + at / 4);
-    return (uint64_t)value.x * key.x + (uint64_t)value.y * key.y + (uint64_t)value.z * key.z + (uint64_t)value.w * key.w;
+    return (uint64_t)value.x * key.x + (uint64_t)value.y * key.y + (uint64_t)value.z * key.z +
+           (uint64_t)value.w * key.w;
 }
 
 static __forceinline__ uint64_t weigh(uint2 value, const uint32_t *keys, uint32_t at) {
@@ -73,17 +82,16 @@ static __forceinline__ uint64_t weigh(uint32_t value, const uint32_t *keys, uint
 
 /* Loads and stores are marked as streaming, so that they do not push the model's data out of the L2 cache. */
 template <typename T>
-static __forceinline__ void move(const Task &task, int64_t src, int64_t dst, int mode, const Keys &keys, uint64_t *sums) {
+static __forceinline__ void move(const Task &task, int64_t src, int64_t dst, int mode, const Keys &keys,
+                                 uint64_t *sums) {
     const uint32_t bytes = (uint32_t)task.bytes, step = WARP * sizeof(T);
     for (uint32_t first = threadIdx.x % WARP * sizeof(T); first < bytes; first += UNROLL * step) {
         T values[UNROLL];
         Place places[UNROLL];
+        locate(task, first, step, places);
 #pragma unroll
         for (int n = 0; n < UNROLL; n++)
-            if (first + n * step < bytes) {
-                places[n] = locate(task, first + n * step);
-                values[n] = __ldcs((const T *)(src + places[n].src));
-            }
+            values[n] = first + n * step < bytes ? __ldcs((const T *)(src + places[n].src)) : T();
 #pragma unroll
         for (int n = 0; n < UNROLL; n++)
             if (first + n * step < bytes) {
@@ -107,9 +115,9 @@ static __forceinline__ uint64_t warp_sum(uint64_t value) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) copy_blocks(const Call call) {
     __shared__ Keys keys;
-    __shared__ int64_t fetched[THREADS / WARP][WARP];
+    __shared__ Task fetched[THREADS / WARP];
     const int mode = (int)call.mode, me = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = THREADS / WARP;
-    const Task &task = *(const Task *)fetched[warp];
+    const Task &task = fetched[warp];
     if (mode & DIGEST)
         for (int n = threadIdx.x; n < 2 * ROW_WORDS; n += THREADS) keys.lanes[n % 2][n / 2] = word_key(n % 2, n / 2);
     __syncthreads();
@@ -123,10 +131,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) copy_blocks(const Call 
         const int64_t word = call.tasks[index * WARP + me], stop = me ? 0 : *call.stop;
         const int64_t src_id = me < pairs ? call.src_ids[first + me] : 0;
         const int64_t dst_id = me < pairs ? call.dst_ids[first + me] : 0;
+        __syncwarp();
+        ((int64_t *)&fetched[warp])[me] = word;
+        __syncwarp();
         if (__shfl_sync(~0u, stop, 0)) return;
-        __syncwarp();
-        fetched[warp][me] = word;
-        __syncwarp();
 
         uint64_t mine[2] = {0, 0};
         for (int pair = 0; pair < pairs; pair++) {

@@ -206,7 +206,12 @@ def _sleeps(bench: Bench, device: int) -> None:
     def excess(seconds: float) -> float:
         """Back to back, so that the host's wake-up at the end counts for little."""
         count = round((0.01 if bench.quick else 0.1) / seconds)
-        return 100 * (timed(lambda: [sleep.launch(seconds) for _ in range(count)]) / (count * seconds) - 1)
+
+        def queue() -> None:
+            for _ in range(count):
+                sleep.launch(seconds)
+
+        return 100 * (timed(queue) / (count * seconds) - 1)
 
     repeats = range(bench.repeats)
     rows = [Measurement(f"CudaSleep, {ms} ms", "ours", tuple(excess(ms / 1e3) for _ in repeats)) for ms in (1, 10)]

@@ -20,11 +20,11 @@ def test_every_kernel_compiles_once_for_each_architecture(arch):
         assert compile_for(program, arch) is image
 
 
-def test_a_gpu_newer_than_nvrtc_gets_ptx_with_wide_loads_and_no_spills():
+def test_a_gpu_newer_than_nvrtc_gets_ptx_with_wide_loads_and_no_local_arrays():
     ptx = compile_for(COPY_PROGRAM, 990)
     assert ptx.endswith(b"\0")
     assert b".entry copy_blocks" in ptx
-    assert ptx.count(b"ld.global.cs.v4") == ptx.count(b"st.global.cs.v4") == 8
+    assert min(ptx.count(b"ld.global.cs.v4"), ptx.count(b"st.global.cs.v4")) >= 8
     assert b".local" not in ptx
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 import weakref
@@ -23,6 +24,7 @@ from blockmgr.transfer.backends.cuda.gates import EventGate, FlagGates
 from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, Way, way_between
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Parts, Plan, plan_blocks
+from blockmgr.transfer.route import route
 from blockmgr.transfer.sides import Image, MemorySide
 
 if TYPE_CHECKING:
@@ -87,7 +89,9 @@ class CudaBackend:
     def submit(self, job: Job) -> None:
         request = job.request
         if Kind.DISK in (request.src.kind, request.dst.kind):
-            pipeline.submit_staged(self._resources, job, gds.sides(self._cuda, request))
+            if why := self.try_gds(request.src, request.dst):
+                job.route = route(request.src, request.dst, self._resources.capabilities.without("GDS", why))
+            pipeline.submit_staged(self._resources, job, None if why else gds.sides(self._cuda, request))
             return
         src = End(request.src_ids, 0, request.src.device, request.src.device is not None or request.src.page_locked)
         dst = End(request.dst_ids, 0, request.dst.device, request.dst.device is not None or request.dst.page_locked)
@@ -184,8 +188,7 @@ class CudaBackend:
     def warmup(self, layouts: Iterable[PhysicalLayout]) -> None:
         """Do now all that is slow, or that makes the driver wait for the device."""
         layouts = list(layouts)
-        on_gpus = [layout for layout in layouts if layout.device is not None]
-        indexes = sorted({layout.device for layout in on_gpus if layout.device is not None})
+        indexes = sorted({layout.device for layout in layouts if layout.device is not None})
         for index in indexes:
             gpu = self._cuda.gpu(index)
             gpu.function(launch.COPY_PROGRAM, "copy_blocks")
@@ -200,11 +203,10 @@ class CudaBackend:
         if any(layout.kind in (Kind.DISK, Kind.REMOTE) for layout in layouts):
             self._lock_staging(indexes[0])
         if self._resources.capabilities.why_not("GDS") is None:
-            for disk in (layout for layout in layouts if isinstance(layout.storage, BlockFile)):
-                for memory in on_gpus:
-                    self.try_gds(disk, memory)
-                    if not getattr(disk.storage, "read_only", True):
-                        self.try_gds(memory, disk)
+            files = [layout.storage for layout in layouts if isinstance(layout.storage, BlockFile)]
+            for index, file in itertools.product(indexes, files):
+                for write in {False, not file.read_only}:
+                    gds.trial(self._cuda.gpu(index), file, write=write)
 
     def close(self, deadline: float) -> None:
         """The lanes wait for what is queued, and the streams and buffers serve the next engine."""

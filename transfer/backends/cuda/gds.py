@@ -15,16 +15,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from blockmgr.driver import Driver, Gpu
-from blockmgr.driver.pool import Loan
-from blockmgr.errors import StorageError
 from blockmgr.layouts.file import ALIGNMENT, BlockFile, seals_offset, storage_error
 from blockmgr.layouts.geometry import Ints
-from blockmgr.transfer.backends import posix
 from blockmgr.transfer.backends.cuda.blocking import run_between
+from blockmgr.transfer.backends.cuda.cufile import Channel, thread_channel
 from blockmgr.transfer.backends.cuda.launch import End
 from blockmgr.transfer.backends.disk import DiskSide, window
 from blockmgr.transfer.backends.host import ONE_PAIR
-from blockmgr.transfer.backends.nixl import Agent, bindings
 from blockmgr.transfer.job import Chunk
 from blockmgr.transfer.pipeline import CHUNK_BYTES, side_of
 from blockmgr.transfer.plan import BOX, Mode, Plan
@@ -34,66 +31,10 @@ from blockmgr.transfer.staging import Buffer
 if TYPE_CHECKING:
     from blockmgr.transfer.request import Request
 
-BACKEND, SEGMENT = "GDS", "VRAM_SEG"
 TRIAL_SECONDS = 15.0
 
-_local = threading.local()
 _verdicts: weakref.WeakKeyDictionary[Gpu, dict[tuple[int, bool], str | None]] = weakref.WeakKeyDictionary()
 _trying = threading.Lock()
-
-
-class _Channel:
-    """An agent, and a buffer on the GPU that is registered with it. Each thread has its own."""
-
-    def __init__(self, gpu: Gpu, nbytes: int) -> None:
-        self.gpu = gpu
-        self.loan = gpu.memory.take(nbytes)
-        self.agent: Agent | None = None
-        try:
-            with gpu.current():
-                self.agent = Agent([BACKEND], require=[BACKEND])
-                nixl = bindings()
-                self._region = nixl.nixlRegDList(getattr(nixl, SEGMENT), [(*self.loan, gpu.index, "")])
-                self.agent.raw.registerMem(self._region, [])
-        except BaseException:
-            gpu.memory.give_back(self.loan)
-            raise
-        self._finalizer = weakref.finalize(self, _retire, self.agent, self._region, gpu, self.loan)
-        self._finalizer.atexit = False
-
-    def transfer(self, fd: int, at: Ints, offsets: Ints, sizes: Ints, *, write: bool) -> None:
-        nixl, agent = bindings(), self.agent
-        assert agent is not None
-        on_gpu = np.stack([at + self.loan.address, sizes, np.full_like(at, self.gpu.index)], axis=1).astype(np.uint64)
-        in_file = np.stack([offsets, sizes, np.full_like(at, fd)], axis=1).astype(np.uint64)
-        file = nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")])
-        with self.gpu.current():
-            try:
-                agent.raw.registerMem(file, [])
-                lists = nixl.nixlXferDList(getattr(nixl, SEGMENT), on_gpu), nixl.nixlXferDList(nixl.FILE_SEG, in_file)
-                operation = nixl.NIXL_WRITE if write else nixl.NIXL_READ
-                posix.complete(agent, agent.raw.createXferReq(operation, *lists, agent.name, "", []))
-                agent.raw.deregisterMem(file, [])
-            except Exception as error:  # NIXL's exception classes share no base of their own.
-                # Other requests of the batch may still land, so the buffer is never lent again.
-                self._finalizer.detach()
-                self.agent = None
-                raise StorageError(f"NIXL's {BACKEND} backend failed: {error}") from error
-
-
-def _retire(agent: Agent, region: object, gpu: Gpu, loan: Loan) -> None:
-    with contextlib.suppress(Exception), gpu.current():
-        agent.raw.deregisterMem(region, [])
-        agent.close()
-        gpu.memory.give_back(loan)
-
-
-def _channel(gpu: Gpu, nbytes: int) -> _Channel:
-    channels: dict[Gpu, _Channel] = vars(_local).setdefault("channels", {})
-    kept = channels.get(gpu)
-    if kept is None or kept.agent is None or kept.loan.nbytes < nbytes:
-        kept = channels[gpu] = _Channel(gpu, max(nbytes, CHUNK_BYTES))
-    return kept
 
 
 def _copy(gpu: Gpu, host: int, device: int, size: int, stride: int = 0, count: int = 1, *, to_host: bool) -> None:
@@ -112,17 +53,17 @@ class GdsSide(DiskSide):
         super().__init__(file, slots, request.tags)
         self._gpu = gpu
 
-    def _buffer_for(self, chunk: Chunk) -> _Channel:
-        return _channel(self._gpu, chunk.blocks * self.room(chunk.region))
+    def _buffer_for(self, chunk: Chunk) -> Channel:
+        return thread_channel(self._gpu, max(chunk.blocks * self.room(chunk.region), CHUNK_BYTES))
 
     def image(self, chunk: Chunk, buffer: Buffer) -> Image:
-        return super().image(chunk, buffer)._replace(base=self._buffer_for(chunk).loan.address, device=self._gpu.index)
+        return super().image(chunk, buffer)._replace(base=self._buffer_for(chunk).address, device=self._gpu.index)
 
     def move(self, chunk: Chunk, buffer: Buffer, *, write: bool) -> None:
         config, channel = self.file.config, self._buffer_for(chunk)
         staged = window(config, chunk.region.layers)
         tail = staged.seals.start - (seals_offset(config) - config.block_bytes)
-        tails = (buffer.address + tail, channel.loan.address + tail, staged.room - tail, staged.room, chunk.blocks)
+        tails = (buffer.address + tail, channel.address + tail, staged.room - tail, staged.room, chunk.blocks)
         if write:
             _copy(self._gpu, *tails, to_host=False)
         try:
@@ -130,6 +71,8 @@ class GdsSide(DiskSide):
                 self.file.check_size(fd)
                 channel.transfer(fd, *self.requests(chunk), write=write)
         except OSError as error:
+            if channel.broken:  # Or each retry would cost another buffer. Staging also tells the cause.
+                _verdicts[self._gpu][self.file.identity[0], write] = f"an earlier request failed: {error}"
             raise storage_error(error, f"{'write' if write else 'read'} {self.file.path!r}") from error.__cause__
         if not write:
             _copy(self._gpu, *tails, to_host=True)
@@ -148,8 +91,11 @@ def trial(gpu: Gpu, file: BlockFile, *, write: bool) -> str | None:
     """Why GDS does not work between this GPU and this file's file system, if it does not. Each is tried once."""
     if not file.direct:
         return "its file system refuses O_DIRECT"
+    key = file.identity[0], write
+    if key in (known := _verdicts.get(gpu, {})):
+        return known[key]
     with _trying:
-        verdicts, key = _verdicts.setdefault(gpu, {}), (file.identity[0], write)
+        verdicts = _verdicts.setdefault(gpu, {})
         if key not in verdicts:
             outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
             # A trial that hangs keeps its thread and its buffer, and nothing else.
@@ -168,8 +114,8 @@ def _attempt(gpu: Gpu, file: BlockFile, write: bool) -> str | None:
     page = (ONE_PAIR, ONE_PAIR, np.array([ALIGNMENT]))
     sent = np.frombuffer(os.urandom(ALIGNMENT), np.uint8).copy()
     try:
-        channel = _Channel(gpu, ALIGNMENT)
-        _copy(gpu, sent.ctypes.data, channel.loan.address, ALIGNMENT, to_host=False)
+        channel = thread_channel(gpu, CHUNK_BYTES)
+        _copy(gpu, sent.ctypes.data, channel.address, ALIGNMENT, to_host=False)
         with contextlib.ExitStack() as stack:
             if write:
                 scratch = stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(file.path)))
@@ -179,7 +125,7 @@ def _attempt(gpu: Gpu, file: BlockFile, write: bool) -> str | None:
             else:
                 fd = stack.enter_context(file.descriptor())
             channel.transfer(fd, *page, write=write)
-            _copy(gpu, sent.ctypes.data, channel.loan.address, ALIGNMENT, to_host=True)
+            _copy(gpu, sent.ctypes.data, channel.address, ALIGNMENT, to_host=True)
             on_disk = stack.enter_context(mmap.mmap(-1, ALIGNMENT))
             os.preadv(fd, [on_disk], 0)
             return None if on_disk[:] == sent.tobytes() else "its trial moved other bytes than it was asked to"

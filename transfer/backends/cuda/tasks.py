@@ -11,9 +11,9 @@ from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.backends.host import ONE_PAIR
 from blockmgr.transfer.plan import AXES, AXIS, COUNT, DST, PART, POS, SRC, Mode, Parts, Plan
 
-_FIELDS = ("src", "dst", "src_step", "dst_step", "pos", "bytes", "run", "run_inverse", "offsets")
+_FIELDS = ("src", "dst", "src_step", "dst_step", "pos", "bytes", "run", "run_inverse", "offsets", "depth")
 _AXIS = np.dtype([(name, np.int64) for name in ("count", "inverse", "src", "dst", "pos")])
-TASK = np.dtype([*((name, np.int64) for name in _FIELDS), ("unused", np.int64, 3), ("axes", _AXIS, AXES)])
+TASK = np.dtype([*((name, np.int64) for name in _FIELDS), ("unused", np.int64, 2), ("axes", _AXIS, AXES)])
 
 _MIN_TASK_BYTES = 32 << 10
 _MAX_TASK_BYTES = 1 << 20  # The kernel's division is exact up to here.
@@ -56,6 +56,7 @@ class Lowered:
         for name, column in (("count", COUNT), ("src", SRC), ("dst", DST), ("pos", POS)):
             tasks["axes"][name] = outer[:, :, column]
         tasks["axes"]["inverse"] = _inverse(outer[:, :, COUNT])
+        tasks["depth"] = (outer[:, :, COUNT] > 1).sum(axis=1)
         offsets = outer[:, :, SRC] | outer[:, :, DST] | tasks["run"][:, None]
         if self._mode is not Mode.COPY:
             offsets |= outer[:, :, POS] | tasks["pos"][:, None]

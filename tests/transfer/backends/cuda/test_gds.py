@@ -7,7 +7,7 @@ import torch
 
 from blockmgr import IntegrityError, LayoutConfig, StorageError, TransferEngine
 from blockmgr.layouts.file import HEADER_BYTES, slot_bytes
-from blockmgr.transfer.backends.cuda import gds
+from blockmgr.transfer.backends.cuda import cufile, gds
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.standin import StandIn
 from blockmgr.transfer.testing.strategies import LayoutSpec
@@ -29,8 +29,9 @@ def disk(tmp_path):
 def with_gds(disk, monkeypatch):
     if not disk.storage.direct:
         pytest.skip("needs a file system with O_DIRECT")
-    monkeypatch.setattr(gds, "BACKEND", "POSIX")
-    monkeypatch.setattr(gds, "SEGMENT", "DRAM_SEG")
+    monkeypatch.setattr(cufile, "BACKEND", "POSIX")
+    monkeypatch.setattr(cufile, "SEGMENT", "DRAM_SEG")
+    monkeypatch.setattr(cufile, "MAX_REQUESTS", 3)
     with StandIn(gds=True), TransferEngine(staging_bytes=512 << 10) as engine:
         yield engine
 
@@ -78,26 +79,28 @@ def test_damage_is_found_through_gds(with_gds, disk, at):
     assert caught.value.blocks == [5]
 
 
-def test_a_failed_gds_request_fails_its_copy_and_not_the_next(with_gds, disk, monkeypatch):
+def test_a_failed_gds_request_fails_its_copy_and_the_next_is_staged(with_gds, disk, monkeypatch):
     round_trip(with_gds, disk)
     with monkeypatch.context() as patch:
-        patch.setattr(gds.posix, "complete", lambda *_: 1 / 0)
+        patch.setattr(cufile.posix, "complete", lambda *_: 1 / 0)
         with pytest.raises(StorageError, match="backend failed"):
             with_gds.copy(disk, IDS, on_gpu(), IDS).wait()
-    assert round_trip(with_gds, disk)[0] == DIRECT
+    hops, why = round_trip(with_gds, disk)
+    assert hops == (DIRECT[0], STAGED[1])
+    assert "an earlier request failed" in why
 
 
 def test_a_gds_plugin_that_cannot_start_leads_to_staging(with_gds, disk, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the plugin may start here")
-    monkeypatch.setattr(gds, "BACKEND", "GDS")
+    monkeypatch.setattr(cufile, "BACKEND", "GDS")
     hops, why = round_trip(with_gds, disk)
     assert hops == STAGED
     assert "GDS is not runnable: its trial failed" in why
 
 
 def test_a_trial_that_moves_nothing_leads_to_staging(with_gds, disk, monkeypatch):
-    monkeypatch.setattr(gds._Channel, "transfer", lambda *_, **__: None)
+    monkeypatch.setattr(cufile.Channel, "transfer", lambda *_, **__: None)
     hops, why = round_trip(with_gds, disk)
     assert hops == STAGED
     assert "moved other bytes" in why

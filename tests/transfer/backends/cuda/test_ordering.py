@@ -57,18 +57,25 @@ def nothing(*_):
     return None
 
 
+def passes(scenario, seconds):
+    passed = scenario(seconds)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # Work that was left on a stream must not find its memory lent to the next scenario.
+    return passed
+
+
 def depends_on(scenario, owner, name, replacement=nothing):
     """The scenario fails once `owner.name` is taken out, and passes with it under the very same hold."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, replacement)
-        seconds = next((seconds for seconds in HOLDS if not scenario(seconds)), None)
+        seconds = next((seconds for seconds in HOLDS if not passes(scenario, seconds)), None)
     assert seconds is not None, f"the test passes without {name}, so it proves nothing"
-    assert scenario(seconds)
+    assert passes(scenario, seconds)
 
 
 def eventually(scenario):
     """For what must happen while a stream is held: only too short a hold can hide it."""
-    assert any(map(scenario, HOLDS))
+    assert any(passes(scenario, seconds) for seconds in HOLDS)
 
 
 @pytest.mark.parametrize("target", ["pinned", "device", "system", "disk"])
@@ -325,6 +332,21 @@ def test_with_stream_flags_the_host_goes_on_and_a_cancel_lets_the_stream_go(gpu,
         return cancelled
 
     eventually(parked)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_after_warmup_a_copy_may_run_while_a_graph_is_captured(gpu, engine):
+    kv, host, other = blocks("device", OLD), blocks("pinned", 0), gpu.stream()
+    counter, graph = torch.zeros(1, device="cuda").add_(0), torch.cuda.CUDAGraph()
+    engine.warmup(kv, host)
+    with torch.cuda.graph(graph):
+        counter.add_(1)
+        engine.copy(kv, [0], host, [0], stream=other).wait()
+        with pytest.raises(ConfigError, match="capturing a CUDA graph"):
+            engine.copy(kv, [1], host, [1]).wait()
+    graph.replay()
+    assert counter.item() == 1
+    assert holds(host, OLD)
 
 
 def test_what_is_no_stream_is_refused(gpu, engine):

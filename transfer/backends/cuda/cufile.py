@@ -1,0 +1,78 @@
+"""Reads and writes between a file and a buffer on a GPU, through NIXL's GDS backend."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict
+
+import numpy as np
+
+from blockmgr.driver import Gpu
+from blockmgr.errors import StorageError
+from blockmgr.layouts.geometry import Ints
+from blockmgr.transfer.backends import posix
+from blockmgr.transfer.backends.nixl import Agent, bindings
+
+BACKEND, SEGMENT = "GDS", "VRAM_SEG"
+MAX_REQUESTS = 1024  # The backend has 16 batches of 128, and cuts requests at 16 MiB.
+
+# Dropping an agent closes the cuFile driver, which all of them share, so none is ever dropped.
+_all: list[Agent] = []
+_idle: defaultdict[Gpu, list[Channel]] = defaultdict(list)
+_taking = threading.Lock()
+_local = threading.local()
+
+
+class Channel:
+    """An agent, and a buffer on the GPU that is registered with it. One thread uses it at a time."""
+
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self._gpu = gpu
+        self.broken = False
+        with gpu.current():
+            self._agent = Agent([BACKEND], require=[BACKEND])
+            _all.append(self._agent)
+            self.address, self.nbytes = gpu.memory.take(nbytes)
+            nixl = bindings()
+            region = nixl.nixlRegDList(getattr(nixl, SEGMENT), [(self.address, self.nbytes, gpu.index, "")])
+            self._agent.raw.registerMem(region, [])
+
+    def transfer(self, fd: int, at: Ints, offsets: Ints, sizes: Ints, *, write: bool) -> None:
+        """Move `sizes` bytes between the buffer's `at` and the file's `offsets`."""
+        nixl, agent = bindings(), self._agent
+        on_gpu = np.stack([at + self.address, sizes, np.full_like(at, self._gpu.index)], axis=1).astype(np.uint64)
+        in_file = np.stack([offsets, sizes, np.full_like(at, fd)], axis=1).astype(np.uint64)
+        file = nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")])
+        operation = nixl.NIXL_WRITE if write else nixl.NIXL_READ
+        with self._gpu.current():
+            try:
+                agent.raw.registerMem(file, [])
+                for rows in (slice(first, first + MAX_REQUESTS) for first in range(0, len(at), MAX_REQUESTS)):
+                    ours = nixl.nixlXferDList(getattr(nixl, SEGMENT), on_gpu[rows])
+                    theirs = nixl.nixlXferDList(nixl.FILE_SEG, in_file[rows])
+                    posix.complete(agent, agent.raw.createXferReq(operation, ours, theirs, agent.name, "", []))
+                agent.raw.deregisterMem(file, [])
+            except Exception as error:  # NIXL's exception classes share no base of their own.
+                self.broken = True  # Other requests of the batch may still land in the buffer.
+                raise StorageError(f"NIXL's {BACKEND} backend failed: {error}") from error
+
+
+class _Lease:
+    """A thread's hold on a channel, which ends with the thread."""
+
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        idle = _idle[gpu]
+        with _taking:
+            fitting = next((channel for channel in idle if channel.nbytes >= nbytes and not channel.broken), None)
+            if fitting is not None:
+                idle.remove(fitting)
+        self.channel = fitting or Channel(gpu, nbytes)
+        weakref.finalize(self, idle.append, self.channel).atexit = False
+
+
+def thread_channel(gpu: Gpu, nbytes: int) -> Channel:
+    leases: dict[Gpu, _Lease] = vars(_local).setdefault("leases", {})
+    if gpu not in leases or leases[gpu].channel.broken or leases[gpu].channel.nbytes < nbytes:
+        leases[gpu] = _Lease(gpu, nbytes)
+    return leases[gpu].channel
