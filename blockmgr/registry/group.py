@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from blockmgr.errors import ConfigError, PeerError, TransferTimeoutError
 from blockmgr.registry.entry import MAX_VALUE_BYTES
@@ -51,9 +51,12 @@ def _gather(mine: Tensor, group: ProcessGroup | None, deadline: float) -> list[T
     import torch.distributed as dist
 
     rows = [mine.new_empty(mine.shape) for _ in range(dist.get_world_size(group))]
+    # With the deadline only on the wait, the collective would go on, and block the process from exiting.
+    options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
+    options.timeout = timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002)  # torch reads 0 as no deadline
+    members: Any = dist.group.WORLD if group is None else group
     try:
-        work = dist.all_gather(rows, mine, group=group, async_op=True)
-        work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))  # torch reads 0 as no deadline
+        members.allgather([rows], [mine], options).wait(options.timeout)
     except RuntimeError as error:
         if time.monotonic() >= deadline:
             raise TransferTimeoutError("a rank did not join the exchange in time; make a new process group") from error

@@ -28,6 +28,8 @@ if rank == 0:
         exchange(b"", alone)
     with pytest.raises(TransferTimeoutError):
         exchange(b"", stuck, timeout=0.05)
+    dist.destroy_process_group(stuck)
+    del stuck  # this would wait for a collective that is still running
 else:
     assert exchange(b"me", alone) == [b"me"]
 exchange(b"done")
