@@ -102,7 +102,7 @@ class CacheClient:
         timeout: float = 1.0,
         connect_timeout: float = 60.0,
     ) -> None:
-        listed = addresses if isinstance(addresses, list | tuple) else [addresses]
+        listed: Sequence[Any] = addresses if isinstance(addresses, list | tuple) else [addresses]
         if not listed:
             raise ConfigError("addresses is empty; pass what serve() returned on each rank")
         self._ranks = [_Rank(address) for address in listed]

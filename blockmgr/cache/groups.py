@@ -62,7 +62,7 @@ class Groups:
     """All groups of a model. A request has one chain of keys for each, which names that group's blocks."""
 
     def __init__(self, kv: PhysicalLayout | LayerGroup | Sequence[PhysicalLayout | LayerGroup]) -> None:
-        given = kv if isinstance(kv, list | tuple) else [kv]
+        given: Sequence[Any] = kv if isinstance(kv, list | tuple) else [kv]
         if not 0 < len(given) <= MAX_GROUPS:
             raise LayoutError(f"there are {len(given)} layer groups; pass 1 to {MAX_GROUPS}")
         self.members = tuple(item if isinstance(item, LayerGroup) else LayerGroup(item) for item in given)

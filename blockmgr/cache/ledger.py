@@ -156,7 +156,7 @@ class Ledger:
             tally.counts["loaded_bytes"] += nbytes
             tally.latencies["load"].add(seconds)
         if target is not None:
-            if target.digests is not None:
+            if target.digests is not None and digests is not None:
                 target.digests[slots] = digests
             target.insert(move.chain, rows, slots)
             tally = target.tier.tally

@@ -73,22 +73,23 @@ class Lender:
                 parts.append((shelf, [keys[row] for row in rows], slots, pins))
             for shelf in shelves:
                 shelf.touch(keys)
+        reply = []
         try:
-            return [self._lease(*part, seconds, caller) for part in parts]
+            for part in parts:
+                reply.append(self._lease(*part, seconds, caller))
         finally:
-            for *_, pins in parts:
-                self._unpin(pins)
+            for *_, pins in parts[len(reply) :]:
+                self._end(None, pins)
+        return reply
 
     def _lease(self, shelf: Shelf, keys: Chain, slots: list[int], pins: Pins, seconds: float, caller: Any) -> list[Any]:
         lease, digests = self._network.lease(shelf.layout, slots, seconds=seconds, holder=caller), shelf.expect(slots)
-        with self._ledger.lock:
-            kept = self._ledger.hand_over(None)
-            kept.append(pins.pop())
         self._leases.add(lease)
-        lease.ended.add_done_callback(lambda _: (self._leases.discard(lease), self._unpin(kept)), released=True)
+        lease.ended.add_done_callback(lambda _: self._end(lease, pins), released=True)
         return [shelf.tier.name, lease.blob, pack_keys(keys), slots, None if digests is None else digests.tobytes()]
 
-    def _unpin(self, pins: Pins) -> None:
+    def _end(self, lease: Export | None, pins: Pins) -> None:
+        self._leases.discard(lease)
         with self._ledger.lock:
             self._ledger.unpin(pins)
 

@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 BASE_SECONDS = 30.0
 _SLOWEST_BYTES_PER_SECOND = 20e6
 _RELEASE_SECONDS = 5
+_QUIET_SECONDS = 1.0
 _NO_DEADLINE = 1e9  # A move's deadline is its operation's.
 _STRIKES_TO_FORGET = 3  # Blocks whose read keeps failing lie on a bad spot.
 
@@ -42,6 +43,7 @@ class Mover:
         self.engine = engine
         self.directory = directory
         self.closed = False
+        self._last_read = -_QUIET_SECONDS
         self.alarms = Alarms()
         self.operations: set[Operation] = set()
         self._scribe = Lane("cache-index", 1)
@@ -156,7 +158,7 @@ class Mover:
                 timeout=_NO_DEADLINE,
                 stream=stream if own.device is not None and None in (move.source, move.target) else None,
                 by_layer=by_layer,
-                background=move.background,
+                background=self._gives_way(move),
                 _tags=np.frombuffer(b"".join(move.keys), np.uint64).reshape(-1, 2) if sealed else None,
             )
         except BaseException as error:
@@ -169,6 +171,15 @@ class Mover:
         if stopped:
             handle.cancel()
         handle.add_done_callback(partial(self._ended, move))
+
+    def _gives_way(self, move: Move) -> bool:
+        """A write that holds the engine's blocks takes the disk's full speed, unless loads are using the disk."""
+        if move.tier.name != DISK:
+            return move.background
+        if not move.background:
+            self._last_read = time.monotonic()
+            return False
+        return move.source is not None or time.monotonic() - self._last_read < _QUIET_SECONDS
 
     def _ended(self, move: Move, handle: TransferHandle[TransferResult]) -> None:
         outcome, released = completion_of(handle), handle.released()

@@ -134,7 +134,7 @@ class Loan:
         if self.digests is None:
             return None
         rows = {slot: row for row, slot in enumerate(self.slots.values())}
-        return self.digests[np.array([rows[slot] for slot in slots])]
+        return self.digests[[rows[slot] for slot in slots]]
 
     def remove(self, keys: Chain) -> None:
         gone = set(keys)

@@ -37,7 +37,8 @@ def parse_address(address: str | os.PathLike[str]) -> Address:
         except ValueError:
             pass
     elif isinstance(text, str) and text and "\0" not in text and "://" not in text:
-        if len(os.fsencode(path := os.path.abspath(text))) <= _MAX_PATH_BYTES:
+        path = os.path.abspath(text)
+        if len(os.fsencode(path)) <= _MAX_PATH_BYTES:
             return Address(socket.AF_UNIX, path)
     raise ConfigError(f"the address is {address!r:.200}; {rule}")
 

@@ -25,20 +25,26 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(rows, indent=2))
         return 0
-    shown = table(args.directory, "model", "rank", "group", "block", "held", "files", "weight versions", "problems")
+    shown = table(args.directory, "model", "rank", "group", "block", "held", "files", "weight versions")
     for row in rows:
         shown.add_row(
             "?" if row["model"] is None else repr(row["model"])[1:-1],
-            f"{row['rank']} of {row['world_size']}" if row["model"] else row["directory"],
+            f"{row['rank']} of {row['world_size']}" if row["model"] else "?",
             str(row["group"]),
             f"{row['block_tokens'] or '?'} tokens, {row['dtype']}, {format_size(row['block_bytes'])}",
             f"{row['blocks']:,} of {row['capacity']:,}",
             format_size(row["file_bytes"]),
             str(row["weight_versions"]),
-            "; ".join(row["problems"]) or "none",
         )
     console().print(shown)
+    print_problems(rows)
     return 0
+
+
+def print_problems(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        for problem in row["problems"]:
+            print(f"{row['directory']}, group {row['group']}: {problem}")
 
 
 def describe(holding: Holding) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+from typing import Any
 
 from blockmgr.cli import inspect
 from blockmgr.cli.terminal import console, table
@@ -20,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     from blockmgr.transfer.engine import TransferEngine
 
     with TransferEngine() as engine:
-        rows = [
+        rows: list[dict[str, Any]] = [
             inspect.describe(holding) | {"corrupt": corrupt}
             for directory in rank_directories(args.directory)
             for holding, corrupt in scrub(directory, engine, repair=args.repair)
@@ -30,12 +31,12 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(rows, indent=2))
         return int(damaged)
-    shown = table(args.directory, "directory", "group", "blocks", "corrupt", "problems")
+    shown = table(args.directory, "directory", "group", "blocks", "corrupt")
     for row in rows:
-        counts = str(row["group"]), f"{row['blocks']:,}", f"{row['corrupt']:,}"
-        shown.add_row(row["directory"], *counts, "; ".join(row["problems"]) or "none")
+        shown.add_row(row["directory"], str(row["group"]), f"{row['blocks']:,}", f"{row['corrupt']:,}")
     out = console()
     out.print(shown)
+    inspect.print_problems(rows)
     if not damaged:
         out.print(f"All {sum(row['blocks'] for row in rows):,} blocks are sound.")
     elif args.repair:

@@ -103,8 +103,8 @@ class CacheDirectory:
             difference = first_difference(*(encode_config(replace(one, num_blocks=1)) for one in (config, stored)))
         else:
             difference = None
-            starts = header[: len(index.MAGIC)], read_start(blocks_path, len(blocks.MAGIC))
-            if any(any(start) for start in starts) and not {index.MAGIC, blocks.MAGIC}.intersection(starts):
+            starts = header[: len(index.MAGIC)], read_start(blocks_path, len(block_file.MAGIC))
+            if any(any(start) for start in starts) and not {index.MAGIC, block_file.MAGIC}.intersection(starts):
                 raise FormatError(f"{self.path!r} holds files that are not blockmgr's; choose another disk_dir")
         if difference is not None:
             name, ours, found = difference

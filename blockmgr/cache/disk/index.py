@@ -214,4 +214,5 @@ def _latest(records: Records, sound: NDArray[np.bool_], capacity: int) -> Record
     slots, ranks = (records[rows, 3] & _LOW).astype(np.int64), np.arange(len(rows))
     last = np.full(capacity, -1)
     np.maximum.at(last, slots, ranks)
-    return records.take(rows[last[slots] == ranks], axis=0)
+    latest: Records = records.take(rows[last[slots] == ranks], axis=0)
+    return latest

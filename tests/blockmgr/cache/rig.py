@@ -1,7 +1,9 @@
 """A small engine for the cache's tests. A block's bytes follow from its key, so any wrong block shows."""
 
 import hashlib
+import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -93,11 +95,16 @@ def flip(path, offset, bit=0):
         file.write(bytes([byte ^ 1 << bit]))
 
 
-def flip_block(path, kv, key):
+def flip_block(path, kv, key, at=100):
     """Damage a key's block in a block file, found by its bytes."""
-    flip(path, path.read_bytes().index(_content(kv, key).numpy().tobytes()) + 100)
+    flip(path, path.read_bytes().index(_content(kv, key).numpy().tobytes()) + at)
 
 
-def host_memory(cache):
-    """The host tier's first layer, to damage."""
-    return cache._ledger.shelves[0][0].layout.view(0)
+def host_memory(cache, layer=0):
+    """A layer of the host tier, to damage."""
+    return cache._ledger.shelves[0][0].layout.view(layer)
+
+
+def unpack_golden(path):
+    """A directory of format 1, with room for 4 blocks, after prompts 1 and 2 of 3 blocks each were stored."""
+    shutil.copytree(Path(__file__).parent / "golden" / "directory-v1", path, dirs_exist_ok=True)

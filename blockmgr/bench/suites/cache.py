@@ -1,0 +1,187 @@
+"""The block manager: its cost over the bare engine's copy, and how its bookkeeping grows."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import os
+import shutil
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from blockmgr.bench.harness import Bench, Contender
+from blockmgr.bench.results import Measurement, Target
+from blockmgr.bench.shapes import Shape
+from blockmgr.cache import BlockManager
+from blockmgr.cache.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT
+from blockmgr.layouts import LayoutConfig, PhysicalLayout
+from blockmgr.layouts.file import SEAL_BYTES, slot_bytes
+from blockmgr.transfer.engine import TransferEngine
+from blockmgr.transfer.testing import Seeded, checksum, fill
+
+_PAGE = 16
+_PROMPT_BLOCKS = 128 * 1024 // _PAGE
+_REQUESTS, _REQUEST_BLOCKS = 40, 250
+_TINY = LayoutConfig(_PROMPT_BLOCKS, 1, 1, _PAGE, 1, torch.uint8)
+_seeds = itertools.count()
+
+
+def run(bench: Bench) -> None:
+    for shape in bench.shapes:
+        for tier in ("host", "disk"):
+            _copies(bench, shape, tier)
+    _long_prompt(bench)
+    sizes = (1000, 10_000) if bench.quick else (100_000, 1_000_000)
+    _growth(bench, sizes)
+    _index_memory(bench, sizes[0])
+    _reopen(bench, sizes[1])
+
+
+def _budget(config: LayoutConfig, tier: str, blocks: int, directory: Path) -> dict[str, Any]:
+    if tier == "host":
+        return {"host_bytes": blocks * (config.block_bytes + config.num_layers * config.num_heads * SEAL_BYTES)}
+    return {"disk_dir": directory, "disk_bytes": FIXED_BYTES + blocks * (slot_bytes(config) + INDEX_BYTES_PER_SLOT)}
+
+
+def _fresh_keys(cache: BlockManager, blocks: int) -> list[bytes]:
+    return cache.keys(np.arange(blocks * _PAGE), salt=next(_seeds))
+
+
+def _expect(found: object, wanted: object) -> None:
+    if found != wanted:
+        raise AssertionError(f"the cache gave {found!r:.80}, not {wanted!r:.80}")
+
+
+def _copies(bench: Bench, shape: Shape, tier: str) -> None:
+    """Each store is of new keys into a full tier, so it also evicts as many blocks."""
+    count = shape.blocks_in(bench.size(256 << 20))
+    config, directory = shape.config(count), bench.directory / "copies"
+    kv = PhysicalLayout.builder(config).layer_separate("outer block page head dim").allocate_system().build()
+    for layer in config.layers:
+        kv.view(layer).view(torch.int16).random_()
+    memory = PhysicalLayout.builder(config).fully_contiguous()
+    bare = (memory.allocate_system() if tier == "host" else memory.allocate_disk(directory / "bare")).build()
+    ids, slots, last = np.random.default_rng(0).permutation(count).tolist(), list(range(count)), [count - 1]
+    with (
+        TransferEngine() as engine,
+        BlockManager(kv, model="bench", **_budget(config, tier, count, directory)) as cache,
+    ):
+        keys, digests = _fresh_keys(cache, count), engine.copy(kv, ids, bare, slots).wait().digests
+        expect, before = digests if tier == "host" else None, checksum(kv, last)
+        cache.store(keys, ids).wait()
+
+        def renew() -> None:
+            keys[:] = _fresh_keys(cache, count)
+
+        def compare(verb: str, ours: Contender, theirs: Callable[[], object]) -> None:
+            contenders = [ours, Contender("TransferEngine.copy", "limit", theirs)]
+            case, nbytes = f"{verb} {tier}, {shape.name}", count * shape.block_bytes
+            bench.compare(case, contenders, nbytes=nbytes, target=Target(0.9, "limit"), repeats=max(bench.repeats, 15))
+
+        store = Contender("BlockManager.store", "ours", lambda: _expect(cache.store(keys, ids).wait(), count), renew)
+        compare("store to", store, lambda: engine.copy(kv, ids, bare, slots).wait())
+        fill(kv, Seeded(), last)
+        cache.load(keys, ids).wait()
+        _expect(checksum(kv, last), before)
+        load = Contender("BlockManager.load", "ours", lambda: _expect(cache.load(keys, ids).wait(), count))
+        compare("load from", load, lambda: engine.copy(bare, slots, kv, ids, expect=expect).wait())
+    bare.close()
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+def _tiny_cache(tier: str, blocks: int, directory: Path) -> BlockManager:
+    """Blocks of 16 bytes, so that only the bookkeeping counts."""
+    kv = PhysicalLayout.builder(_TINY).fully_contiguous().allocate_system().build()
+    return BlockManager(kv, model="bench", **_budget(_TINY, tier, blocks, directory))
+
+
+def _fill(cache: BlockManager, blocks: int, step: int = _PROMPT_BLOCKS) -> list[bytes]:
+    keys: list[bytes] = []
+    for start in range(0, blocks, step):
+        keys = _fresh_keys(cache, min(step, blocks - start))
+        _expect(cache.store(keys, range(len(keys))).wait(), len(keys))
+    return keys
+
+
+def _long_prompt(bench: Bench) -> None:
+    array = np.random.default_rng(0).integers(0, 128_000, _PROMPT_BLOCKS * _PAGE)
+    with _tiny_cache("host", _PROMPT_BLOCKS, bench.directory) as cache:
+        cache.store(cache.keys(array), range(_PROMPT_BLOCKS)).wait()
+
+        def contender(name: str, tokens: object) -> Contender:
+            return Contender(name, "ours", lambda: _expect(cache.match(cache.keys(tokens)), _PROMPT_BLOCKS))
+
+        contenders = [contender("tokens in a list", array.tolist()), contender("tokens in an array", array)]
+        bench.compare("keys and match, 128k tokens that all hit", contenders, target=Target(10, None), repeats=25)
+
+
+def _growth(bench: Bench, sizes: tuple[int, int]) -> None:
+    def requests(cache: BlockManager) -> Callable[[], None]:
+        def serve() -> None:
+            for _ in range(_REQUESTS):
+                keys = _fresh_keys(cache, _REQUEST_BLOCKS)
+                cache.match(keys)
+                cache.store(keys, range(_REQUEST_BLOCKS)).wait()
+                _expect(cache.load(keys, range(_REQUEST_BLOCKS)).wait(), _REQUEST_BLOCKS)
+
+        return serve
+
+    with contextlib.ExitStack() as stack:
+        small, large = (stack.enter_context(_tiny_cache("host", size, bench.directory)) for size in sizes)
+        for cache, size in zip((small, large), sizes, strict=True):
+            bench.progress("filling the index", 0.0)
+            _fill(cache, size)
+        contenders = [
+            Contender(f"{sizes[1]:,} blocks", "ours", requests(large)),
+            Contender(f"{sizes[0]:,} blocks", "limit", requests(small)),
+        ]
+        case = f"keys, match, store with eviction and load of {_REQUESTS * _REQUEST_BLOCKS:,} blocks"
+        bench.compare(case, contenders, target=Target(1.25, "limit"), repeats=15)
+
+
+def _index_memory(bench: Bench, blocks: int) -> None:
+    """Everything that Python and NumPy hold for a full tier that has also evicted, less the blocks' digests."""
+    tracemalloc.start()
+    try:
+        with _tiny_cache("host", blocks, bench.directory) as cache:
+            _fill(cache, 2 * blocks, min(blocks, _PROMPT_BLOCKS))
+            gc.collect()
+            used = tracemalloc.get_traced_memory()[0] / blocks - SEAL_BYTES
+    finally:
+        tracemalloc.stop()
+    measured = [Measurement("blockmgr", "ours", (used,))]
+    bench.record(f"index memory a block, of {blocks:,}", measured, unit="B", target=Target(300, None))
+
+
+def _reopen(bench: Bench, blocks: int) -> None:
+    directory = bench.directory / "reopen"
+    if shutil.disk_usage(bench.directory).free < 2 * blocks * slot_bytes(_TINY):
+        bench.skip("reopening", "the disk has too little room")
+        return
+    bench.progress("filling the disk tier", 0.0)
+    with _tiny_cache("disk", blocks, directory) as cache:
+        keys = _fill(cache, blocks)
+    opened: list[BlockManager] = []
+
+    def close() -> None:
+        while opened:
+            opened.pop().close()
+        for path in directory.rglob("*.index"):
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def check() -> None:
+        _expect(opened[0].stats()["disk_used_bytes"], blocks * _TINY.block_bytes)
+        _expect(opened[0].load(keys, range(len(keys))).wait(), len(keys))
+
+    reopen = Contender("blockmgr", "ours", lambda: opened.append(_tiny_cache("disk", blocks, directory)), close, check)
+    try:
+        bench.compare(f"reopen {blocks:,} blocks, cold", [reopen], unit="s", target=Target(2, None), repeats=3)
+    finally:
+        close()

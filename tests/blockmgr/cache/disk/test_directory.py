@@ -1,0 +1,178 @@
+import os
+import random
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+import torch
+
+from blockmgr import ConfigError, FormatError, StorageError
+from tests.blockmgr.cache.rig import flip, get, make_cache, make_kv, prompt, put, unpack_golden
+
+FILES = ["group-0.index", "group-0.blocks"]
+
+
+@pytest.fixture
+def reopen(tmp_path, engine):
+    return lambda disk=16, **options: make_cache(make_kv(), disk=disk, path=tmp_path, engine=engine, **options)
+
+
+@pytest.fixture
+def prompts(reopen):
+    with reopen() as cache:
+        stored = [cache.keys(prompt(seed, 4)) for seed in range(4)]
+        assert [put(cache, keys) for keys in stored] == [4] * 4
+    return stored
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
+
+
+def test_there_are_few_files_and_only_their_owner_can_read_them(tmp_path):
+    before = os.umask(0)
+    try:
+        with make_cache(make_kv(), disk=16, path=tmp_path / "new") as cache:
+            put(cache, cache.keys(prompt(1, 9)))
+    finally:
+        os.umask(before)
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
+    assert modes == {"new": 0o700, "rank-0": 0o700, "lock": 0o600, **dict.fromkeys(FILES, 0o600)}
+
+
+def test_the_golden_directory_still_opens(tmp_path):
+    unpack_golden(tmp_path)
+    with make_cache(make_kv(), disk=4, path=tmp_path, weight_version="golden") as cache:
+        assert [get(cache, cache.keys(prompt(seed, 3))) for seed in (1, 2)] == [1, 3]
+
+
+def test_a_changed_budget_keeps_the_most_recently_used_beginnings(tmp_path, reopen, prompts):
+    with reopen(40) as cache:
+        assert [get(cache, prompts[seed]) for seed in (1, 2, 0, 3)] == [4] * 4
+    with reopen(10) as cache:
+        assert [get(cache, keys) for keys in prompts] == [4, 0, 2, 4]
+    assert sum(map(len, contents(tmp_path).values())) <= 2 * 4096 + 64 * 32 + 10 * 4136
+    with reopen(16) as cache:
+        assert [cache.match(keys) for keys in prompts] == [4, 0, 2, 4]
+        assert [put(cache, keys) for keys in prompts] == [get(cache, keys) for keys in prompts] == [4] * 4
+
+
+def test_the_index_stays_right_over_many_laps_of_its_journal(reopen):
+    for lap in range(6):
+        with reopen(eviction="lru") as cache:
+            prompts = [cache.keys(prompt(seed, 4)) for seed in range(lap * 7 + 7)]
+            assert [cache.match(keys) for keys in prompts[:-7]] == ([0] * (lap * 7 - 4) + [4] * 4) * bool(lap)
+            [put(cache, keys) for keys in prompts[-7:]]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model": "org/other"}, "model 'org/model' and not 'org/other'"),
+        ({"kv": make_kv(dtype=torch.float16)}, "dtype"),
+        ({"kv": make_kv(num_layers=2)}, "num_layers 3 and not 2"),
+        ({"world_size": 2}, "world_size 1 and not 2"),
+        ({"kv": [make_kv(), make_kv()]}, "groups 1 and not 2"),
+    ],
+)
+def test_another_models_directory_is_refused_and_untouched(tmp_path, prompts, options, words):
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match=words):
+        make_cache(**{"kv": make_kv(), "disk": 8, "path": tmp_path, **options})
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_newer_format_is_refused_and_untouched(tmp_path, reopen, prompts, name):
+    flip(tmp_path / "rank-0" / name, 16, bit=1)
+    before = contents(tmp_path)
+    with pytest.raises(FormatError, match=r"format 3 .* upgrade blockmgr"):
+        reopen(8)
+    assert contents(tmp_path) == before
+
+
+def test_a_second_writer_is_refused_and_other_ranks_are_not(tmp_path, reopen):
+    with reopen(world_size=2) as first, reopen(rank=1, world_size=2) as second:
+        keys = first.keys(prompt(1, 4))
+        put(first, keys), first.flush()
+        before = contents(tmp_path)
+        with pytest.raises(StorageError, match="in use by another BlockManager"):
+            reopen(8, world_size=2)
+        assert contents(tmp_path) == before
+        assert (get(first, keys), second.match(second.keys(prompt(1, 4)))) == (4, 0)
+
+
+def test_other_files_are_never_overwritten(tmp_path, reopen):
+    (tmp_path / "rank-0").mkdir()
+    (notes := tmp_path / "rank-0" / FILES[1]).write_text("somebody's notes")
+    with pytest.raises(FormatError, match="not blockmgr's"):
+        reopen()
+    with pytest.raises(StorageError, match="disk tier"):
+        make_cache(make_kv(), disk=4, path=notes)
+    assert notes.read_text() == "somebody's notes"
+    notes.unlink(), os.mkfifo(notes)
+    with pytest.raises(StorageError, match="not a regular file"):
+        reopen()
+
+
+def zero(path, count=None):
+    data = path.read_bytes()
+    path.write_bytes(bytes(count or len(data)) + data[count or len(data) :])
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "kept"),
+    [
+        (FILES[0], zero, 0),
+        (FILES[0], Path.unlink, 0),
+        (FILES[0], lambda path: path.write_bytes(b""), 0),
+        (FILES[0], lambda path: path.write_bytes(random.Random(0).randbytes(9000)), 0),
+        (FILES[0], lambda path: zero(path, 4096), 16),
+        (FILES[0], lambda path: os.truncate(path, 1 << 30), 16),
+        (FILES[1], zero, 0),
+        (FILES[1], Path.unlink, 0),
+        (FILES[1], lambda path: zero(path, 4096), 16),
+        (FILES[1], lambda path: os.truncate(path, 4096 * 9 + 5), 8),
+        (FILES[1], lambda path: os.truncate(path, 20), 0),
+    ],
+)
+def test_a_damaged_directory_keeps_what_is_sound_and_works_again(tmp_path, reopen, prompts, name, harm, kept):
+    harm(tmp_path / "rank-0" / name)
+    with reopen() as cache:
+        assert sum(get(cache, keys) for keys in prompts) == kept
+        assert [put(cache, keys) for keys in prompts] == [4] * 4
+    with reopen() as cache:
+        assert [get(cache, keys) for keys in prompts] == [4] * 4
+
+
+def test_a_flipped_bit_anywhere_costs_one_block_at_most(tmp_path, reopen, prompts):
+    chance, whole, lost = random.Random(3), contents(tmp_path), 0
+    for _ in range(60):
+        for path, data in whole.items():
+            path.write_bytes(data)
+        path = tmp_path / "rank-0" / chance.choice(FILES)
+        used = len(whole[path].rstrip(b"\0"))
+        flip(
+            path, chance.choice([chance.randrange(20, 4096), *chance.sample(range(4096, used), 3)]), chance.randrange(8)
+        )
+        with reopen() as cache:
+            [get(cache, keys) for keys in prompts]
+            missing = sum(cache.contains(keys).count(False) for keys in prompts)
+        assert missing <= 1
+        lost += missing
+    assert lost > 20
+
+
+def test_sound_blocks_under_each_others_keys_are_not_served(tmp_path, reopen, prompts):
+    path = tmp_path / "rank-0" / FILES[1]
+    data = path.read_bytes()
+    path.write_bytes(data[:4096] + data[8192:] + data[4096:8192])
+    with reopen() as cache:
+        assert [get(cache, keys) for keys in prompts] == [0] * 4
+
+
+def test_a_directory_can_be_copied_elsewhere(tmp_path, prompts):
+    shutil.copytree(tmp_path / "rank-0", tmp_path / "é 'copy'\n" / "rank-0")
+    with make_cache(make_kv(), disk=16, path=tmp_path / "é 'copy'\n") as cache:
+        assert get(cache, prompts[0]) == 4

@@ -1,0 +1,147 @@
+"""Managers that load from each other, over real NIXL."""
+
+import pytest
+
+from blockmgr import BlockManager, LayerGroup, Registry, TransferEngine
+from blockmgr.cache import peers, tier
+from tests.blockmgr.cache.rig import (
+    PAGE,
+    compute,
+    flip_block,
+    get,
+    holds,
+    host_memory,
+    make_cache,
+    make_kv,
+    prompt,
+    put,
+    until,
+)
+from tests.processes import Child
+from tests.redis_server import redis_server  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def engines():
+    with TransferEngine() as first, TransferEngine() as second:
+        yield first, second
+
+
+@pytest.fixture
+def join(tmp_path, engines, monkeypatch):
+    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 60)
+    return lambda side, **options: make_cache(
+        make_kv(), registry=tmp_path / "registry", engine=engines[side], **options
+    )
+
+
+@pytest.mark.parametrize("tiers", [{"host": 8}, {"disk": 8}, {"host": 2, "disk": 8}], ids=str)
+def test_a_peer_sees_a_store_at_once_and_adds_it_to_its_own_prefix(tmp_path, join, tiers):
+    with join(0, path=tmp_path, **tiers) as owner, join(1, host=2) as reader:
+        keys = owner.keys(prompt(1, 7))
+        put(reader, keys[:1]), put(owner, keys[:6])
+        assert reader.match(keys) == get(reader, keys) == 6
+        assert (reader.stats()["host_hit_blocks"], reader.stats()["peers_hit_blocks"]) == (1, 5)
+        handle = reader.load(keys[:6], range(6), by_layer=True)
+        handle.wait_layer(2)
+        assert holds(reader.groups[0].layout, keys[:6], range(6))
+        until(lambda: put(owner, owner.keys(prompt(2, 8))) == 8)  # The leases have ended.
+        owner.check_integrity(), reader.check_integrity()
+
+
+def test_a_prefetch_keeps_a_peers_blocks_after_it_has_left(tmp_path, join):
+    with join(1, host=8, disk=8, path=tmp_path) as reader:
+        keys = reader.keys(prompt(1, 5))
+        with join(0, host=8) as owner:
+            put(owner, keys)
+            until(lambda: reader.match(keys) == 5)
+            assert reader.prefetch(keys).wait() == 5
+        assert get(reader, keys) == 5
+    with make_cache(make_kv(), disk=8, path=tmp_path) as later:
+        assert get(later, keys) == 5
+    with Registry(tmp_path / "registry") as registry:
+        assert registry.names() == []
+
+
+def test_one_hit_can_come_from_several_peers(join):
+    with join(0, host=8) as first, join(0, host=8) as second, join(1) as reader:
+        keys = reader.keys(prompt(1, 6))
+        put(first, keys[:4]), put(second, keys[2:])
+        assert get(reader, keys) == 6
+
+
+def test_only_peers_with_the_same_model_shard_and_weights_are_used(join):
+    tokens = prompt(1, 3)
+    with join(0, host=8, model="other") as other, join(0, host=8, world_size=2) as shard, join(0, host=8) as owner:
+        for cache in (other, shard):
+            put(cache, cache.keys(tokens))
+        with join(1) as reader:
+            old = reader.keys(tokens)
+            assert reader.match(old) == 0
+            put(owner, old)
+            reader.set_weight_version(7)
+            assert reader.match(old) == get(reader, old) == reader.match(reader.keys(tokens)) == 0
+            owner.set_weight_version(7)
+            put(owner, owner.keys(tokens))
+            assert get(reader, reader.keys(tokens)) == 3
+
+
+@pytest.mark.parametrize("home", ["host", "disk"])
+def test_a_peers_corrupt_block_is_a_miss_and_its_owner_drops_it(tmp_path, join, home):
+    with join(0, path=tmp_path, **{home: 8}) as owner, join(1) as reader:
+        keys = owner.keys(prompt(1, 5))
+        put(owner, keys)
+        if home == "host":
+            host_memory(owner)[3, 0, 0, 0, 0] ^= 1
+        else:
+            flip_block(tmp_path / "rank-0" / "group-0.blocks", make_kv(), keys[3])
+        assert (get(reader, keys), reader.stats()["peers_corrupt_blocks"]) == (3, 1)
+        until(lambda: owner.match(keys) == reader.match(keys) == 3)
+
+
+def test_layer_groups_come_from_a_peer(tmp_path, engines, monkeypatch):
+    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 60)
+
+    def hybrid(side, **options):
+        groups = [make_kv(), LayerGroup(make_kv(num_layers=1), window=PAGE + 1)]
+        return BlockManager(groups, model="m", registry=tmp_path, engine=engines[side], **options)
+
+    with hybrid(0, host_bytes="1MiB") as owner, hybrid(1) as reader:
+        keys, ids = owner.keys(prompt(1, 5)), [range(5), [None, None, None, 3, None]]
+        for group, blocks in zip(owner.groups, ids, strict=True):
+            compute(group.layout, keys, blocks)
+        owner.store(keys, ids).wait()
+        assert reader.match(keys) == reader.load(keys, [range(5)] * 2).wait() == 4
+        assert holds(reader.groups[0].layout, keys[:4], range(4)) and holds(reader.groups[1].layout, [keys[3]], [3])
+
+
+class Owner:
+    def __init__(self, url):
+        self.cache = make_cache(make_kv(), host=8, registry=url)
+
+    def put(self, seed):
+        return put(self.cache, self.cache.keys(prompt(seed, 5)))
+
+    def close(self):
+        self.cache.close()
+
+
+def test_a_frozen_or_dead_peer_is_a_miss_and_a_new_one_is_found(redis_server, engines, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 0)
+    with make_cache(make_kv(), host=2, registry=redis_server.url, engine=engines[1]) as reader:
+        keys = reader.keys(prompt(1, 5))
+        put(reader, keys[:1])
+        with Child(Owner, redis_server.url) as owner:
+            owner.put(1)
+            until(lambda: get(reader, keys) == 5)
+            owner.freeze()
+            assert reader.match(keys) == get(reader, keys) == 1
+            owner.thaw()
+            redis_server.restart()
+            until(lambda: get(reader, keys) == 5)
+            owner.kill()
+        assert reader.match(keys) == get(reader, keys) == 1
+        assert reader.stats()["peers_failures"] >= 2
+        with Child(Owner, redis_server.url) as owner:
+            owner.put(1)
+            until(lambda: get(reader, keys) == 5)
