@@ -27,6 +27,7 @@ from blockmgr.errors import (
 )
 
 if TYPE_CHECKING:
+    from blockmgr.cache import BlockManager, BlockPool, CacheClient, CacheEvent, LayerGroup
     from blockmgr.layouts import LayoutConfig, PhysicalLayout
     from blockmgr.registry import Registry
     from blockmgr.transfer.capabilities import probe
@@ -35,10 +36,15 @@ if TYPE_CHECKING:
     from blockmgr.transfer.handle import TransferHandle
     from blockmgr.transfer.job import TransferResult
     from blockmgr.transfer.tensors import digest
+    from blockmgr.weights import Publisher, Receiver
 
 __all__ = [
     "BlockIdError",
+    "BlockManager",
+    "BlockPool",
     "BlockmgrError",
+    "CacheClient",
+    "CacheEvent",
     "CapacityError",
     "ClosedError",
     "ConfigError",
@@ -47,10 +53,13 @@ __all__ = [
     "DiskFullError",
     "FormatError",
     "IntegrityError",
+    "LayerGroup",
     "LayoutConfig",
     "LayoutError",
     "PeerError",
     "PhysicalLayout",
+    "Publisher",
+    "Receiver",
     "RefitError",
     "Registry",
     "RegistryError",
@@ -72,8 +81,8 @@ _HOMES = {
     "BlockPool": "cache",
     "CacheClient": "cache",
     "CacheEvent": "cache",
-    "LayerGroup": "cache",
     "Digest": "transfer.digests",
+    "LayerGroup": "cache",
     "LayoutConfig": "layouts",
     "PhysicalLayout": "layouts",
     "Publisher": "weights",
