@@ -20,7 +20,7 @@ struct Ticks {
 /* No SM runs slower than 100 MHz. */
 enum { SLOWEST_CYCLE_NANOSECONDS = 10 };
 
-/* The wall clock can be set. A step back counts for nothing, and one forward for no more than the cycles allow. */
+/* The wall clock can be set. A step back counts for nothing, nor does one that is longer than the cycles allow. */
 extern "C" __global__ void spin(const Spin call) {
     uint64_t cycles = clock64(), last = wall_nanoseconds();
     for (int64_t left = call.nanoseconds; left > 0;) {
@@ -29,7 +29,7 @@ extern "C" __global__ void spin(const Spin call) {
         const uint64_t cycles_now = clock64();
         const int64_t step = now - last, spent = cycles_now - cycles;
         const int64_t possible = 2 * call.tick + (spent > 0 ? spent : 0) * SLOWEST_CYCLE_NANOSECONDS;
-        if (step > 0) left -= step < possible ? step : possible;
+        if (step > 0 && step <= possible) left -= step;
         last = now, cycles = cycles_now;
     }
 }
