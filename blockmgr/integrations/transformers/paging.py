@@ -1,0 +1,72 @@
+"""Between the growing tensors of transformers and the manager's blocks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from blockmgr.cache import BlockManager
+from blockmgr.layouts import LayoutConfig, PhysicalLayout
+
+_BUFFER_BYTES = 64 << 20
+
+
+class Pager:
+    """A fixed buffer that blocks pass through, since transformers moves its tensors at every step.
+
+    A row is a list of tensors [head, token, dim]: the keys and the values of each layer, which may all differ in shape.
+    """
+
+    def __init__(self, row: Sequence[Tensor], page_size: int) -> None:
+        self._page = page_size
+        block_bytes = page_size * sum(tensor[:, 0].nbytes for tensor in row)
+        self._blocks = max(1, _BUFFER_BYTES // block_bytes)
+        self._buffers = [tensor.new_zeros(tensor.shape[0], self._blocks * page_size, tensor.shape[2]) for tensor in row]
+        alike: defaultdict[object, list[Tensor]] = defaultdict(list)
+        for buffer in self._buffers:
+            alike[buffer.shape, buffer.dtype, buffer.device].append(buffer)
+        self.layouts = [self._wrap(buffers) for buffers in alike.values()]
+
+    def _wrap(self, buffers: list[Tensor]) -> PhysicalLayout:
+        heads, _, dim = buffers[0].shape
+        # With heads on the outer axis, a head's page is one run in the buffer and in the tiers alike.
+        config = LayoutConfig(self._blocks, len(buffers), heads, self._page, dim, buffers[0].dtype)
+        return PhysicalLayout.builder(config).layer_separate("outer block page head dim").wrap(buffers).build()
+
+    def fits(self, row: Sequence[Tensor]) -> bool:
+        return [tensor.dtype for tensor in row] == [buffer.dtype for buffer in self._buffers]
+
+    def zeros(self, rows: int, tokens: int) -> list[Tensor]:
+        """A batch of rows."""
+        return [buffer.new_zeros(rows, buffer.shape[0], tokens, buffer.shape[2]) for buffer in self._buffers]
+
+    def load(self, manager: BlockManager, keys: list[bytes], row: Sequence[Tensor]) -> int:
+        """Fill the start of the row. Returns the number of tokens that arrived and verified."""
+        for first in range(0, len(keys), self._blocks):
+            part = keys[first : first + self._blocks]
+            handle = manager.load(part, [range(len(part))] * len(self.layouts))
+            arrived = handle.wait()
+            handle.wait_released()
+            start, count = first * self._page, arrived * self._page
+            for tensor, buffer in zip(row, self._buffers, strict=True):
+                tensor[:, start : start + count] = buffer[:, :count]
+            if arrived < len(part):
+                return start + count
+        return len(keys) * self._page
+
+    def store(self, manager: BlockManager, keys: list[bytes], row: Sequence[Tensor]) -> None:
+        for first in range(manager.match(keys), len(keys), self._blocks):
+            blocks = min(self._blocks, len(keys) - first)
+            start, count = first * self._page, blocks * self._page
+            for tensor, buffer in zip(row, self._buffers, strict=True):
+                buffer[:, :count] = tensor[:, start : start + count]
+            ids = [None] * first + list(range(blocks))
+            manager.store(keys[: first + blocks], [ids] * len(self.layouts)).wait_released()
+
+
+def batch_of(cache: Any) -> list[Tensor]:
+    """The tensors [row, head, token, dim] of a transformers cache."""
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]

@@ -1,0 +1,71 @@
+import os
+
+import pytest
+
+from blockmgr import ConfigError
+from blockmgr.integrations.checkpoint import checkpoint_identity
+from blockmgr.integrations.options import manager_options
+
+
+@pytest.mark.parametrize(
+    ("given", "told"),
+    [
+        ({"host_byte": 1}, "did you mean 'host_bytes'"),
+        ({"diskDir": "x"}, "did you mean 'disk_dir'"),
+        ({"disk-bytes": 1}, "did you mean 'disk_bytes'"),
+        ({"zzz": 1}, "Its options are disk_bytes, disk_dir, "),
+        ({"host_bytes": "8 gigs"}, "host_bytes is '8 gigs'"),
+        ({"disk_dir": "x"}, "both disk_dir and disk_bytes"),
+        ({"disk_bytes": "1GiB"}, "both disk_dir and disk_bytes"),
+        ({"registry": 7}, "registry in the flag is 7"),
+        ({"weight_version": True}, "weight_version in the flag is True"),
+        (["host_bytes"], "the flag is a list"),
+    ],
+)
+def test_a_wrong_option_is_refused_with_the_way_out(given, told):
+    with pytest.raises(ConfigError, match=told):
+        manager_options(given, "the flag")
+
+
+def test_options_are_read_as_people_type_them():
+    given = {"host_bytes": "1 kb", "disk_bytes": 2e3, "disk_dir": "~/kv", "registry": None, "theirs": 1}
+    assert manager_options(given, "the flag", others=["theirs"]) == {
+        "host_bytes": 1000,
+        "disk_bytes": 2000,
+        "disk_dir": os.path.expanduser("~/kv"),
+    }
+
+
+def test_a_checkpoint_keeps_its_identity_until_its_weights_change(tmp_path):
+    weights = tmp_path / "model" / "model.safetensors"
+    weights.parent.mkdir()
+    weights.write_bytes(b"a" * 10_000)
+    os.utime(weights, ns=(0, 0))
+    first = checkpoint_identity(str(weights.parent))
+    (weights.parent / "README.md").write_text("notes")
+    assert checkpoint_identity(str(weights.parent)) == first
+
+    weights.write_bytes(b"b" * 10_000)
+    saved_again = checkpoint_identity(str(weights.parent))
+    os.utime(weights, ns=(0, 0))
+    assert len({first, saved_again, checkpoint_identity(str(weights.parent))}) == 3
+
+
+def test_a_hub_model_has_the_same_identity_wherever_it_was_downloaded(tmp_path):
+    def download(folder, blob):
+        root = tmp_path / folder / "models--org--name"
+        for part in ("blobs", "refs", "snapshots/abc"):
+            (root / part).mkdir(parents=True)
+        (root / "refs/main").write_text("abc")
+        (root / "snapshots/abc/config.json").write_text("{}")
+        (root / "blobs" / blob).write_bytes(b"weights")
+        (root / "snapshots/abc/model.safetensors").symlink_to(f"../../blobs/{blob}")
+        return checkpoint_identity("org/name", download_dir=str(root.parent))
+
+    assert download("here", "11") == download("there", "11") != download("newer", "22")
+
+
+@pytest.mark.parametrize("model", ["s3://bucket/model", "org/never-downloaded", ""])
+def test_weights_that_cannot_be_found_must_be_named(model, tmp_path):
+    with pytest.raises(ConfigError, match="weight_version"):
+        checkpoint_identity(model, download_dir=str(tmp_path))

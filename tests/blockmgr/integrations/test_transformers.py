@@ -1,0 +1,167 @@
+"""`PrefixCache.generate` against the model's own `generate`."""
+
+import pytest
+import torch
+import transformers
+
+from blockmgr import ConfigError
+from blockmgr.integrations.transformers import PrefixCache, paging
+from tests.damage import block_files, flip_a_bit
+from tests.tiny_models import tiny_model, tokens
+
+GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+SLIDING = {"sliding_window": 24}
+MODELS = {
+    "full attention": ("llama", {}),
+    "sliding window": ("mistral", SLIDING),
+    "both": ("gemma3_text", {**SLIDING, "layer_types": ["sliding_attention", "full_attention"]}),
+    "learnt positions": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 24}),
+    "keys and values of unlike size": (
+        "deepseek_v3",
+        {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 32, "v_head_dim": 16},
+    ),
+}
+
+
+@pytest.fixture
+def model():
+    return tiny_model()
+
+
+@pytest.fixture(autouse=True)
+def small_buffer(monkeypatch):
+    """A few blocks, so that a prompt passes through it in several parts."""
+    monkeypatch.setattr(paging, "_BUFFER_BYTES", 50_000)
+
+
+def batch(*prompts):
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def check(cache, model, inputs, cached, **options):
+    """The same tokens and logits as without the cache, for no more work than the hits leave."""
+    options = GREEDY | LOGITS | options
+    salt = options.pop("salt", None)
+    torch.manual_seed(0)
+    expected = model.generate(**inputs, **options)
+    run = []
+    hook = model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: run.append(ids[0].shape[1]))
+    torch.manual_seed(0)
+    output = cache.generate(**inputs, salt=salt, **options)
+    hook.remove()
+    assert cache.cached_tokens == cached
+    assert torch.equal(output.sequences, expected.sequences)
+    torch.testing.assert_close(output.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    if len(cached) == 1:
+        assert run[0] == inputs["input_ids"].shape[1] - cached[0]
+    return output.sequences
+
+
+@pytest.mark.parametrize(("kind", "changes"), MODELS.values(), ids=MODELS)
+def test_a_restart_continues_from_the_longest_stored_prefix(kind, changes, tmp_path):
+    model, prompt = tiny_model(kind, **changes), tokens(100, 0)
+    disk = {"disk_dir": tmp_path, "disk_bytes": "4MiB"}
+    with PrefixCache(model, **disk) as cache:
+        check(cache, model, batch(prompt), [0])
+    with PrefixCache(model, **disk) as cache:
+        check(cache, model, batch(prompt), [96])
+        check(cache, model, batch(prompt[:96]), [80])
+        check(cache, model, batch(prompt[:50] + tokens(30, 1)), [48])
+        rows = batch(prompt, tokens(70, 2), prompt[:40] + tokens(90, 3), tokens(3, 4))
+        check(cache, model, rows, [96, 0, 32, 0])
+        check(cache, model, rows, [96, 64, 128, 0])
+
+
+def test_blocks_from_a_padded_batch_serve_a_lone_prompt_and_the_next_turn(model):
+    short = tokens(45, 1)
+    with PrefixCache(model, host_bytes="4MiB") as cache:
+        sequences = check(cache, model, batch(tokens(100, 0), short), [0, 0])
+        check(cache, model, batch(short), [32])
+        check(cache, model, batch(sequences[1, 55:].tolist() + tokens(5, 2)), [48])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 3}, {"num_beams": 3, "num_return_sequences": 2}, {"do_sample": True, "num_return_sequences": 3}],
+    ids=str,
+)
+def test_beams_and_samples(model, options):
+    rows = batch(tokens(62, 0), tokens(45, 1))
+    with PrefixCache(model, host_bytes="4MiB") as cache:
+        sequences = check(cache, model, rows, [0, 0], **options)
+        check(cache, model, rows, [48, 32], **options)
+        # What was sampled is stored too, but not what a beam chose.
+        check(cache, model, batch(sequences[len(sequences) // 2 - 1].tolist()), [48 if "num_beams" in options else 64])
+
+
+def test_a_corrupt_block_is_recomputed(model, tmp_path):
+    prompt, disk = batch(tokens(165, 0)), {"disk_dir": tmp_path, "disk_bytes": "1MiB"}
+    with PrefixCache(model, **disk) as cache:
+        check(cache, model, prompt, [0])
+    flip_a_bit(*block_files(tmp_path), 0.55)
+    with PrefixCache(model, **disk) as cache:
+        check(cache, model, prompt, [80])
+        assert cache.manager.stats()["disk_corrupt_blocks"] == 1
+        check(cache, model, prompt, [160])
+
+
+def test_other_weights_settings_and_salts_share_nothing(model):
+    prompt = batch(tokens(40, 0))
+    with PrefixCache(model, host_bytes="4MiB") as cache:
+        check(cache, model, prompt, [0])
+        check(cache, model, prompt, [0], salt="tenant")
+        check(cache, model, prompt, [32], salt="tenant")
+        model.model.layers[0].self_attn.k_proj.weight.data[3, 5] += 1
+        check(cache, model, prompt, [0])
+        model.config.rms_norm_eps *= 2
+        check(cache, model, prompt, [0])
+        check(cache, model, prompt, [32])
+
+
+def test_named_weights_are_trusted_until_they_are_renamed(model):
+    prompt = batch(tokens(40, 0))
+    with PrefixCache(model, host_bytes="4MiB", weight_version=1) as cache:
+        check(cache, model, prompt, [0])
+        check(cache, model, prompt, [32])
+        cache.manager.set_weight_version(2)
+        check(cache, model, prompt, [0])
+
+
+def test_a_prompt_past_the_length_where_rotary_frequencies_adapt_is_not_cached():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    model, prompt = tiny_model(rope_parameters=rope, max_position_embeddings=64), tokens(100, 0)
+    with PrefixCache(model, host_bytes="4MiB") as cache:
+        check(cache, model, batch(prompt[:50]), [0])
+        check(cache, model, batch(prompt[:50]), [48])
+        cache.generate(**batch(prompt), **GREEDY)
+        assert cache.cached_tokens == [0]
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"position_ids": torch.arange(5, 45)[None]}, "position_ids is not part of the keys"),
+        ({"attention_mask": (torch.arange(40) != 7).long()[None]}, "not padded on the left"),
+        ({"output_hidden_states": True}, "output_hidden_states is set"),
+    ],
+)
+def test_a_call_that_the_keys_do_not_cover_runs_without_the_cache(model, change, why, caplog):
+    prompt = batch(tokens(40, 0))
+    with PrefixCache(model, host_bytes="4MiB") as cache:
+        check(cache, model, prompt, [0])
+        check(cache, model, prompt | change, [0])
+        assert why in caplog.text
+        check(cache, model, {"input_ids": prompt["input_ids"]}, [32])
+
+
+def test_what_cannot_be_cached_is_refused_at_once(model):
+    with pytest.raises(ConfigError, match="did you mean 'disk_bytes'"):
+        PrefixCache(model, disk_size="1GiB")
+    with pytest.raises(ConfigError, match="decoder-only"):
+        PrefixCache(model.model)
+    config = transformers.MambaConfig(vocab_size=32, hidden_size=16, num_hidden_layers=1)
+    with pytest.raises(ConfigError, match="full or sliding-window attention"):
+        PrefixCache(transformers.MambaForCausalLM(config).eval())
