@@ -1,0 +1,149 @@
+"""vLLM's connector interface. vLLM makes one instance in its scheduler and one in each worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from vllm import envs
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+
+from blockmgr.errors import ConfigError
+from blockmgr.integrations.options import DEFAULT_HOST_BYTES, manager_options
+from blockmgr.integrations.vllm.messages import Handshake, Orders, Report
+from blockmgr.integrations.vllm.metrics import PromMetrics, Stats
+from blockmgr.integrations.vllm.scheduler import SchedulerSide
+from blockmgr.integrations.vllm.worker import WorkerSide
+
+_WHERE = "kv_connector_extra_config"
+
+
+class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
+    """Keeps vLLM's KV blocks in host memory, on disk and at other instances, and verifies each one that it loads."""
+
+    _scheduler: SchedulerSide
+    _worker: WorkerSide
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = _options(vllm_config)
+        # vLLM's default is to fail the request, which a cache has no reason to do.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+        """Any layout will do. vLLM asks before it loads the model, which is the time to refuse a wrong option."""
+        if vllm_config.kv_transfer_config.kv_connector == cls.__name__:
+            _options(vllm_config)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        for name in ("_scheduler", "_worker"):
+            if (side := self.__dict__.pop(name, None)) is not None:
+                side.close()
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
+        addresses = [metadata[rank].address for rank in sorted(metadata)]
+        self._scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, addresses, self._kv_cache_manager)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.orders(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if isinstance(report := connector_output.kv_connector_worker_meta, Report):
+            self._scheduler.reported(report)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        self._scheduler.finished(request)
+        return False, None
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.holds_blocks
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.has_work
+
+    def take_events(self) -> Iterable[Any]:
+        events, self._scheduler.events = self._scheduler.events, []
+        return events
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
+        self.shutdown()
+        self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches, self._options)
+
+    def get_handshake_metadata(self) -> Handshake:
+        return Handshake(self._worker.address)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.begin(self._get_connector_metadata())
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request is scheduled only after its whole load, so no layer ever waits."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Tensor, attn_metadata: Any, **kwargs: Any) -> None:
+        """Whole blocks are stored after the step, which keeps the connector out of CUDA graphs."""
+
+    def wait_for_save(self) -> None:
+        # An engine inside its caller's process stops stepping with its last request. A store that outlived the step
+        # would then keep its blocks, and vLLM could neither reset its cache nor sleep.
+        self._worker.save(self._get_connector_metadata(), wait=not envs.VLLM_ENABLE_V1_MULTIPROCESSING)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        return self._worker.results(finished_req_ids)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.failed_blocks()
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._worker.stats() if hasattr(self, "_worker") else None
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.report()
+
+    # In the API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: dict[int, list[object]]
+    ) -> PromMetrics:
+        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _options(vllm_config: Any) -> dict[str, Any]:
+    config = vllm_config.kv_transfer_config
+    options = {"host_bytes": DEFAULT_HOST_BYTES} | manager_options(config.kv_connector_extra_config, _WHERE)
+    if config.kv_role != "kv_both" and "registry" not in options:
+        raise ConfigError(
+            f"kv_role {config.kv_role} shares blocks with other instances, so it needs a registry in {_WHERE}; "
+            "for a cache of its own, use kv_both"
+        )
+    parallel = vllm_config.parallel_config
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        # Each rank would schedule by its own hits, and they would wait for each other for ever.
+        raise ConfigError("BlockmgrConnector needs one scheduler for all ranks; use the executor mp or ray")
+    return options

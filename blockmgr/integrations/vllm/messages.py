@@ -1,0 +1,64 @@
+"""What the scheduler and the workers tell each other, through vLLM's own channels."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    address: str
+
+
+@dataclass
+class Load:
+    request: str
+    keys: list[bytes]
+    block_ids: dict[int, list[int | None]]
+    """For each of vLLM's groups, the blocks that the keys span."""
+
+
+@dataclass
+class Store:
+    number: int
+    request: str
+    weights: bytes
+    """A key made when the request began. It goes stale at a weight update."""
+    first: int
+    """How many of the request's hashes the workers have already."""
+    hashes: list[bytes]
+    block_ids: dict[int, dict[int, int]]
+    """For each of vLLM's groups, block ids by their place in the request."""
+    descriptions: list[Any]
+    """For each hash, the event that says it was stored. Empty when nobody listens."""
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    """One step's work."""
+
+    loads: list[Load] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+    reset: bool = False
+    idle: bool = False
+    """The model does not run in this step."""
+    handoff: bool = False
+    """Another instance will ask for these stores as soon as this step has answered."""
+
+
+@dataclass
+class Report(KVConnectorWorkerMetadata):
+    released: Counter[int]
+    """For each store's number, how many workers have let go of its blocks."""
+    events: list[Any]
+
+    def aggregate(self, other: Report) -> Report:
+        return Report(self.released + other.released, self.events + other.events)

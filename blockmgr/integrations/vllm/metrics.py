@@ -1,0 +1,80 @@
+"""The managers' figures in vLLM's log and at its /metrics, which another process serves."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+_TIERS = ("host", "disk", "peers")
+_LEVELS = {
+    "used_bytes": "Bytes that the tier holds.",
+    "capacity_bytes": "The tier's budget.",
+    "available": "Ranks on which the tier is not set aside after failures.",
+    "queued_bytes": "Bytes waiting to be stored.",
+}
+_TOTALS = {
+    "hit_blocks": "Blocks loaded from the tier.",
+    "loaded_bytes": "Bytes loaded from the tier.",
+    "loads": "Loads from the tier.",
+    "load_seconds": "Time spent in loads from the tier.",
+    "stored_blocks": "Blocks written to the tier.",
+    "stored_bytes": "Bytes written to the tier.",
+    "stores": "Writes to the tier.",
+    "store_seconds": "Time spent in writes to the tier.",
+    "evicted_blocks": "Blocks evicted from the tier.",
+    "corrupt_blocks": "Blocks that failed their digest, and were recomputed.",
+    "failures": "Transfers that failed for another reason.",
+    "dropped_blocks": "Blocks not stored for want of room.",
+}
+
+
+def _split(name: str) -> tuple[str, str]:
+    tier, _, figure = name.partition("_")
+    return (tier, figure) if tier in _TIERS else ("all", name)
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    """How each figure changed. Changes add up over ranks and over time alike, which vLLM does not tell apart."""
+
+    data: dict[str, Any]
+
+    @classmethod
+    def between(cls, before: Mapping[str, float], after: Mapping[str, float]) -> Stats:
+        return cls({name: value - before.get(name, 0) for name, value in after.items() if value != before.get(name)})
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def aggregate(self, other: Stats) -> Stats:
+        total = Counter(self.data)
+        total.update(other.data)
+        return Stats(dict(total))
+
+    def reduce(self) -> dict[str, float]:
+        return {name: round(value, 4) for name, value in self.data.items() if value and _split(name)[1] in _TOTALS}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class PromMetrics(KVConnectorPromMetrics):
+    def __init__(self, vllm_config: Any, types: Any, labels: list[str], engines: dict[int, list[object]]) -> None:
+        super().__init__(vllm_config, types, labels, engines)
+        labels = [*labels, "tier"]
+        self._metrics = {
+            name: self._counter_cls(f"vllm:blockmgr_{name}", meaning, labels) for name, meaning in _TOTALS.items()
+        } | {
+            name: self._gauge_cls(f"vllm:blockmgr_{name}", meaning, labels, multiprocess_mode="sum")
+            for name, meaning in _LEVELS.items()
+        }
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        for name, change in transfer_stats_data.items():
+            tier, figure = _split(name)
+            if figure in self._metrics:
+                self._metrics[figure].labels(*self.per_engine_labelvalues[engine_idx], tier).inc(change)

@@ -1,0 +1,181 @@
+"""The connector's half in vLLM's scheduler: it finds hits, orders stores and keeps their blocks."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+
+from blockmgr.cache import CacheClient
+from blockmgr.integrations.vllm.events import describe_blocks
+from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
+from blockmgr.integrations.vllm.pages import group_rules
+
+# Bound like a block's hash, it gives a key that names the weights.
+_WEIGHTS = b"weights"
+# After a failed load vLLM asks again, which finds the good prefix. A tier that keeps failing must not hold it there.
+_LOAD_ATTEMPTS = 2
+
+
+@dataclass
+class _Tracked:
+    request: Any
+    weights: bytes = b""
+    hit: list[bytes] = field(default_factory=list)
+    hit_start: int = 0
+    loads: int = 0
+    hashes_sent: int = 0
+    tokens_offered: int = 0
+
+
+@dataclass
+class _Held:
+    blocks: list[Any]
+    workers: int
+
+
+class SchedulerSide:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, addresses: list[str], kv_manager: Any) -> None:
+        self._rules = group_rules(vllm_config, kv_cache_config)
+        self._alignment, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
+        self._role = vllm_config.kv_transfer_config
+        self._describes = bool(vllm_config.kv_events_config and vllm_config.kv_events_config.enable_kv_cache_events)
+        self._kv_manager, self._pool = kv_manager, kv_manager.block_pool
+        self._workers = len(addresses)
+        self._client = CacheClient(addresses)
+        self._key_tokens: int = self._client.block_tokens
+        self._weights = self._client.bind([_WEIGHTS])[0]
+        self._tracked: dict[str, _Tracked] = {}
+        self._held: dict[int, _Held] = {}
+        self._numbers = itertools.count()
+        self._orders = Orders()
+        self.events: list[Any] = []
+
+    @property
+    def holds_blocks(self) -> bool:
+        return bool(self._held)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._held) or self._orders.reset
+
+    def match(self, request: Any, computed: int) -> int | None:
+        """How many tokens after the first `computed` can be loaded, or None if vLLM must look again."""
+        tracked = self._tracked.setdefault(request.request_id, _Tracked(request))
+        wanted = (
+            self._role.is_kv_consumer
+            and not (self._orders.reset or request.skip_reading_prefix_cache)
+            and tracked.loads < _LOAD_ATTEMPTS + request.num_preemptions
+        )
+        # The last token is always run, for its logits.
+        end = (request.num_tokens - 1) // self._alignment * self._alignment if wanted else 0
+        keys = self._client.bind([_WEIGHTS, *self._hashes(request, computed, end)])
+        if keys[0] != self._weights:
+            self._weights = keys[0]
+            self._forget_old_weights()
+            return None
+        tracked.weights, tracked.hit_start = self._weights, computed
+        tracked.tokens_offered = tracked.hashes_sent = 0
+        keys = keys[1:]
+        if keys or tracked.hit:
+            tracked.hit = list(keys[: self._client.match(keys, pin=request.request_id)])
+        return len(tracked.hit) * self._key_tokens
+
+    def _forget_old_weights(self) -> None:
+        """vLLM keeps its own prefix cache across a weight update, and would serve it."""
+        self._pool.evict_blocks(set(range(len(self._pool.blocks))))
+        for tracked in self._tracked.values():
+            if tracked.request.num_computed_tokens:
+                # It goes on over KV of the old weights, so nobody else may find the blocks that it has yet to fill.
+                hashes = tracked.request.block_hashes
+                hashes[:] = [os.urandom(len(own)) for own in hashes]
+
+    def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
+        tracked = self._tracked.get(request.request_id)
+        if tracked is None or not tracked.hit:
+            return
+        keys, tracked.hit = tracked.hit[: tokens // self._key_tokens], []
+        if not keys:
+            self._client.unpin(request.request_id)
+            return
+        tracked.loads += 1
+        ids = {}
+        for group, rule in self._rules.items():
+            first, count = tracked.hit_start // rule["block_tokens"], tokens // rule["block_tokens"]
+            ids[group] = [None if block.is_null else block.block_id for block in blocks.blocks[group][first:][:count]]
+        self._orders.loads.append(Load(request.request_id, keys, ids))
+
+    def orders(self, step: Any) -> Orders:
+        if self._role.is_kv_producer:
+            states = step.kv_connector_block_state.boundary_state_offloads
+            for name, scheduled in step.num_scheduled_tokens.items():
+                tracked = self._tracked.get(name)
+                if tracked is None or tracked.weights != self._weights:
+                    continue
+                request = tracked.request
+                # Tokens that are speculated, or not sampled yet, have no hash.
+                tokens = min(request.num_computed_tokens + scheduled, len(request.block_hashes) * self._hash_tokens)
+                tokens -= tokens % self._key_tokens
+                if tokens > tracked.tokens_offered or name in states:
+                    self._store(tracked, tokens, states.get(name, ()))
+        orders, self._orders = self._orders, Orders()
+        orders.idle = not step.total_num_scheduled_tokens
+        return orders
+
+    def _store(self, tracked: _Tracked, tokens: int, states: Any) -> None:
+        request = tracked.request
+        tables = self._kv_manager.get_blocks(request.request_id).blocks
+        ids: dict[int, dict[int, int]] = {group: {} for group in self._rules}
+        for group, rule in self._rules.items():
+            # A state is overwritten in place, so only the snapshots that vLLM hands over are what their place says.
+            if not rule.get("state"):
+                table, size = tables[group], rule["block_tokens"]
+                places = range(tracked.tokens_offered // size, tokens // size)
+                ids[group] = {place: table[place].block_id for place in places if not table[place].is_null}
+        for group, block_id, boundary in states:
+            if group in ids and boundary <= tokens and not boundary % self._rules[group]["block_tokens"]:
+                ids[group][boundary // self._rules[group]["block_tokens"] - 1] = block_id
+        tracked.tokens_offered = tokens
+        blocks = [self._pool.blocks[block_id] for group in ids.values() for block_id in group.values()]
+        if not blocks:
+            return
+        # A reference of our own keeps the blocks whether the request ends, is preempted or slides its window on.
+        self._pool.touch(blocks)
+        number = next(self._numbers)
+        self._held[number] = _Held(blocks, self._workers)
+        first = min(tracked.hashes_sent, tokens // self._key_tokens)
+        hashes = self._hashes(request, first * self._key_tokens, tokens)
+        tracked.hashes_sent = first + len(hashes)
+        described = []
+        if self._describes:
+            described = describe_blocks(request, self._hashes(request, 0, tokens), first, self._key_tokens)
+        self._orders.stores.append(Store(number, request.request_id, tracked.weights, first, hashes, ids, described))
+        if not self._role.is_kv_consumer or (request.kv_transfer_params or {}).get("do_remote_decode"):
+            self._orders.handoff = True
+
+    def _hashes(self, request: Any, start: int, end: int) -> list[bytes]:
+        """vLLM's own hashes, which cover the salt, the adapter, media and prompt embeddings: one for each key."""
+        step = self._key_tokens // self._hash_tokens
+        return list(request.block_hashes[start // self._hash_tokens + step - 1 : end // self._hash_tokens : step])
+
+    def reported(self, report: Report) -> None:
+        self.events += report.events
+        for number, workers in report.released.items():
+            held = self._held[number]
+            held.workers -= workers
+            if not held.workers:
+                self._pool.free_blocks(reversed(self._held.pop(number).blocks))
+
+    def finished(self, request: Any) -> None:
+        tracked = self._tracked.pop(request.request_id, None)
+        if tracked is not None and tracked.hit:
+            self._client.unpin(request.request_id)
+
+    def reset(self) -> None:
+        self._orders.reset = True
+
+    def close(self) -> None:
+        self._client.close()

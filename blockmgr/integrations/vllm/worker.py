@@ -1,0 +1,161 @@
+"""The connector's half in each vLLM worker: a block manager over that rank's KV tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.utils.network_utils import get_ip
+
+from blockmgr.cache import BlockManager
+from blockmgr.errors import TransferTimeoutError
+from blockmgr.integrations.vllm import WEIGHT_BACKEND
+from blockmgr.integrations.vllm.events import EventLog
+from blockmgr.integrations.vllm.identity import ReloadWatch, WeightNames
+from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
+from blockmgr.integrations.vllm.metrics import Stats
+from blockmgr.integrations.vllm.pages import wrap_groups
+from blockmgr.transfer.handle import TransferHandle
+
+_IDLE_WAIT = 0.005
+_HANDOFF_WAIT = 10.0
+_STATS_INTERVAL = 0.5
+
+LIVE: weakref.WeakSet[WorkerSide] = weakref.WeakSet()
+"""The connectors of this process, which the weight receiver tells of an update."""
+
+
+class WorkerSide:
+    def __init__(
+        self, vllm_config: Any, kv_cache_config: Any, tensors: Mapping[str, Tensor], options: dict[str, Any]
+    ) -> None:
+        parallel = vllm_config.parallel_config
+        wrapped = wrap_groups(vllm_config, kv_cache_config, tensors)
+        self._groups = [index for index, _ in wrapped]
+        groups = [group for _, group in wrapped]
+        # vLLM can keep the good start of a load only where it has every earlier block.
+        self._keeps_prefix = len(kv_cache_config.kv_cache_groups) == 1 and not (groups[0].window or groups[0].state)
+        self._names = WeightNames(vllm_config, kv_cache_config, options)
+        self._reloads = ReloadWatch(vllm_config)
+        self._told_of_updates = getattr(vllm_config.weight_transfer_config, "backend", None) == WEIGHT_BACKEND
+        listened = getattr(vllm_config.kv_events_config, "enable_kv_cache_events", False) and parallel.rank == 0
+        self._events = EventLog(self._groups) if listened else None
+        options = options | {"weight_version": self._names.current}
+        if "disk_dir" in options and parallel.data_parallel_size > 1:
+            options["disk_dir"] += f"/replica-{parallel.data_parallel_index}"
+        self.manager = BlockManager(
+            groups,
+            model=vllm_config.model_config.hf_config.model_type,
+            rank=parallel.rank % parallel.world_size,
+            world_size=parallel.world_size,
+            events=listened,
+            **options,
+        )
+        self._socket_dir = tempfile.TemporaryDirectory(prefix="blockmgr-")
+        spans_machines = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"
+        self.address: str = self.manager.serve(
+            f"tcp://{get_ip()}:0" if spans_machines else f"{self._socket_dir.name}/rank"
+        )
+        self._chains: dict[str, list[bytes]] = {}
+        self._loads: list[tuple[Load, TransferHandle[int]]] = []
+        self._stores: dict[int, tuple[TransferHandle[int], list[bytes]]] = {}
+        self._skipped: list[int] = []
+        self._failed_blocks: set[int] = set()
+        self._stats: dict[str, float] = {}
+        self._stats_due = 0.0
+        LIVE.add(self)
+
+    def set_weights(self, identity: str, *, partial: bool = False) -> None:
+        self._reloads.reloaded()
+        self.manager.set_weight_version(self._names.rename(identity, partial=partial))
+
+    def begin(self, orders: Orders) -> None:
+        # A reset is also how vLLM's users say that they have changed the weights by some way of their own.
+        if self._reloads.reloaded() or (orders.reset and not self._told_of_updates):
+            self.manager.set_weight_version(self._names.forget())
+        if orders.reset:
+            self.manager.clear()
+        for load in orders.loads:
+            ids = [load.block_ids[group] for group in self._groups]
+            self._loads.append((load, self.manager.load(load.keys, ids, pin=load.request)))
+
+    def save(self, orders: Orders, *, wait: bool) -> None:
+        for store in orders.stores:
+            self._store(store)
+        if orders.handoff or (wait and self._stores):
+            with contextlib.suppress(TransferTimeoutError):
+                for handle, _ in self._stores.values():
+                    handle.wait_released(_HANDOFF_WAIT)
+        elif orders.idle and (self._loads or self._stores):
+            # With nothing to compute, vLLM would spin through steps, on cores that the copy needs.
+            handle = self._loads[0][1] if self._loads else next(iter(self._stores.values()))[0]
+            with contextlib.suppress(TransferTimeoutError):
+                handle.wait_released(_IDLE_WAIT)
+
+    def _store(self, store: Store) -> None:
+        chain = self._chains.setdefault(store.request, [])
+        if store.first > len(chain) or not self.manager.is_current([store.weights]):
+            self._skipped.append(store.number)
+            return
+        chain[store.first :] = keys = self.manager.bind(store.hashes)
+        ids = []
+        for index, group in zip(self._groups, self.manager.groups, strict=True):
+            assert group.block_tokens
+            table: list[int | None] = [None] * (len(chain) * self.manager.block_tokens // group.block_tokens)
+            for place, block_id in store.block_ids[index].items():
+                table[place] = block_id
+            ids.append(table)
+        if self._events:
+            self._events.expect(keys, store.descriptions)
+        self._stores[store.number] = self.manager.store(chain.copy(), ids), keys
+
+    def results(self, finished: set[str]) -> Any:
+        for request in finished:
+            self._chains.pop(request, None)
+        results, running = KVConnectorTransferResults(), []
+        for load, handle in self._loads:
+            if not handle.released():
+                running.append((load, handle))
+                continue
+            self._stats_due = 0.0
+            results.finished_recving.add(load.request)
+            arrived = handle.wait()
+            if arrived < len(load.keys) and self._keeps_prefix:
+                self._failed_blocks.update(block for block in load.block_ids[0][arrived:] if block is not None)
+            elif arrived < len(load.keys):
+                results.failed_recving.add(load.request)
+        self._loads = running
+        return results
+
+    def failed_blocks(self) -> set[int]:
+        failed, self._failed_blocks = self._failed_blocks, set()
+        return failed
+
+    def stats(self) -> Stats | None:
+        now = time.monotonic()
+        if now < self._stats_due and not any(handle.released() for handle, _ in self._stores.values()):
+            return None
+        before, self._stats, self._stats_due = self._stats, self.manager.stats(), now + _STATS_INTERVAL
+        return Stats.between(before, self._stats)
+
+    def report(self) -> Report | None:
+        released = [number for number, (handle, _) in self._stores.items() if handle.released()]
+        events = self._events.translate(self.manager.events()) if self._events else []
+        for number in released:
+            _, keys = self._stores.pop(number)
+            if self._events:
+                self._events.settle(keys)
+        released, self._skipped = released + self._skipped, []
+        return Report(Counter(released), events) if released or events else None
+
+    def close(self) -> None:
+        LIVE.discard(self)
+        self.manager.close()
+        self._socket_dir.cleanup()

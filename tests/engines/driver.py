@@ -1,0 +1,208 @@
+"""vLLM's real scheduler, allocator and KV tensors around a model that only checks what it reads.
+
+This reaches what no CPU server does: every axis order, MLA, state groups, several ranks, overlapping steps. The model
+fills each page with bytes that depend on the layer, the rank and every token up to the page's end, and before each step
+it asserts that every page it would attend to holds just those.
+"""
+
+import copy
+import hashlib
+import itertools
+import json
+import pickle
+import time
+from collections import Counter, deque
+from types import SimpleNamespace
+
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+from vllm.v1.kv_cache_interface import MambaSpec, SlidingWindowSpec, group_kernel_blocks
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from blockmgr.integrations.vllm import identity
+
+BLOCK = 16
+
+
+def vllm_config(model, role="kv_both", extra=None, **arguments):
+    transfer = {"kv_connector": "BlockmgrConnector", "kv_role": role, "kv_connector_extra_config": extra or {}}
+    arguments = {"max_model_len": 256, "max_num_batched_tokens": 64, "max_num_seqs": 8} | arguments
+    return EngineArgs(
+        model,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        kv_transfer_config=KVTransferConfig(**transfer),
+        **arguments,
+    ).create_engine_config()
+
+
+class Engine:
+    def __init__(self, model, specs, *, layout="LBHNC", ranks=1, blocks=40, overlap=False, kernel_block=None, **config):
+        self.config = config = vllm_config(model, num_gpu_blocks_override=blocks, tensor_parallel_size=ranks, **config)
+        cache = config.cache_config
+        cache.block_size, cache.kv_cache_layout = BLOCK, layout
+        if any(isinstance(spec, MambaSpec) for spec in specs.values()):
+            cache.mamba_cache_mode, cache.mamba_block_size = "align", BLOCK
+        config.scheduler_config.async_scheduling = overlap
+        config.scheduler_config.disable_hybrid_kv_cache_manager = False
+        register_all_kvcache_specs(config)
+        per_rank = kv_cache_utils.get_kv_cache_configs(config, [dict(specs)] * ranks, [1 << 30] * ranks)
+        for each in per_rank:
+            each.kv_cache_layout = layout
+        self.kv_config = kv_cache_utils.generate_scheduler_kv_cache_config(per_rank)
+        cache.num_gpu_blocks = self.kv_config.num_blocks
+        alignment, hash_tokens = kv_cache_utils.resolve_kv_cache_block_sizes(self.kv_config, config)
+        kv_cache_utils.init_none_hash(sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(hash_tokens, sha256)
+        self.tensors = [
+            allocate_kv_cache(each, torch.device("cpu"), KVCacheLayout[layout], kernel_block and [kernel_block])
+            for each in per_rank
+        ]
+        self.workers = self._start_workers(per_rank)
+        kind = AsyncScheduler if overlap else Scheduler
+        self.scheduler = kind(config, self.kv_config, StructuredOutputManager(config), alignment, hash_tokens)
+        shaken = {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(shaken)
+        self._aggregator = KVOutputAggregator(ranks)
+        self._depth, self._steps = 2 if overlap else 1, deque()
+        self._numbers, self._tokens = itertools.count(), {}
+        self.computed, self.events = Counter(), []
+        self.weights, self._weights_of = 0, {}
+
+    def _start_workers(self, per_rank):
+        said, workers, real = [], [], identity.get_world_group
+        identity.get_world_group = lambda: SimpleNamespace(broadcast_object=lambda own: (said.append(own), said[0])[1])
+        try:
+            for rank, (kv_config, tensors) in enumerate(zip(per_rank, self.tensors, strict=True)):
+                config = copy.deepcopy(self.config)
+                config.parallel_config.rank = rank
+                workers.append(KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_config))
+                workers[-1].register_kv_caches(tensors)
+        finally:
+            identity.get_world_group = real
+        return workers
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.scheduler.shutdown()
+        for worker in self.workers:
+            worker.shutdown()
+
+    def add(self, prompt, new_tokens=1, *, extra_args=None, **fields):
+        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, extra_args=extra_args)
+        request = Request(str(next(self._numbers)), list(prompt), params, None, block_hasher=self._hasher, **fields)
+        self._tokens[request.request_id] = list(prompt)
+        self.scheduler.add_request(request)
+        return request
+
+    def abort(self, request):
+        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def run(self, prompt, new_tokens=1, **fields):
+        """How many of the prompt's tokens were not computed."""
+        request = self.add(prompt, new_tokens, **fields)
+        self.drain()
+        assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
+        return len(prompt) + new_tokens - 1 - self.computed[request.request_id]
+
+    def drain(self):
+        deadline = time.monotonic() + 60
+        while self.scheduler.has_requests() or self._steps:
+            assert time.monotonic() < deadline, "the engine hangs"
+            self.step()
+        pool = self.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+
+    def forget(self):
+        """Empty vLLM's own cache, and its memory."""
+        assert self.scheduler.reset_prefix_cache()
+        for tensors in self.tensors:
+            for tensor in tensors.values():
+                tensor.zero_()
+
+    def step(self):
+        if self.scheduler.has_requests():
+            step = self.scheduler.schedule()
+            self._steps.append((step, self._execute(step)))
+            if len(self._steps) < self._depth:
+                return
+        if self._steps:
+            publisher, self.scheduler.kv_event_publisher = self.scheduler.kv_event_publisher, self
+            self.scheduler.update_from_output(*self._steps.popleft())
+            self.scheduler.kv_event_publisher = publisher
+
+    def publish(self, batch):
+        self.events += batch.events
+
+    def _execute(self, step):
+        names = list(step.num_scheduled_tokens)
+        sampled = [self._forward(name, step.num_scheduled_tokens[name]) for name in names]
+        outputs = []
+        for worker in self.workers:
+            worker.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
+            worker.start_load_kv(None)
+            worker.wait_for_save()
+            results = worker.get_transfer_results(step.finished_req_ids)
+            reply = KVConnectorOutput(
+                finished_recving=results.finished_recving,
+                failed_recving=results.failed_recving,
+                invalid_block_ids=worker.get_block_ids_with_load_errors(),
+                kv_connector_stats=worker.get_kv_connector_stats(),
+                kv_connector_worker_meta=worker.build_connector_worker_meta(),
+            )
+            worker.clear_connector_metadata()
+            index = {name: place for place, name in enumerate(names)}
+            outputs.append(
+                ModelRunnerOutput(names, index, sampled, kv_connector_output=pickle.loads(pickle.dumps(reply)))
+            )
+        return self._aggregator.aggregate(outputs)
+
+    def _forward(self, name, count):
+        request, tokens = self.scheduler.requests[name], self._tokens[name]
+        end = request.num_computed_tokens
+        start = end - count
+        self.computed[name] += count
+        # A request that spans a weight update keeps what it has, until it is preempted.
+        weights = self._weights_of.setdefault((name, request.num_preemptions), self.weights)
+        media = [feature.identifier for feature in request.mm_features]
+        lora = request.lora_request and request.lora_request.lora_path
+        tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+        for group, table in zip(self.kv_config.kv_cache_groups, tables, strict=True):
+            spec = group.kv_cache_spec
+            size, last = spec.block_size, (end - 1) // spec.block_size
+            read, written = range(-(-start // size)), range(start // size, last + 1)
+            if isinstance(spec, SlidingWindowSpec):
+                read = read[max(start - spec.sliding_window + 1, 0) // size :]
+            elif isinstance(spec, MambaSpec):
+                read, written = read[-1:], written[-1:]
+            for (rank, tensors), layer in itertools.product(enumerate(self.tensors), group.layer_names):
+                pages = group_kernel_blocks(tensors[layer], self.kv_config.num_blocks).view(torch.uint8)
+                for place, reach in [*((place, start) for place in read), *((place, end) for place in written)]:
+                    cause = [weights, lora, media, rank, layer, tokens[: min((place + 1) * size, reach)]]
+                    page = pages[table[place]]
+                    content = bytearray(hashlib.shake_128(json.dumps(cause).encode()).digest(page.numel()))
+                    content = torch.frombuffer(content, dtype=torch.uint8).view(page.shape)
+                    if reach == end:
+                        page.copy_(content)
+                    else:
+                        assert torch.equal(page, content), f"request {name} reads a wrong block {place} of {layer}"
+        if end < len(tokens):
+            return []
+        tokens.append(sum(tokens) % 500)
+        return tokens[-1:]
