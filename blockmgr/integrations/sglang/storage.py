@@ -1,0 +1,189 @@
+"""SGLang's storage interface. Pages move straight between its host pools and the tiers."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+from sglang.srt import runtime_context
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
+from torch import Tensor
+
+from blockmgr.cache import BlockManager
+from blockmgr.errors import ConfigError, UnavailableError
+from blockmgr.integrations.checkpoint import checkpoint_identity, unknown_weights
+from blockmgr.integrations.options import manager_options
+from blockmgr.integrations.sglang.pages import Pages
+
+_WHERE = "--hicache-storage-backend-extra-config"
+_SGLANG_OPTIONS = (
+    *("backend_name", "module_path", "class_name", "interface_v1", "file_storage_path", "prefetch_threshold"),
+    *("prefetch_timeout_base", "prefetch_timeout_per_ki_token", "hicache_storage_pass_prefix_keys"),
+)
+_KV: str = PoolName.KV.value
+
+
+class BlockmgrStorage(HiCacheStorage):
+    """The tier behind SGLang's host pool: a disk and other instances. Each page that it returns is verified."""
+
+    # Each rank has tiers of its own, so it must store its pages even where another rank's are the same.
+    requires_rank_local_backup = True
+
+    def __init__(self, storage_config: Any, kwargs: Any = None) -> None:
+        config = self._config = storage_config
+        self._options = manager_options(config.extra_config, _WHERE, others=_SGLANG_OPTIONS)
+        if not ("disk_dir" in self._options or self._options.get("host_bytes")):
+            raise ConfigError(f"{_WHERE} names no tier; give disk_dir and disk_bytes")
+        if config.should_split_heads or config.unified_suffixes is not None:
+            raise ConfigError("BlockmgrStorage keeps pages by rank; leave out tp_lcm_size and the unified key scheme")
+        # SGLang reads this after it has made the backend, and then uses the calls that need no copy.
+        config.extra_config["interface_v1"] = 1
+        model, self._label = _server_model(), _server_label()
+        self._weights = self._options.pop("weight_version", None)
+        if self._weights is None and model is None:
+            self._weights = checkpoint_identity(config.model_name or "")
+        elif self._weights is None:
+            self._weights = checkpoint_identity(model.model_path, model.revision, model.download_dir)
+        self._settings = model and [model.json_model_override_args, model.quantization, model.kv_cache_dtype]
+        self._pages: dict[str, Pages] = {}
+        self._managers: dict[str, BlockManager] = {}
+        self._lock = threading.Lock()
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        super().register_mem_pool_host(mem_pool_host)
+        self._pages[_KV] = Pages(mem_pool_host)
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
+        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        if host_pool is not getattr(self, "mem_pool_host", None):
+            self._pages[str(host_pool_name)] = Pages(host_pool)
+            # A pool that comes late needs its share of the budgets.
+            self.close()
+
+    def on_host_pools_registered(self) -> None:
+        self._manager(_KV)
+
+    def _manager(self, pool: str) -> BlockManager:
+        with self._lock:
+            if not self._managers:
+                for name in self._pages:
+                    self._managers[name] = self._open(name)
+            if (label := _server_label()) != self._label:
+                self._label = label
+                self._forget_weights()
+            return self._managers[pool]
+
+    def _open(self, pool: str) -> BlockManager:
+        config, options = self._config, dict(self._options)
+        # SGLang sized its pools for the model, so the budgets are shared as its own memory is.
+        whole = sum(pages.nbytes for pages in self._pages.values())
+        for budget in options.keys() & {"host_bytes", "disk_bytes"}:
+            options[budget] = options[budget] * self._pages[pool].nbytes // whole
+        if "disk_dir" in options:
+            options["disk_dir"] = os.path.join(options["disk_dir"], f"{quote(pool, safe='')}-{config.dp_rank}")
+        return BlockManager(
+            self._pages[pool].layouts,
+            model=f"{config.model_name} {pool}",
+            weight_version=self._identity(pool),
+            rank=(config.pp_rank * config.attn_cp_size + config.attn_cp_rank) * config.tp_size + config.tp_rank,
+            world_size=config.pp_size * config.attn_cp_size * config.tp_size,
+            **options,
+        )
+
+    def _identity(self, pool: str) -> str:
+        split = [self._config.tp_size, self._config.pp_size, self._config.dcp_size]
+        return repr([self._weights, self._settings, split, self._pages[pool].format])
+
+    def _forget_weights(self) -> None:
+        self._weights = unknown_weights()
+        for pool, manager in self._managers.items():
+            manager.set_weight_version(self._identity(pool))
+
+    def _get(self, pool: str, keys: Sequence[str], host_indices: Tensor) -> list[bool]:
+        manager = self._manager(pool)
+        handle = manager.load(manager.bind(keys), self._pages[pool].ids(host_indices, len(keys)))
+        handle.wait_released()
+        return _leading(handle.wait(), len(keys))
+
+    def _set(self, pool: str, keys: Sequence[str], host_indices: Tensor, extra_info: Any) -> list[bool]:
+        manager = self._manager(pool)
+        prefix = (getattr(extra_info, "prefix_keys", None) or []) if pool == _KV else []
+        chain = manager.bind([*prefix, *keys])
+        ids = [[None] * len(prefix) + pages for pages in self._pages[pool].ids(host_indices, len(keys))]
+        manager.store(chain, ids).wait_released()
+        return manager.contains(chain[len(prefix) :])
+
+    def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
+        manager = self._manager(_KV)
+        return manager.match(manager.bind(keys))
+
+    def batch_get_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
+        return self._get(_KV, keys, host_indices)
+
+    def batch_set_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
+        return self._set(_KV, keys, host_indices, extra_info)
+
+    def batch_exists_v2(self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
+        held = self.batch_exists(keys)
+        hits, ends = {_KV: held}, set(range(1, held + 1))
+        for transfer in pool_transfers or ():
+            manager = self._manager(transfer.name)
+            window = max(1, len(transfer.keys or ())) if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES else held
+            run, possible = 0, set()
+            for end, present in enumerate(manager.contains(manager.bind(keys[:held])), 1):
+                run = run + 1 if present else 0
+                if run >= min(window, end):
+                    possible.add(end)
+            hits[transfer.name] = max(possible, default=0)
+            if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # Those never limit the hit.
+                ends &= possible
+        return PoolTransferResult(max(ends, default=0), hits, sorted(ends))
+
+    def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return {each.name: self._get(each.name, each.keys or [], each.host_indices) for each in transfers}
+
+    def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return {each.name: self._set(each.name, each.keys or [], each.host_indices, extra_info) for each in transfers}
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def get(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnavailableError(
+            "BlockmgrStorage moves pages only within the host pool; use batch_get_v1 and batch_set_v1"
+        )
+
+    set = batch_get = batch_set = get
+
+    def clear(self) -> None:
+        """SGLang's users clear it after they change the weights, so neither peers nor a restart may match any more."""
+        self._manager(_KV)
+        with self._lock:
+            self._forget_weights()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._managers:
+                self._managers.popitem()[1].close()
+
+
+def _leading(count: int, total: int) -> list[bool]:
+    return [True] * count + [False] * (total - count)
+
+
+def _server_model() -> Any:
+    try:
+        return runtime_context.get_model()
+    except ValueError:  # Not in a server.
+        return None
+
+
+def _server_label() -> str | None:
+    """The name that the server has for its weights. An update may change it."""
+    try:
+        return str(runtime_context.get_serving().weight_version)
+    except ValueError:
+        return None
