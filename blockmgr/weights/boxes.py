@@ -47,8 +47,8 @@ def repeats(counts: Ints) -> tuple[Ints, Ints]:
 def fingerprints(offset: Ints, shape: Ints) -> NDArray[np.uint64]:
     """A hash of each box that adds: boxes tile a larger one exactly when their hashes sum to its hash.
 
-    Each element has a pseudo-random weight that is a product over the axes, so a box's total is a product of differences
-    of running sums. That finds gaps and overlaps without comparing pairs of boxes.
+    Each element has a pseudo-random weight that is a product over the axes, so a box's total is a product of
+    differences of running sums. That finds gaps and overlaps without comparing pairs of boxes.
     """
 
     def running(at: Ints) -> NDArray[np.uint64]:

@@ -80,8 +80,8 @@ class Catalog:
         for at in np.flatnonzero((digests[self.replicas] != digests[first]).any(axis=1))[:1]:
             one, other = first[at], self.replicas[at]
             raise RefitError(
-                f"{self.owners[self.owner[one]]} and {self.owners[self.owner[other]]} hold different values for the same "
-                f"part of {self.names[self.tensor[one]]!r}; make replicas equal first, or leave the tensor out"
+                f"{self.owners[self.owner[one]]} and {self.owners[self.owner[other]]} hold different values for the "
+                f"same part of {self.names[self.tensor[one]]!r}; make replicas equal first, or leave the tensor out"
             )
 
     def total(self, tensor: int, digests: Parts) -> Parts:
@@ -109,8 +109,8 @@ class Catalog:
         if (known := list(map(self.kinds.__getitem__, numbers))) != kinds:
             name, theirs, mine = next(row for row in zip(names, known, kinds, strict=True) if row[1] != row[2])
             raise RefitError(
-                f"ranks disagree on {name!r}: it is {theirs[0]} {theirs[1]} on {self.owners[0]} and {mine[0]} {mine[1]} "
-                f"on {self.owners[owner]}; pass shards as DTensor or LocalShard, with one dtype and full shape"
+                f"ranks disagree on {name!r}: it is {theirs[0]} {theirs[1]} on {self.owners[0]} and {mine[0]} "
+                f"{mine[1]} on {self.owners[owner]}; pass shards as DTensor or LocalShard, of one dtype and full shape"
             )
         return numbers
 

@@ -125,7 +125,7 @@ def unpack(data: bytes) -> list[Any]:
         raise FormatError("a registry entry under weights/ is not blockmgr's; use another registry") from None
     if protocol != PROTOCOL:
         raise FormatError(f"a peer speaks refit protocol {protocol!r:.40}, not {PROTOCOL}; run one release everywhere")
-    return fields
+    return list(fields)
 
 
 def unpack_digests(packed: bytes) -> Parts:

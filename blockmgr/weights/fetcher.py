@@ -98,7 +98,7 @@ class Fetcher:
             if clock.left() <= 0:
                 wanted = "no newer version" if version is None else f"no version {version!r}"
                 raise TransferTimeoutError(
-                    f"{wanted} of {board.model!r} could be had from {board.registry.url} in {clock.timeout:g} s{trouble}"
+                    f"{wanted} of {board.model!r} came from {board.registry.url} in {clock.timeout:g} s{trouble}"
                 )
 
     def from_checkpoint(self, url: str | os.PathLike[str], version: Version | None, partial: bool) -> Fetched:

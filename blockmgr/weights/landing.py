@@ -13,7 +13,6 @@ from blockmgr.weights import boxes, delta
 from blockmgr.weights.destination import Destination, Feed
 from blockmgr.weights.passes import Pass, allocate, differing, in_place, select
 from blockmgr.weights.planner import RefitPlan
-from blockmgr.weights.table import HOST
 from blockmgr.weights.trainer import Visit
 
 log = logging.getLogger(__name__)
@@ -68,8 +67,7 @@ class Landing:
         rows = destination.rows
         if "landing" not in destination.compiled:
             moves = destination.moves._replace(src=self.starts[rows], src_strides=self.whole.moves.dst_strides[rows])
-            devices = destination.devices if self.device == HOST else self.whole.devices[rows]
-            destination.compiled["landing"] = Pass(moves, devices, Mode.COPY_AND_DIGEST)
+            destination.compiled["landing"] = Pass(moves, destination.devices, Mode.COPY_AND_DIGEST, self.device)
         digests: Parts = destination.compiled["landing"].run(src_base=self.buffer.data_ptr())
         for at in differing(digests, self.digests[rows])[:1]:
             self.holds = None

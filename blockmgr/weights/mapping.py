@@ -77,7 +77,7 @@ class View:
 
 
 class Source:
-    """A published tensor, by name. Its methods mirror torch's, but only describe: bytes that are cut away never move."""
+    """A published tensor, by name. Its methods mirror torch's, but only describe: what is cut away never moves."""
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):

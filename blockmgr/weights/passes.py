@@ -19,12 +19,15 @@ from blockmgr.weights.table import HOST
 
 
 class Pass:
-    """Moves, planned once. `devices[i]` is the GPU that move i touches, or HOST."""
+    """Moves, planned once. `devices[i]` is the GPU that move i touches, or HOST; `source` is one that all read."""
 
-    def __init__(self, moves: Moves, devices: Ints, mode: Mode) -> None:
+    def __init__(self, moves: Moves, devices: Ints, mode: Mode, source: int = HOST) -> None:
         self._count, self._mode = len(devices), mode
         groups = ((device, np.flatnonzero(devices == device)) for device in np.unique(devices).tolist())
-        self._plans = [(device, rows, plan_tensors(select(moves, rows), mode)) for device, rows in groups]
+        self._plans = [
+            (source if device == HOST else device, rows, plan_tensors(select(moves, rows), mode))
+            for device, rows in groups
+        ]
 
     def run(self, *, src_base: int = 0, dst_base: int = 0) -> Parts:
         """The digest of each move; zeros in `Mode.COPY`. On a GPU it runs after the current stream's work."""

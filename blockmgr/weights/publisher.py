@@ -211,7 +211,7 @@ class Publisher:
         outlet = Outlet(peers, stage, quorum.members.name, quorum.slot, deltas=self._payload == "delta")
         rendezvous = Rendezvous(peers.name, peers.metadata, peers.endpoint, outlet.table)
         self._board.registry.keep(
-            self._board.table_name(quorum.members.name, quorum.members.index), rendezvous.encode()
+            self._board.table_name(quorum.members.name, quorum.members.position), rendezvous.encode()
         )
         self._bound = (stage, outlet, Manifest(len(entries), stage.nbytes, "NIXL", rendezvous))
         return entries

@@ -25,15 +25,11 @@ _LEAVING = "close"
 
 
 class Members(NamedTuple):
-    """Global ranks, this process's index among them, and a name that no other launch has."""
+    """Global ranks, this process's position among them, and a name that no other launch has."""
 
     name: str
     ranks: Sequence[int]
-    index: int
-
-    @property
-    def rank(self) -> int:
-        return self.ranks[self.index]
+    position: int
 
 
 def find_members(purpose: str, group: dist.ProcessGroup | None, ranks: Sequence[int] | None) -> Members:
@@ -76,7 +72,7 @@ class Quorum:
     def __init__(self, registry: Registry, prefix: str, members: Members, role: str) -> None:
         self.members = members
         self.slots = [f"{role}:global-rank:{rank}" for rank in members.ranks]
-        self.slot = self.slots[members.index]
+        self.slot = self.slots[members.position]
         self._registry = registry
         self._prefix = f"{prefix}{members.name}/"
         self._round = 0
@@ -95,10 +91,8 @@ class Quorum:
         vote = self._cast(step, value, None if cause is None else _describe(cause, f"{self.slot}: "))
         verdict = self._await(vote, judge, timeout())
         if verdict is None:
-            votes = self._read(range(len(self.slots)))
-            absent = [
-                slot for slot, seen in zip(self.slots, votes, strict=True) if not seen or seen.round != vote.round
-            ]
+            votes = zip(self.slots, self._read(range(len(self.slots))), strict=True)
+            absent = [slot for slot, seen in votes if not seen or seen.round != vote.round]
             verdict = self._rule(vote, None, _late(absent or self.slots[:1], step))
         if verdict.error is not None:
             raise _rebuild(verdict.error) from cause
@@ -117,11 +111,11 @@ class Quorum:
         last = self._read(["verdict"])[0]
         self._round = max(self._round, last.round if last else 0) + 1
         vote = Vote(self._round, step, value, error)
-        self._write(self.members.index, vote)
+        self._write(self.members.position, vote)
         return vote
 
     def _await(self, mine: Vote, judge: Callable[[list[Any]], Any], timeout: float) -> Vote | None:
-        leads = self.members.index == 0
+        leads = self.members.position == 0
         votes: dict[int, Vote] = {}
 
         def look() -> Vote | None:

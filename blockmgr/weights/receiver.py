@@ -38,7 +38,7 @@ class Cache(Protocol):
 class Update:
     """`identity` names these weights: it is the same in every engine that has them, and differs between runs.
 
-    `nbytes` came from `origin` in `transfer_seconds`. `verified` says that they were compared with the publisher's digests.
+    `nbytes` came from `origin` in `transfer_seconds`. They are `verified` if compared with the publisher's digests.
     """
 
     version: Version

@@ -94,12 +94,15 @@ class Stage:
             self._passes = (key, *self._plan(sources, with_digests))
         _, copied, copy, rest, digest = self._passes
         digests = np.zeros((len(sources), 2), np.uint64)
+        devices = {entry.device for entry in sources} - {HOST}
+        for device in devices:
+            gpus.synchronize(device)
         if self.staging != "in_place":
             with torch.no_grad():
                 for at in rest:
                     self._staged[at].tensor.copy_(sources[at].tensor)
         digests[copied] = copy.run()
-        for device in {entry.device for entry in sources} - {HOST}:
+        for device in devices:  # Readers are on no stream of ours.
             gpus.synchronize(device)
         if not with_digests:
             return None

@@ -17,6 +17,7 @@ from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.handle import TransferHandle
 from blockmgr.transfer.peers import TensorRead
 from blockmgr.transfer.plan import Moves, Parts
+from blockmgr.weights import boxes
 from blockmgr.weights.destination import Destination
 from blockmgr.weights.discovery import Head, unpack_digests
 from blockmgr.weights.orders import pack_boxes
@@ -195,9 +196,17 @@ class Visit:
     def _split(self, destination: Destination) -> list[tuple[int, int, int, Ints, TensorRead]]:
         catalog, shard = self._trainer.plan.catalog, self._trainer.plan.shard[destination.rows]
         routes = np.stack([catalog.owner[shard], catalog.device[shard], destination.devices], axis=1)
-        order = np.lexsort(routes.T[::-1])
-        groups = np.split(order, np.flatnonzero(np.diff(routes[order], axis=0).any(axis=1)) + 1) if len(order) else []
-        return [(*routes[at[0]].tolist(), at, TensorRead(select(destination.moves, at))) for at in groups]
+        # Long runs are read in place and short ones packed by their owner, so each kind is kept together.
+        moves = destination.moves
+        dense = boxes.dense_strides(moves.shape, moves.itemsize)
+        strided = (((moves.src_strides != dense) | (moves.dst_strides != dense)) & (moves.shape > 1)).any(axis=1)
+        order = np.lexsort((strided, *routes.T[::-1]))
+        reads = []
+        for at in np.split(order, np.flatnonzero(np.diff(routes[order], axis=0).any(axis=1)) + 1):
+            if len(at):
+                owner, source, device = routes[at[0]].tolist()
+                reads.append((owner, source, device, at, TensorRead(select(moves, at))))
+        return reads
 
     def _finish(self, owner: int, handle: TransferHandle[T], rows: Ints | None) -> T:
         slot, version = self._trainer.ranks[owner].slot, self._head.version

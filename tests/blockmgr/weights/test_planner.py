@@ -1,4 +1,4 @@
-"""The planner against torch's own slicing. The shards are in this process, so a plain kernel run stands for the reads."""
+"""The planner against torch's own slicing. The shards are in this process, so a kernel run stands for the reads."""
 
 import itertools
 
