@@ -6,8 +6,8 @@ TARGET INLINE void NAME(products)(const uint8_t *src, uint8_t *dst, uint64_t pos
                                   V *products, const int flags) {
     const uint8_t *keys = (const uint8_t *)KEYS + pos % ROW_BYTES;
     V sum0 = products[0], sum1 = products[1];
-    int64_t line = 0;
-    do {
+#pragma GCC unroll 4
+    for (int64_t line = 0; line < bytes; line += LINE) {
         __builtin_prefetch((const void *)((uintptr_t)src + line + ahead), 0, PREFETCH_LOCALITY);
 #pragma GCC unroll 8
         for (int64_t at = line; at < line + LINE; at += sizeof(V)) {
@@ -22,7 +22,7 @@ TARGET INLINE void NAME(products)(const uint8_t *src, uint8_t *dst, uint64_t pos
                 sum1 = V_ADD(sum1, V_ADD(V_MUL32(even, key1), V_MUL32(odd, V_HIGH(key1))));
             }
         }
-    } while ((line += LINE) < bytes);
+    }
     products[0] = sum0, products[1] = sum1;
 }
 
@@ -111,6 +111,7 @@ TARGET INLINE void NAME(axes)(const Unit *unit, V *sums, const int flags, const 
     const int64_t bytes = box->run, ahead = unit->ahead;
     if (whole && (flags & DIGEST) && has_heads_in_rows(box)) {
         if (bytes == 2 * LINE) NAME(heads)(unit, sums, 2 * LINE, flags);
+        else if (bytes == 4 * LINE) NAME(heads)(unit, sums, 4 * LINE, flags);
         else NAME(heads)(unit, sums, bytes, flags);
         return;
     }
