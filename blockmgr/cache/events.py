@@ -8,7 +8,7 @@ MAX_QUEUED_KEYS = 1 << 20
 
 
 class CacheEvent(NamedTuple):
-    """A change in one tier. Stored `keys` continue each other, and the first continues `parent`, if it has one."""
+    """A change in one tier. Stored `keys` continue each other, and the first continues `parent`, if known."""
 
     kind: Literal["stored", "removed", "cleared"]
     tier: str

@@ -67,6 +67,8 @@ class Groups:
             raise LayoutError(f"there are {len(given)} layer groups; pass 1 to {MAX_GROUPS}")
         self.members = tuple(item if isinstance(item, LayerGroup) else LayerGroup(item) for item in given)
         self.layouts = [group.layout for group in self.members]
+        if len({layout.device for layout in self.layouts}) > 1:
+            raise LayoutError("the layer groups are on several devices; make one BlockManager for each, with rank=")
         tokens = [group.block_tokens or group.layout.config.page_size for group in self.members]
         self.block_tokens = math.gcd(*tokens)
         self.rules = [
@@ -103,6 +105,10 @@ class Groups:
                 gaps, ends = np.append(0, np.cumsum(~mask)), lengths // stride
                 lengths = lengths[gaps[ends] == gaps[np.maximum(ends - reach, 0)]]
         return int(lengths[-1])
+
+    def is_whole(self, held: Sequence[Mask]) -> bool:
+        """Whether no other block could make the hit longer."""
+        return self.hit(held) == self.hit([np.ones_like(mask) for mask in held])
 
     def split(self, budget: int, slot_bytes: Sequence[int], overhead: int, name: str) -> list[int]:
         """How many slots each group gets of a tier's budget, so that all hold the same number of tokens."""

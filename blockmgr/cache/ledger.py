@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import compress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.groups import Chain, Groups, Mask, Offers
 from blockmgr.cache.metrics import CACHE_COUNTERS, CACHE_GAUGES, Snapshot
-from blockmgr.cache.tier import HOST, Loan, Move, Shelf, Tier
+from blockmgr.cache.tier import HOST, Loan, Move, Shelf
 from blockmgr.transfer.plan import Parts
 
 Pins: TypeAlias = list[tuple[Shelf, list[int]]]
@@ -191,14 +190,12 @@ class Ledger:
                 stale = [key for key in shelf.index if keep_tag is None or not key.endswith(keep_tag)]
                 shelf.remove(stale, announce=False)
 
-    def snapshot(self, others: Sequence[Tier] = ()) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         tallies = {}
-        for tier in (*self.tiers.values(), *others):
+        for tier in self.tiers.values():
             own = [(s.index, s.layout.config.block_bytes) for row in self.shelves for s in row if s.tier is tier]
-            tallies[tier.name] = tally = copy.deepcopy(tier.tally)
-            tally.counts["used_bytes"] = sum(len(index) * size for index, size in own)
-            tally.counts["capacity_bytes"] = sum(index.capacity * size for index, size in own)
-            tally.counts["available"] = int(tier.usable)
+            used = sum(len(index) * size for index, size in own)
+            tallies[tier.name] = tier.tally.read(tier.usable, used, sum(index.capacity * size for index, size in own))
         return Snapshot(dict(self.counts), tallies)
 
     def check_integrity(self) -> None:
@@ -240,7 +237,8 @@ class Ledger:
 
 
 def pick(offered: Offers, rows: Sequence[int]) -> list[int]:
-    return [block for block in map(offered.__getitem__, rows) if block is not None]
+    """The ids at rows that are known to have one."""
+    return cast(list[int], list(offered) if len(rows) == len(offered) else [offered[row] for row in rows])
 
 
 def missing(shelf: Shelf, chain: Chain, rows: Sequence[int]) -> tuple[Sequence[int], list[Move]]:
@@ -263,11 +261,10 @@ def locate(
     """Each row in the first source that holds it, as (source, rows, slots). Rows that none holds are left out."""
     found: list[tuple[Shelf | Loan, Sequence[int], list[int]]] = []
     for source in sources:
-        places = list(map(source.slots.get, map(chain.__getitem__, rows)))
-        slots = [slot for slot in places if slot is not None]
-        if len(slots) == len(rows):
-            return [*found, (source, rows, slots)] if slots else found
-        if slots:
+        places = list(map(source.slots.get, chain if len(rows) == len(chain) else map(chain.__getitem__, rows)))
+        if None not in places:
+            return [*found, (source, rows, cast(list[int], places))] if places else found
+        if slots := [slot for slot in places if slot is not None]:
             found.append((source, [row for row, slot in zip(rows, places, strict=True) if slot is not None], slots))
             rows = [row for row, slot in zip(rows, places, strict=True) if slot is None]
     return found

@@ -23,7 +23,7 @@ from blockmgr.cache.naming import AnyKeys, Naming, Version, checked_pin, weights
 from blockmgr.cache.onboard import Onboarding
 from blockmgr.cache.shelves import disk_shelves, host_shelves
 from blockmgr.cache.storing import flush, store
-from blockmgr.cache.tier import Shelf
+from blockmgr.cache.tier import PEERS, Shelf
 from blockmgr.errors import BlockmgrError, ClosedError, ConfigError
 from blockmgr.layouts import device
 from blockmgr.layouts.file import StrPath
@@ -322,7 +322,10 @@ class BlockManager:
 
     def _snapshot(self) -> Snapshot:
         with self._ledger.lock:
-            return self._ledger.snapshot([] if self._peers is None else [self._peers.tier])
+            now = self._ledger.snapshot()
+            if self._peers is not None:
+                now.tiers[PEERS] = self._peers.tally.read(self._peers.available)
+            return now
 
 
 def _check_options(disk_dir: object, disk_bytes: int, rank: int, world_size: int, queue: int, engine: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
@@ -53,12 +54,15 @@ class Tally:
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_COUNTERS, 0))
     latencies: dict[str, Latency] = field(default_factory=lambda: {"load": Latency(), "store": Latency()})
 
+    def read(self, available: bool, used_bytes: int = 0, capacity_bytes: int = 0) -> Tally:
+        """A copy, with the gauges among its counts."""
+        gauges = {"used_bytes": used_bytes, "capacity_bytes": capacity_bytes, "available": int(available)}
+        return Tally(self.counts | gauges, deepcopy(self.latencies))
+
 
 class Snapshot(NamedTuple):
-    """`tiers` has its gauges among the counts."""
-
     cache: Mapping[str, int]
-    tiers: Mapping[str, Tally]
+    tiers: dict[str, Tally]
 
     def flat(self) -> dict[str, float]:
         figures: dict[str, float] = dict(self.cache)

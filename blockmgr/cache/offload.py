@@ -29,8 +29,8 @@ def plan_store(ledger: Ledger, request: Request, ids: list[Offers], queue_bytes:
         rows: Sequence[int] = range(len(chain))
         if None in offered:
             rows = [row for row in rows if offered[row] is not None]
-        homeless, shelves, copying = set(rows), ledger.usable(group), False
-        for shelf in shelves:
+        homeless, copying = rows, False
+        for shelf in ledger.usable(group):
             lacking, others = missing(shelf, chain, rows)
             if not copying:
                 ledger.counts["merged_blocks"] += len(others)
@@ -40,7 +40,8 @@ def plan_store(ledger: Ledger, request: Request, ids: list[Offers], queue_bytes:
                 shelf.insert(chain, (), [])
             moves += placed
             copying |= bool(placed or others)
-            homeless = homeless.intersection(lacking[len(placed[0].rows) if placed else 0 :])
+            left = lacking[len(placed[0].rows) if placed else 0 :]
+            homeless = list(set(left).intersection(homeless)) if left else []
             if not homeless:
                 if not placed and shelf.tier.name == HOST:
                     later += plan_write_through(ledger, group, chain)
@@ -81,13 +82,14 @@ def plan_flush(ledger: Ledger) -> list[Move]:
 
 
 def _plan_catch_up(ledger: Ledger, host: Shelf, disk: Shelf) -> list[Move]:
-    # The host's index lists blocks in the order of their arrival, so a parent comes before its children.
     held = list(host.index)
     keys = [held[row] for row in missing(disk, held, range(len(held)))[0]]
     if not keys:
         return []
     both: Pins = [(disk, disk.held(held))]
     disk.index.pin(both[0][1])
-    moves = ledger.place(disk, keys, range(len(keys)), host, host.held(keys), True)
+    # These blocks are no chain, so an empty key stands between each two.
+    apart = [item for key in keys for item in (key, b"")]
+    moves = ledger.place(disk, apart, range(0, len(apart), 2), host, host.held(keys), True)
     ledger.unpin(both)
     return moves

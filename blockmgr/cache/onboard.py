@@ -52,7 +52,7 @@ class Onboarding:
                 if move is not None and not move.background
             }
         if fetches:
-            yield Step(awaited=list(fetches))
+            yield Step(awaited=list(fetches), optional=True)
         loans = yield from self._borrow(operation, request)
         with ledger.lock:
             hit, moves = (0, []) if operation.stopped else ledger.plan_load(request, ids, loans)
@@ -91,11 +91,11 @@ class Onboarding:
             return []
         with self._ledger.lock:
             held = self._ledger.held(request)
-        if request.epoch != self._ledger.epoch or all(mask.all() for mask in held):
+        if request.epoch != self._ledger.epoch or self._ledger.groups.is_whole(held):
             return []
         asked, own = peers.borrow(request, held, operation.seconds + 1), operation.completion
         own.when(lambda: own.released, lambda: asked.when(lambda: asked.ended, lambda: peers.give_back(asked.result)))
-        yield Step(awaited=[asked])
+        yield Step(awaited=[asked], optional=True)
         return asked.result or []
 
 

@@ -17,11 +17,15 @@ GRACE_SECONDS = 0.25
 
 
 class Step(NamedTuple):
-    """Start `moves`, call `started`, and go on when they and the `awaited` have ended or the operation is stopped."""
+    """Start `moves`, call `started`, and go on when they and the `awaited` have ended or the operation is stopped.
+
+    An `optional` step gets half of the operation's time, which leaves the rest for what can be done without it.
+    """
 
     moves: Sequence[Move] = ()
     awaited: Sequence[Completion[Any]] = ()
     started: Callable[[], object] | None = None
+    optional: bool = False
 
 
 Steps: TypeAlias = Generator[Step, None, int]
@@ -66,7 +70,7 @@ class Operation:
 
     def _advance(self, steps: Steps) -> None:
         try:
-            moves, awaited, started = next(steps)
+            moves, awaited, started, optional = next(steps)
         except StopIteration as end:
             self._finish(end.value)
             return
@@ -86,6 +90,9 @@ class Operation:
                 self._mover.start(move, self._stream, self._by_layer)
         if started is not None:
             started()
+        if optional:
+            self._mover.alarms.set(step.end, self.seconds / 2)
+            step.when(lambda: step.ended, lambda: self._mover.alarms.unset(step.end))
         _after_all([move.state for move in moves] + ([] if stopped else list(awaited)), "ended", step.end)
         step.when(lambda: step.ended, lambda: self._advance(steps))
 

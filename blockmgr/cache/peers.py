@@ -10,13 +10,15 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from blockmgr.cache.groups import Mask
 from blockmgr.cache.ledger import Request
 from blockmgr.cache.lender import VERSION, Lender, pack_keys, unpack_keys
+from blockmgr.cache.metrics import Tally
 from blockmgr.cache.mover import Mover
 from blockmgr.cache.tier import PEERS, Loan, Tier
 from blockmgr.errors import BlockmgrError, ClosedError
@@ -39,14 +41,19 @@ _CLOSE_SECONDS = 5.0
 _MALFORMED = (ValueError, TypeError, KeyError)
 
 
-class _Member(NamedTuple):
+@dataclass
+class _Member:
+    """A peer that has been `silent` is not asked again until it answers a `greeting`, for which nobody waits."""
+
     peer: Peer
     tier: Tier
+    silent: bool = False
+    greeting: TransferHandle[Any] | None = None
 
 
 class PeerTier:
     def __init__(self, mover: Mover, url: StrPath, identity: bytes) -> None:
-        self.tier = Tier(PEERS)
+        self.tally = Tally()
         self._mover, self._ledger, self._network = mover, mover.ledger, mover.engine.peers
         self._service = f"cache/{VERSION}/{identity.hex()}/"
         self._members: dict[str, _Member] = {}
@@ -68,6 +75,10 @@ class PeerTier:
                 greeting.wait(max(deadline - time.monotonic(), 0))
         self._watcher = threading.Thread(target=self._watch, name="blockmgr-cache-registry", daemon=True)
         self._watcher.start()
+
+    @property
+    def available(self) -> bool:
+        return any(member.tier.usable and not member.silent for member in self._members.values())
 
     def find(self, request: Request) -> list[Mask] | None:
         """Which blocks peers hold, of those that are not held here. It waits for them at most `LOOKUP_SECONDS`."""
@@ -129,7 +140,7 @@ class PeerTier:
         members, greetings = {name: self._members[name] for name in names if name in self._members}, []
         for name in set(names).difference(members):
             try:
-                members[name] = _Member(self._network.connect(listed[name]), Tier(PEERS, self.tier.tally))
+                members[name] = _Member(self._network.connect(listed[name]), Tier(PEERS, self.tally))
                 greetings.append(members[name].peer.call(name, {"verb": "hello"}, timeout=_GREETING_SECONDS))
             except BlockmgrError as error:
                 _log.warning("a peer in the registry cannot be used: %s", error)
@@ -138,8 +149,8 @@ class PeerTier:
 
     def _survey(self, request: Request, held: list[Mask]) -> dict[str, list[Mask]]:
         """For each peer that answers, which of the blocks that we lack it holds."""
-        members = {name: member for name, member in self._members.items() if member.tier.usable}
-        if not members or all(mask.all() for mask in held):
+        members = {name: member for name, member in self._members.items() if self._can_ask(name, member)}
+        if not members or self._ledger.groups.is_whole(held):
             return {}
         lacking = [np.flatnonzero(~mask) for mask in held]
         message = {"verb": "find", "chains": [_keys_at(*pair) for pair in zip(request.chains, lacking, strict=True)]}
@@ -152,8 +163,22 @@ class PeerTier:
                     mask[rows] = np.frombuffer(found, np.uint8) != 0
                 offers[name] = masks
             except (BlockmgrError, *_MALFORMED) as error:
+                members[name].silent = True
                 self._mover.set_aside(members[name].tier, error)
         return offers
+
+    def _can_ask(self, name: str, member: _Member) -> bool:
+        def answered(greeting: TransferHandle[Any]) -> None:
+            try:
+                greeting.wait()
+                member.silent = False
+            except BlockmgrError as error:
+                self._mover.set_aside(member.tier, error)
+
+        if member.silent and member.tier.usable and (member.greeting is None or member.greeting.done()):
+            member.greeting = member.peer.call(name, {"verb": "hello"}, timeout=_GREETING_SECONDS)
+            member.greeting.add_done_callback(answered)
+        return member.tier.usable and not member.silent
 
     def _collect(self, request: Request, held: list[Mask], seconds: float, loans: list[Loan]) -> None:
         groups, offers = self._ledger.groups, self._survey(request, held)

@@ -43,6 +43,8 @@ class Tier:
         self.tally.counts["failures"] += 1
         if not self.usable:
             return None
+        if self.strikes and time.monotonic() > self.retry_at + 10 * LONGEST_PAUSE_SECONDS:
+            self.strikes = 0
         pause = min(FIRST_PAUSE_SECONDS * (1 << min(self.strikes, 16)), LONGEST_PAUSE_SECONDS)
         self.strikes += 1
         self.retry_at = time.monotonic() + pause
@@ -92,7 +94,7 @@ class Shelf:
         if self.events is not None:
             for _, neighbours in groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
                 run = [row for _, row in neighbours]
-                parent = chain[run[0] - 1] if run[0] else None
+                parent = chain[run[0] - 1] or None if run[0] else None
                 keys = tuple(chain[run[0] : run[-1] + 1])
                 self.events.add(CacheEvent("stored", self.tier.name, keys, parent, self.group))
 
@@ -106,9 +108,11 @@ class Shelf:
     def _note_used(self, chain: Chain) -> None:
         if self.journal is not None:
             # The tail comes first, so that after a restart it is evicted before the blocks that it depends on.
-            keys = list(filter(self.slots.keys().__contains__, reversed(chain)))
+            keys = chain[::-1]
+            if len(slots := self.held(keys)) < len(keys):
+                keys = list(filter(self.slots.keys().__contains__, keys))
             if keys:
-                self.journal.append((self.held(keys), keys))
+                self.journal.append((slots, keys))
 
     def _note_gone(self, gone: list[tuple[bytes, int]], announce: bool = True) -> None:
         if gone and self.journal is not None:

@@ -59,12 +59,13 @@ def _expect(found: object, wanted: object) -> None:
 
 
 def _copies(bench: Bench, shape: Shape, tier: str) -> None:
-    """Each store is of new keys into a full tier, so it also evicts as many blocks."""
+    """Each store is of new keys. Into a full tier, it also evicts as many blocks."""
     count = shape.blocks_in(bench.size(256 << 20))
     config, directory = shape.config(count), bench.directory / "copies"
     kv = PhysicalLayout.builder(config).layer_separate("outer block page head dim").allocate_system().build()
+    noise = torch.randn(kv.view(0).shape)
     for layer in config.layers:
-        kv.view(layer).view(torch.int16).random_()
+        kv.view(layer).copy_(noise)
     memory = PhysicalLayout.builder(config).fully_contiguous()
     bare = (memory.allocate_system() if tier == "host" else memory.allocate_disk(directory / "bare")).build()
     ids, slots, last = np.random.default_rng(0).permutation(count).tolist(), list(range(count)), [count - 1]
@@ -79,13 +80,22 @@ def _copies(bench: Bench, shape: Shape, tier: str) -> None:
         def renew() -> None:
             keys[:] = _fresh_keys(cache, count)
 
+        def empty() -> None:
+            cache.clear()
+            renew()
+
         def compare(verb: str, ours: Contender, theirs: Callable[[], object]) -> None:
             contenders = [ours, Contender("TransferEngine.copy", "limit", theirs)]
             case, nbytes = f"{verb} {tier}, {shape.name}", count * shape.block_bytes
-            bench.compare(case, contenders, nbytes=nbytes, target=Target(0.9, "limit"), repeats=max(bench.repeats, 15))
+            bench.compare(
+                case, contenders, nbytes=nbytes, target=Target(0.9, "limit"), repeats=15 if tier == "host" else None
+            )
 
-        store = Contender("BlockManager.store", "ours", lambda: _expect(cache.store(keys, ids).wait(), count), renew)
-        compare("store to", store, lambda: engine.copy(kv, ids, bare, slots).wait())
+        for verb, prepare in (("store to empty", empty), ("store to full", renew)):
+            store = Contender(
+                "BlockManager.store", "ours", lambda: _expect(cache.store(keys, ids).wait(), count), prepare
+            )
+            compare(verb, store, lambda: engine.copy(kv, ids, bare, slots).wait())
         fill(kv, Seeded(), last)
         cache.load(keys, ids).wait()
         _expect(checksum(kv, last), before)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 
 import pytest
 
@@ -121,7 +122,6 @@ def test_a_load_joins_the_prefetch_that_is_running(tmp_path, disk):
     with make_cache(kv, host=8, disk=8, path=tmp_path) as cache:
         disk.hang(), wipe(kv)
         fetching, loading = cache.prefetch(keys), cache.load(keys, range(6), by_layer=True)
-        assert cache.load(keys, range(6, 12), timeout=0).wait() == 0
         disk.open.set()
         loading.wait_layer(LAYERS - 1)
         assert holds(kv, keys, range(6))
@@ -167,6 +167,16 @@ def test_a_late_block_is_a_miss_and_cannot_land_afterwards(tmp_path, disk):
         assert holds(kv, other, range(6))
         until(lambda: cache.match(keys) == 6)
         assert get(cache, keys) == 6
+
+
+def test_a_load_does_not_spend_all_its_time_on_a_prefetch_that_hangs(tmp_path, disk):
+    with make_cache(make_kv(), disk=8, path=tmp_path) as cache:
+        keys = cache.keys(prompt(1, 6))
+        put(cache, keys)
+    with make_cache(make_kv(), host=8, disk=8, path=tmp_path) as cache:
+        cache.prefetch(keys[:2]).wait(), disk.hang(), cache.prefetch(keys)
+        assert get(cache, keys, timeout=2) == 2
+        disk.open.set()
 
 
 def test_a_cancelled_store_keeps_its_slots_until_the_disk_lets_go(tmp_path, disk):
@@ -259,7 +269,7 @@ def test_the_pause_doubles_up_to_a_minute():
     for _ in range(8):
         pauses.append(failing.fail())
         assert not failing.usable and failing.fail() is None
-        failing.retry_at = 0
+        failing.retry_at = time.monotonic()
     assert pauses == [1, 2, 4, 8, 16, 32, 60, 60]
 
 

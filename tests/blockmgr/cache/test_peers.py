@@ -135,13 +135,14 @@ def test_a_frozen_or_dead_peer_is_a_miss_and_a_new_one_is_found(redis_server, en
             owner.put(1)
             until(lambda: get(reader, keys) == 5)
             owner.freeze()
+            failures = reader.stats()["peers_failures"]
             assert reader.match(keys) == get(reader, keys) == 1
+            assert (reader.stats()["peers_failures"] - failures, reader.stats()["peers_available"]) == (1, 0)
             owner.thaw()
             redis_server.restart()
             until(lambda: get(reader, keys) == 5)
             owner.kill()
         assert reader.match(keys) == get(reader, keys) == 1
-        assert reader.stats()["peers_failures"] >= 2
         with Child(Owner, redis_server.url) as owner:
             owner.put(1)
             until(lambda: get(reader, keys) == 5)
