@@ -24,6 +24,7 @@ from blockmgr.transfer.backends.cuda.gates import EventGate, FlagGates
 from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, Way, way_between
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Parts, Plan, plan_blocks
+from blockmgr.transfer.request import Request
 from blockmgr.transfer.route import route
 from blockmgr.transfer.sides import Image, MemorySide
 
@@ -34,6 +35,7 @@ _log = logging.getLogger(__name__)
 
 _MAX_LAUNCHES = 128  # For one copy. A full queue would block the thread that launches.
 _BATCH_BYTES = 64 << 20  # The host checks one batch's digests while the GPU copies the next.
+_LAYER_GROUP_BYTES = 8 << 20  # Less crosses the bus before the host has queued the next launch.
 _BOUNCE_WORKERS = 3
 
 
@@ -107,7 +109,7 @@ class CudaBackend:
         queue = Queue(way_between(src.device, dst.device), bool(request.background))
         lane = self._resources.lane(f"cuda{gpu.index}-{queue.way.value}{'-background' * queue.background}", 1)
         layers = request.region.layers
-        width = -(-len(layers) // _MAX_LAUNCHES) if request.by_layer else len(layers)
+        width = _layers_a_launch(request) if request.by_layer else len(layers)
         batches = 1 if request.by_layer else min(-(-request.nbytes // _BATCH_BYTES), _MAX_LAUNCHES)
         step = -(-blocks // batches)
         for producer in state.producers:
@@ -210,6 +212,13 @@ class CudaBackend:
 
     def close(self, deadline: float) -> None:
         """The lanes wait for what is queued, and the streams and buffers serve the next engine."""
+
+
+def _layers_a_launch(request: Request) -> int:
+    """A power of two, so that copies of different sizes share their plans."""
+    layers = len(request.region.layers)
+    least = max(-(-layers // _MAX_LAUNCHES), -(-_LAYER_GROUP_BYTES * layers // request.nbytes))
+    return 1 << (least - 1).bit_length()
 
 
 def _collect(job: Job, chunk: Chunk, queued: Launch) -> None:

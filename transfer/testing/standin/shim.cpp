@@ -1,5 +1,5 @@
 /* Enough of CUDA C++ to run the kernels' own source on a CPU. Each thread of a block is a fiber, and the threads of a
- * warp take turns between its synchronising calls, so one that is missing gives wrong results here too. */
+ * warp take turns between its synchronising calls. */
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>

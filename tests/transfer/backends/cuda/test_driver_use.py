@@ -68,6 +68,18 @@ def test_long_runs_go_to_the_copy_engines_merged_and_batched(engine, driver, sou
     assert checksum(dst, [2, 3, 0]) == checksum(src, [0, 1, 4])
 
 
+@pytest.mark.parametrize(("group_bytes", "launches"), [(1, 8), (3000, 2), (8 << 20, 1)])
+def test_thin_layers_share_a_launch_and_its_event(standin, engine, driver, monkeypatch, group_bytes, launches):
+    monkeypatch.setattr("blockmgr.transfer.backends.cuda.backend._LAYER_GROUP_BYTES", group_bytes)
+    host, kv = pair(SMALL, "pinned", "device")
+    handle, model = engine.copy(host, [0], kv, [0], by_layer=True), standin.stream()
+    for layer in SMALL.layers:
+        handle.stream_wait(model, layer)
+        model.synchronize()
+        assert checksum(kv, [0], layer) == checksum(host, [0], layer)
+    assert moves(driver) == (launches, 0, 0)
+
+
 def test_what_a_copy_engine_damages_does_not_verify(engine, driver, monkeypatch):
     src, dst = pair(LARGE, "pinned", "device")
     digests = engine.copy(src, [0], dst, [0]).wait().digests

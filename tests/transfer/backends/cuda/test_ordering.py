@@ -155,6 +155,15 @@ def test_a_handle_ends_only_when_the_gpu_is_done(gpu, engine):
     depends_on(done_means_landed, Launch, "finish", lambda launch: unfinished.append(launch) or [])
 
 
+def reads_new_layers(gpu, handle, model, kv, seen):
+    for layer in CONFIG.layers:
+        handle.stream_wait(model, layer)
+        gpu.enqueue(model, lambda layer=layer: seen.view(layer).copy_(kv.view(layer)))
+    model.synchronize()
+    handle.wait()
+    return holds(seen, NEW)
+
+
 def slow_layers(patch, seconds):
     """Hold the engine's own stream back before each launch."""
     sleep, kernel = CudaSleep(), Launch._kernel
@@ -172,12 +181,7 @@ def test_a_stream_reads_each_layer_only_after_it_arrived(gpu, engine):
         with pytest.MonkeyPatch.context() as patch:
             slow_layers(patch, seconds)
             handle = engine.copy(host, [0], kv, [0], by_layer=True)
-        for layer in CONFIG.layers:
-            handle.stream_wait(model, layer)
-            gpu.enqueue(model, lambda layer=layer: seen.view(layer).copy_(kv.view(layer)))
-        model.synchronize()
-        handle.wait()
-        return holds(seen, NEW)
+        return reads_new_layers(gpu, handle, model, kv, seen)
 
     depends_on(layer_by_layer, EventGate, "__call__")
     one_early = lambda gate, stream, layer, call=EventGate.__call__: call(gate, stream, max(layer - 1, 0))  # noqa: E731
@@ -310,12 +314,7 @@ def test_with_stream_flags_a_stream_waits_for_a_staged_copy(gpu, parking):
         kv, host, seen, model = blocks("device", OLD), blocks("system", NEW), blocks("device", 0), gpu.stream()
         seen.view(0).copy_(kv.view(0))  # Loading torch's kernel behind a parked stream would stall the copy.
         handle = parking.copy(host, [0], kv, [0], stream=held_stream(gpu, seconds), by_layer=True)
-        for layer in CONFIG.layers:
-            handle.stream_wait(model, layer)
-            gpu.enqueue(model, lambda layer=layer: seen.view(layer).copy_(kv.view(layer)))
-        model.synchronize()
-        handle.wait()
-        return holds(seen, NEW)
+        return reads_new_layers(gpu, handle, model, kv, seen)
 
     depends_on(layer_by_layer, FlagGates, "gate", lambda *_: nothing)
 
