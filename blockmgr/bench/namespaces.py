@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import subprocess
+import time
 import uuid
 from collections.abc import Iterator
 
@@ -17,9 +18,9 @@ ADDRESSES = ("10.77.0.1", "10.77.0.2")
 _CLONE_NEWNET = 0x40000000
 
 
-def ip(*arguments: str) -> None:
+def ip(*arguments: str) -> str:
     try:
-        subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True, timeout=60)
+        return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True, timeout=60).stdout
     except FileNotFoundError:
         raise UnavailableError("network namespaces need the `ip` command of iproute2") from None
     except subprocess.CalledProcessError as error:
@@ -40,6 +41,11 @@ def joined_namespaces() -> Iterator[tuple[str, str]]:
             for device in ("lo", DEVICE):
                 ip("-n", name, "link", "set", device, "up")
         ip("netns", "exec", one, "true")  # It mounts as `enter` does, which a container may forbid.
+        deadline = time.monotonic() + 30
+        while not all("state UP" in ip("-n", name, "link", "show", DEVICE) for name in (one, other)):
+            if time.monotonic() > deadline:
+                raise UnavailableError("the link between two network namespaces did not come up")
+            time.sleep(0.05)
         yield one, other
 
 

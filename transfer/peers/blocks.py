@@ -21,7 +21,7 @@ from blockmgr.transfer.peers import shuttle
 from blockmgr.transfer.peers.blob import Offer
 from blockmgr.transfer.peers.channel import MAX_MESSAGE_BYTES
 from blockmgr.transfer.peers.fabric import Memory
-from blockmgr.transfer.peers.link import PIECE_BYTES, PIECES_IN_FLIGHT, Link
+from blockmgr.transfer.peers.link import PIECES_IN_FLIGHT, Link, piece_bytes
 from blockmgr.transfer.peers.loop import Crew, typed
 from blockmgr.transfer.peers.node import Node, merged
 from blockmgr.transfer.peers.peer import Peer
@@ -64,6 +64,7 @@ class RemoteCopy:
         self._lane = node.lane(local.kind)
         # Damage must not be sealed on a disk as if it were right, even where the caller asked for no checks.
         self._digests = request.verify or (request.dst.kind if self._dst is None else self._dst.offer.kind) is Kind.DISK
+        self._asks_owner = request.verify and request.expect is None
         self._refuse_misuse()
 
     def _refuse_misuse(self) -> None:
@@ -99,13 +100,13 @@ class RemoteCopy:
 
     async def _move(self) -> None:
         link, request = self._links[0][1], self._request
-        self._say(f"{' and '.join(link.reach for _, link in self._links)}, packed")
+        self._say(f"{' and '.join(link.packing for _, link in self._links)}, packed")
         if self._src is None:
             return await self._each(partial(self._push, link))
         if self._dst is not None:
             return await self._each(partial(self._relay, link, self._links[1][1]))
         kinds = {self._src.offer.kind, request.dst.kind}
-        if Kind.DISK not in kinds and link.can_read(Kind.DEVICE in kinds):
+        if Kind.DISK not in kinds and link.can_read(on_gpu=Kind.DEVICE in kinds, owner_digests=self._asks_owner):
             geometry = request.dst.geometry
             run_bytes = _run_bytes(request.src.geometry, geometry, self._chunks()[0].region)
             if await link.worth_reading(self._crew, run_bytes):
@@ -134,7 +135,7 @@ class RemoteCopy:
         def room(region: Region) -> int:
             return max(region.parts * max(part_bytes, _PART_BYTES), self._side.room(region))
 
-        return list(pipeline.chunks(self._job, room, budget, PIECE_BYTES))
+        return list(pipeline.chunks(self._job, room, budget, piece_bytes(self._request.nbytes)))
 
     async def _each(self, work: Callable[[Chunk], Awaitable[None]]) -> None:
         await self._crew.each(self._chunks(), work, 2 if self._request.background else PIECES_IN_FLIGHT)
@@ -186,7 +187,7 @@ class RemoteCopy:
                 parts = await loop.on(self._lane, digest)
         question = [self._links[0][0].offer.export, self._selection(request.src_ids, chunk)]
         with self._crew.waiting():
-            claimed = await link.channel.call("digest", [*question, request.verify and request.expect is None])
+            claimed = await link.channel.call("digest", [*question, self._asks_owner])
         with self._held():
             job.deliver(chunk, parts, Claim.decode([claimed, bytes(chunk.blocks)]).refutes(parts))
 

@@ -15,10 +15,11 @@ from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.storage import Kind
 from blockmgr.transfer.backends.host import ONE_PAIR
 from blockmgr.transfer.peers.fabric import Memory
-from blockmgr.transfer.peers.link import PIECE_BYTES, PIECES_IN_FLIGHT, Link
+from blockmgr.transfer.peers.link import PIECES_IN_FLIGHT, Link, piece_bytes
 from blockmgr.transfer.peers.loop import Crew
 from blockmgr.transfer.peers.node import Node, merged
-from blockmgr.transfer.plan import Mode, Moves, Parts, Plan, Runs, plan_tensors
+from blockmgr.transfer.peers.window import MIN_WINDOW_BYTES
+from blockmgr.transfer.plan import MAX_BOX_BYTES, Mode, Moves, Parts, Plan, Runs, plan_tensors
 
 _LINE = 64
 
@@ -84,7 +85,8 @@ class TensorRead:
         self.num_moves = plan.num_moves
         self.nbytes = plan.nbytes
         sizes = plan.boxes["run"] * plan.boxes["axes"]["count"].prod(axis=1) + _LINE
-        firsts = np.unique((np.cumsum(sizes) - sizes) // PIECE_BYTES, return_index=True)[1].tolist()
+        step = min(piece_bytes(self.nbytes), MIN_WINDOW_BYTES - MAX_BOX_BYTES - 2 * _LINE)
+        firsts = np.unique((np.cumsum(sizes) - sizes) // step, return_index=True)[1].tolist()
         self._pieces = [_Piece(plan.boxes, slice(*rows)) for rows in zip(firsts, [*firsts[1:], None], strict=False)]
 
     @cached_property
@@ -132,10 +134,10 @@ async def fetch(link: Link, crew: Crew, export: int, read: TensorRead, target: T
     async with contextlib.AsyncExitStack() as stack:
         memories: tuple[Memory, Memory] | None = None
         longest = max((piece.run_bytes for piece in read._pieces), default=0)
-        if link.can_read(device is not None) and await link.worth_reading(crew, longest):
+        if link.can_read(on_gpu=device is not None, owner_digests=ask) and await link.worth_reading(crew, longest):
             source = await stack.enter_async_context(link.exposed(crew, export, read._sources))
             mine = node.registered(read, lambda: merged(*extents(plan.boxes, "dst")), device)
-            if source is not None and mine is not None and link.can_read(source.device is not None):
+            if source is not None and mine is not None and (source.device is None or link.reach == "RDMA"):
                 memories = source, mine
                 if device is not None:
                     await node.loop.on(lane, gpu.synchronize, device, target.stream)

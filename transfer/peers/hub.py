@@ -130,7 +130,7 @@ class Peers:
             raise LayoutError("the tensors are on several devices; share those of each on their own")
         starts = np.array([tensor.data_ptr() for tensor in kept], np.int64)
         ends = starts + np.array([_reach(tensor) for tensor in kept], np.int64)
-        return self._add(next(self._ids), SharedTensors(kept, *merged(starts, ends), min(devices, default=None)), b"")
+        return self._add(next(self._ids), SharedTensors(kept, *merged(starts, ends), next(iter(devices), None)), b"")
 
     def _add(self, id: int, shared: SharedBlocks | SharedTensors, blob: bytes) -> Export:
         exports = self._owner.exports

@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import os
 import socket
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from blockmgr.errors import PeerError
+from blockmgr.errors import BlockmgrError, PeerError
 from blockmgr.layouts.file import ALIGNMENT
 from blockmgr.transfer.peers import channel as channels
 from blockmgr.transfer.peers.blob import Contact
@@ -24,7 +26,6 @@ from blockmgr.transfer.peers.window import MAX_WINDOW_BYTES, MIN_WINDOW_BYTES
 from blockmgr.transfer.plan import Runs
 from blockmgr.transfer.staging import Buffer
 
-PIECE_BYTES = 4 << 20
 PIECES_IN_FLIGHT = 4
 
 _TRIAL_BYTES = 2 << 20
@@ -59,9 +60,21 @@ class Link(Connection):
             window, locality = await self.channel.call("hello", hello)
             self.learn(window)
             self.reach = node.locality.reach(locality)
-        except (ValueError, TypeError, IndexError, PeerError) as error:
+            if self.reach == "CMA" and not node.windows.pinned_by_adapter:
+                await self._share_window()
+        except (ValueError, TypeError, IndexError, OSError, BlockmgrError) as error:
             self.channel.end("refused the connection")
-            raise error if isinstance(error, PeerError) else PeerError(f"{self.channel.who} is no engine") from None
+            if isinstance(error, BlockmgrError):
+                raise
+            raise PeerError(f"cannot connect to {self.channel.who}: {error!r}") from error
+
+    async def _share_window(self) -> None:
+        name = f"blockmgr-{uuid.uuid4().hex}"
+        with open(os.memfd_create(name), "wb") as file:
+            file.truncate(self.window.nbytes)
+            if await self.channel.call("share", [os.getpid(), file.fileno(), name]):
+                self.channel.check()
+                self.window.share(file.fileno())
 
     def _ended(self) -> None:
         self.clean = not self.window.pool.in_use
@@ -100,7 +113,13 @@ class Link(Connection):
         """Have the owner pack something and WRITE it into this slot."""
         return await self.channel.call("fetch", [export, buffer.address - self.window.address, what])
 
-    def can_read(self, on_gpu: bool) -> bool:
+    @property
+    def packing(self) -> str:
+        return "shared memory" if self.window.shared else self.reach
+
+    def can_read(self, *, on_gpu: bool, owner_digests: bool) -> bool:
+        if owner_digests and self.window.shared:
+            return False  # A READ and a digest on each side are three passes over the bytes, and packing is two.
         # On one machine UCX would reach a GPU's memory through TCP wherever CUDA IPC is missing.
         return self.reach == "RDMA" or (self.reach == "CMA" and not on_gpu)
 
@@ -164,6 +183,11 @@ class Link(Connection):
         with self.in_ucx(crew):
             lists = ours.descriptors(runs.dst, runs.nbytes), theirs.descriptors(runs.src, runs.nbytes)
             await self.node.fabric.move(self.node.lane(), self.remote, *lists, write=False)
+
+
+def piece_bytes(nbytes: int) -> int:
+    """Each piece costs two messages, so they are as large as still lets packing, sending and unpacking overlap."""
+    return min(max(nbytes // (2 * PIECES_IN_FLIGHT), 1 << 20), MAX_WINDOW_BYTES // PIECES_IN_FLIGHT)
 
 
 def new_socket(host: str) -> socket.socket:

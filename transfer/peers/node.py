@@ -112,6 +112,8 @@ class Connection:
 
     async def write(self, lane: Lane, offset: int, nbytes: int, fill: Callable[[], Any]) -> Any:
         """Fill a piece of our window on the lane, and WRITE it into the other side's."""
+        if self.window.shared:
+            return await self.node.loop.on(lane, fill)
         address, memory = self.load_window()
         size = np.array([nbytes])
         ours = self.window.memory.descriptors(np.array([self.window.address + offset]), size)

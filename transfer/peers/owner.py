@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
+import os
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -105,6 +107,17 @@ class Caller:
         if older := [future for future, caller in self._owner.placing.items() if caller.name == name]:
             await asyncio.wait(older)
         return [connection.describe(), self._node.locality.describe()]
+
+    async def _share(self, body: list[Any]) -> bool:
+        pid, descriptor, name = body
+        path, (connection, _) = f"/proc/{pid:d}/fd/{descriptor:d}", self._slot(0, 1)
+        # A /proc that belongs to another PID namespace would show some other process's file.
+        with contextlib.suppress(OSError):
+            if not self._node.windows.pinned_by_adapter and os.readlink(path).startswith(f"/memfd:{name}"):
+                with open(path, "r+b", buffering=0) as file:
+                    if os.fstat(file.fileno()).st_size == connection.window.nbytes:
+                        connection.window.share(file.fileno())
+        return connection.window.shared
 
     def _slot(self, offset: int, nbytes: int) -> tuple[Connection, int]:
         connection = self._connection
@@ -236,6 +249,7 @@ class Caller:
 
 _REQUESTS: dict[str, Callable[[Caller, Any], Awaitable[Any]]] = {
     "hello": Caller._hello,
+    "share": Caller._share,
     "fetch": Caller._fetch,
     "place": Caller._place,
     "digest": Caller._digest,

@@ -1,16 +1,19 @@
 """Staging for one connection. Both sides have a window, and a piece sits at the same offset in each.
 
 Peers write nowhere else, so a late write never reaches a block, and a frozen peer blocks no staging but its own.
+On one machine the two windows are the same pages, which saves the copy between them.
 """
 
 from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import threading
 
 import numpy as np
 
+from blockmgr.errors import CapacityError
 from blockmgr.layouts import device
 from blockmgr.transfer.peers.fabric import Fabric, keep_for_ever
 from blockmgr.transfer.staging import StagingPool
@@ -18,6 +21,7 @@ from blockmgr.transfer.staging import StagingPool
 MIN_WINDOW_BYTES = 8 << 20
 MAX_WINDOW_BYTES = 64 << 20
 _MAX_SPARE = 8
+_MAP_FIXED = 0x10
 
 
 class Window:
@@ -26,6 +30,7 @@ class Window:
         self.nbytes = self.pool.nbytes
         self.address = self.pool.memory.address
         self.memory = fabric.register(np.array([self.address]), np.array([self.address + self.nbytes]))
+        self.shared = False
         self._locking = threading.Lock()
         self._page_locked: bool | None = None
 
@@ -36,11 +41,27 @@ class Window:
                 if self._page_locked is None:
                     self._page_locked = device.page_lock(self.address, self.nbytes, gpu) is None
 
+    def share(self, file: int) -> None:
+        """Put the pages of a file that the peer maps too in the place of our own."""
+        self._replace_pages(mmap.MAP_SHARED, file)
+        self.shared = True
+
     def drop_pages(self) -> None:
+        self._replace_pages(mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        self.shared = False
+
+    def _replace_pages(self, flags: int, file: int) -> None:
         if self._page_locked:
             device.page_unlock(self.address)
         self._page_locked = None
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(self.address), ctypes.c_size_t(self.nbytes), mmap.MADV_DONTNEED)
+        libc, span = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p(self.address), ctypes.c_size_t(self.nbytes))
+        libc.mmap.restype = ctypes.c_void_p
+        if (
+            libc.mmap(*span, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, file, ctypes.c_long())
+            != self.address
+        ):
+            raise CapacityError(f"cannot map {self.nbytes:,} bytes of staging: {os.strerror(ctypes.get_errno())}")
+        libc.madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 class Windows:
@@ -48,7 +69,7 @@ class Windows:
 
     def __init__(self, fabric: Fabric, *, pinned_by_adapter: bool) -> None:
         self._fabric = fabric
-        self._pinned_by_adapter = pinned_by_adapter
+        self.pinned_by_adapter = pinned_by_adapter
         self._spare: list[Window] = []
 
     def take(self, nbytes: int) -> Window:
@@ -60,8 +81,9 @@ class Windows:
 
     def give_back(self, window: Window, *, clean: bool) -> None:
         """A peer may still write into one that is not `clean`: its memory is freed, its addresses never reused."""
+        clean = clean or window.shared  # The peer keeps the old pages, and we get new ones.
         if clean and len(self._spare) < _MAX_SPARE:
-            if not self._pinned_by_adapter:  # The adapter would go on using the old pages.
+            if not self.pinned_by_adapter:  # The adapter would go on using the old pages.
                 window.drop_pages()
             self._spare.append(window)
             return

@@ -1,0 +1,145 @@
+"""One process prefills a prompt. Another fetches its KV blocks, verified, and decodes the same tokens from them.
+
+    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/disaggregated.py
+
+On two machines, run this on each with its own --node-rank:
+
+    torchrun --nnodes 2 --node-rank 0 --master-addr HOST examples/disaggregated.py --net-device eth0
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+from blockmgr import LayoutConfig, PhysicalLayout, TransferEngine
+from blockmgr.registry import Registry, exchange
+
+PAGE = 16
+PROMPT = (
+    "A serving engine keeps the keys and values of every token that it has read, in blocks of sixteen tokens. "
+    "One machine can compute those blocks and another can generate from them. Explain why that is useful."
+)
+
+
+def config_for(model: Any, tokens: int) -> LayoutConfig:
+    shape = model.config
+    return LayoutConfig(
+        num_blocks=2 * -(-tokens // PAGE),
+        num_layers=shape.num_hidden_layers,
+        outer_dim=2,
+        page_size=PAGE,
+        inner_dim=shape.num_key_value_heads * shape.head_dim,
+        dtype=model.dtype,
+        num_heads=shape.num_key_value_heads,
+    )
+
+
+def generate(model: Any, cache: DynamicCache, token: int, count: int) -> list[int]:
+    """Greedy decoding, from the first generated token and the prompt's cache."""
+    tokens = [token]
+    while len(tokens) < count:
+        tokens.append(int(model(torch.tensor([tokens[-1:]]), past_key_values=cache).logits[0, -1].argmax()))
+    return tokens
+
+
+def prefill(engine: TransferEngine, model: Any, prompt: list[int], count: int, meet: Any) -> list[int]:
+    config = config_for(model, len(prompt))
+    kv = PhysicalLayout.builder(config).layer_separate("outer block page head dim").allocate_pinned().build()
+    blocks = list(range(1, config.num_blocks, 2))
+    output = model(torch.tensor([prompt]), use_cache=True)
+    for index, layer in enumerate(output.past_key_values.layers):
+        pages = torch.zeros(2, len(blocks) * PAGE, config.num_heads, config.head_dim, dtype=config.dtype)
+        pages[:, : len(prompt)] = torch.cat([layer.keys, layer.values]).transpose(1, 2)
+        kv.view(index)[blocks] = pages.unflatten(1, (-1, PAGE)).transpose(0, 1)
+    first = int(output.logits[0, -1].argmax())
+
+    # The blocks are ours again when the decoder releases them, dies, or takes too long.
+    lease = engine.peers.lease(kv, blocks, seconds=120)
+    meet(json.dumps({"blob": lease.blob.hex(), "blocks": blocks, "length": len(prompt), "first": first}).encode())
+    print(f"prefill: {len(prompt)} tokens in {len(blocks)} blocks; the lease ended: {lease.ended.wait()}", flush=True)
+    return generate(model, output.past_key_values, first, count)
+
+
+def decode(engine: TransferEngine, model: Any, count: int, meet: Any) -> list[int]:
+    """It never sees the prompt, and keeps its blocks in another axis order and at other places."""
+    request = json.loads(meet(b""))
+    config, blocks = config_for(model, request["length"]), list(range(len(request["blocks"])))
+    kv = PhysicalLayout.builder(config).fully_contiguous("block layer outer head page dim").allocate_pinned().build()
+    remote = engine.attach(bytes.fromhex(request["blob"]), like=kv)
+    start = time.perf_counter()
+    result = engine.copy(remote, request["blocks"], kv, blocks, timeout=60).wait()
+    took = f"{result.nbytes:,} bytes in {(time.perf_counter() - start) * 1e3:.0f} ms with connecting"
+    engine.peers.release(remote)
+    print(f"decode: fetched {took}, verified: {result.verified}\ndecode: {result.route}", flush=True)
+
+    cache = DynamicCache(config=model.config)
+    for index in config.layers:
+        pages = kv.view(index)[blocks].transpose(0, 1).flatten(1, 2)[:, : request["length"]]
+        cache.update(*pages.transpose(1, 2).contiguous().split(1), index)
+    return generate(model, cache, request["first"], count)
+
+
+@contextlib.contextmanager
+def meeting(url: str | None) -> Iterator[Any]:
+    """A function that hands prefill's request to both ranks: through the process group, or by name in a registry."""
+    if url is None:
+        yield lambda request: exchange(request, timeout=300)[0]
+        return
+    name = f"disaggregated/{exchange(os.urandom(8))[0].hex()}/prefill"  # Runs that share a registry must not mix.
+    with Registry(url) as registry:
+
+        def meet(request: bytes) -> bytes:
+            if request:
+                registry.keep(name, request)
+            elif (request := registry.wait(name, timeout=300) or b"") == b"":
+                raise SystemExit(f"no prefill worker appeared in {registry.url}")
+            return request
+
+        yield meet
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
+    parser.add_argument("--net-device", help="where the other machine is reached; loopback by default")
+    parser.add_argument("--registry", help="a file:// or redis:// URL to meet in, in place of the process group")
+    args = parser.parse_args()
+    if os.environ.get("WORLD_SIZE") != "2":
+        parser.error("start two ranks with torchrun; --help shows how")
+
+    if args.net_device is None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo")
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    with TransferEngine(net_device=args.net_device, require=["UCX"]) as engine, meeting(args.registry) as meet:
+        with torch.no_grad():
+            if dist.get_rank() == 0:
+                chat = [{"role": "user", "content": args.prompt}]
+                prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+                tokens = prefill(engine, model, prompt, args.tokens, meet)
+            else:
+                tokens = decode(engine, model, args.tokens, meet)
+                print(f"decode: {tokenizer.decode(tokens)!r}", flush=True)
+        alone, disaggregated = exchange(json.dumps(tokens).encode(), timeout=300)
+    if alone != disaggregated:
+        raise SystemExit(f"the tokens differ: {alone.decode()} alone, {disaggregated.decode()} disaggregated")
+    if dist.get_rank() == 1:
+        print(f"the same {len(tokens)} tokens as one process gives alone")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,249 @@
+import ctypes
+import dataclasses
+import math
+import tempfile
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blockmgr import Digest, LayoutConfig, PhysicalLayout
+from blockmgr.errors import BlockIdError, CapacityError, ConfigError, IntegrityError, LayoutError
+from blockmgr.transfer.peers import shuttle
+from blockmgr.transfer.peers.link import Link
+from blockmgr.transfer.testing import Seeded, checksum, fill
+from blockmgr.transfer.testing.sleep import CudaSleep
+from blockmgr.transfer.testing.strategies import LayoutSpec, block_moves, layout_pairs
+from tests.gpus import gpu, standin  # noqa: F401
+from tests.oracle import contents, digest_of
+from tests.transfer.peers.conftest import started
+from tests.transfer.peers.workers import BLOCKS, CONFIG, blocks_of
+
+SMALL = dataclasses.replace(CONFIG, num_blocks=4)
+
+
+def ends(owner, reader, src, dst, remote):
+    return [
+        reader.attach(owner.export(layout)) if name in remote else layout
+        for name, layout in (("src", src), ("dst", dst))
+    ]
+
+
+def on_disk(path, config=SMALL):
+    return PhysicalLayout.builder(config).fully_contiguous().allocate_disk(path).build()
+
+
+@given(layout_pairs(), st.sampled_from(["src", "dst", "src dst"]), st.booleans(), st.data())
+def test_a_remote_copy_changes_the_named_blocks_and_no_others(owner, reader, pair, remote, verify, data):
+    with tempfile.TemporaryDirectory() as directory:
+        src, dst = (spec.build(directory) for spec in pair)
+        fill(src, Seeded(1), engine=owner)
+        fill(dst, Seeded(2), engine=owner)
+        sources, targets = data.draw(block_moves(src.config.num_blocks))
+        first = data.draw(st.sampled_from(src.config.layers))
+        wanted, moved = contents(dst), contents(src)[sources]
+        wanted[targets, first:] = moved[:, first:]
+        one, other = ends(owner, reader, src, dst, remote)
+        result = reader.copy(one, sources, other, targets, layers=slice(first, None), verify=verify).wait()
+        assert torch.equal(contents(dst), wanted)
+        assert result.verified == verify
+        moved[:, :first] = 0
+        assert [digest.hex() for digest in result.digests] == [digest_of(block) for block in moved] * verify
+        owner.peers.revoke(src)
+        owner.peers.revoke(dst)
+
+
+@pytest.mark.parametrize("remote", ["src", "dst", "src dst"])
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_a_copy_of_many_pieces_arrives_whole(owner, reader, remote, by_layer):
+    config = dataclasses.replace(CONFIG, num_blocks=96)
+    src, dst = blocks_of(config, seed=3, order="layer outer block page head dim"), blocks_of(config)
+    one, other = ends(owner, reader, src, dst, remote)
+    handle = reader.copy(one, range(96), other, range(95, -1, -1), by_layer=by_layer)
+    handle.wait_layer(0)
+    assert torch.equal(dst.view(0).flip(0).view(torch.int16), src.view(0).view(torch.int16))
+    assert handle.wait().verified
+    assert torch.equal(contents(dst).flip(0), contents(src))
+
+
+@pytest.mark.parametrize(("break_even", "in_place"), [(0, True), (math.inf, False)])
+def test_the_measured_cost_chooses_between_descriptors_and_packing(transport, owner, monkeypatch, break_even, in_place):
+    monkeypatch.setattr(Link, "_measure", mock.AsyncMock(return_value=break_even))
+    src, dst = blocks_of(SMALL, seed=4, order="layer outer block page head dim"), blocks_of(SMALL)
+    expect = owner.copy(src, [3, 1], blocks_of(SMALL), [0, 1]).wait().digests
+    result = owner.copy(remote := owner.attach(owner.export(src)), [3, 1], dst, [0, 2], expect=expect).wait()
+    owner.peers.remove(remote)
+    assert ("read in place" in result.route.why) == (in_place and transport != "tcp")
+    assert result.verified and checksum(dst, [0, 2]) == checksum(src, [3, 1])
+
+
+def test_long_runs_are_read_in_place_and_short_ones_are_packed(transport, owner, reader):
+    config = dataclasses.replace(CONFIG, num_blocks=2, num_layers=256)
+    remote = reader.attach(owner.export(blocks_of(config)))
+    ways = [
+        reader.copy(remote, [0], blocks_of(config, order=order), [1], verify=False).wait().route.why
+        for order in ("block layer outer page head dim", "block layer outer head page dim")
+    ]
+    assert ways[0].endswith("TCP, packed" if transport == "tcp" else "CMA, read in place in runs of 16,777,216 bytes")
+    assert ways[1].endswith("packed")
+
+
+def shard(config, rank, size, **changes):
+    """With more ranks than heads, each head is held by several."""
+    heads = max(config.num_heads // size, 1)
+    first = rank * config.num_heads // size
+    split = {"num_heads": heads, "inner_dim": heads * config.head_dim, "first_head": first}
+    return dataclasses.replace(config, **split, total_heads=config.num_heads, **changes)
+
+
+MLA = LayoutConfig(4, num_layers=4, outer_dim=1, page_size=16, inner_dim=576, dtype=torch.bfloat16)
+TWO_HEADS = dataclasses.replace(SMALL, num_heads=2, inner_dim=256)
+
+
+@pytest.mark.parametrize("push", [False, True], ids=["read", "push"])
+@pytest.mark.parametrize(
+    ("config", "prefill", "decode"),
+    [(SMALL, 1, 4), (SMALL, 4, 2), (SMALL, 2, 8), (TWO_HEADS, 4, 8), (MLA, 2, 4)],
+    ids=["1-to-4", "4-to-2", "2-to-8", "replicated-heads", "mla"],
+)
+def test_unlike_parallelism_adds_up_to_the_whole_block(owner, reader, config, prefill, decode, push):
+    whole = contents(blocks_of(config, seed=5))
+    stages = [{"num_layers": 2, "first_layer": first, "total_layers": 4} for first in (0, 2)]
+    sources = [blocks_of(shard(config, rank, prefill, **stage), seed=5) for rank in range(prefill) for stage in stages]
+    digests = {}
+    for rank in range(decode):
+        dst = blocks_of(shard(config, rank, decode), order="layer outer block head page dim")
+        heads = dst.config.heads
+        for src in sources:
+            if set(src.config.heads) & set(heads):
+                one, other = ends(owner, reader, src, dst, "dst" if push else "src")
+                result = reader.copy(one, [2], other, [1]).wait()
+                assert result.verified
+                digests[result.digests.region] = result.digests[0]
+        assert torch.equal(contents(dst)[1], whole[2, :, :, :, heads.start : heads.stop])
+    assert sum(digests.values()).hex() == digest_of(whole[2])
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"dtype": torch.float16}, "dtype torch.bfloat16 and this side torch.float16"),
+        ({"page_size": 32}, "page_size 16 and this side 32"),
+        ({"outer_dim": 1}, "outer_dim"),
+        ({"num_layers": 3}, "layers in the model"),
+        ({"num_heads": 4, "inner_dim": 512}, "heads in the model"),
+        ({"inner_dim": 512}, "head dim"),
+    ],
+)
+def test_a_peer_that_cannot_match_is_refused_at_attach(owner, reader, change, named):
+    with pytest.raises(LayoutError, match=named):
+        reader.attach(owner.export(blocks_of(SMALL)), like=dataclasses.replace(SMALL, **change))
+
+
+def test_a_peer_with_other_heads_is_refused_at_attach(owner, reader):
+    with pytest.raises(LayoutError, match="share nothing"):
+        reader.attach(owner.export(blocks_of(shard(SMALL, 0, 2))), like=blocks_of(shard(SMALL, 1, 2)))
+
+
+@pytest.mark.parametrize("remote", ["src", "dst", "src dst"])
+@pytest.mark.parametrize("plain", [False, True], ids=["parts", "sums"])
+def test_expect_is_checked_on_the_bytes_that_arrive(owner, reader, remote, plain):
+    src, dst = blocks_of(seed=6), blocks_of()
+    expect = owner.copy(src, BLOCKS, dst, BLOCKS).wait().digests
+    expect = [Digest.fromhex(digest.hex()) for digest in expect] if plain else expect
+    one, other = ends(owner, reader, src, dst, remote)
+    assert reader.copy(one, BLOCKS, other, BLOCKS[::-1], expect=expect).wait().verified
+    src.view(3)[30, 1, 5, 2, 7:8].view(torch.int16).bitwise_xor_(1)
+    with pytest.raises(IntegrityError) as caught:
+        reader.copy(one, BLOCKS, other, BLOCKS[::-1], expect=expect).wait()
+    assert caught.value.blocks == [1]
+
+
+@pytest.mark.parametrize("remote", ["src", "dst", "src dst"])
+def test_a_bit_that_flips_on_the_way_is_caught_without_expect_and_never_sealed(
+    owner, reader, remote, monkeypatch, tmp_path
+):
+    def pack_and_flip(resources, job, side, chunk, address, digests, pack=shuttle.pack):
+        claim = pack(resources, job, side, chunk, address, digests)
+        ctypes.c_uint8.from_address(address + 99).value ^= 4
+        return claim
+
+    disk = on_disk(tmp_path / "blocks")
+    one, other = ends(owner, reader, blocks_of(SMALL, seed=7), disk, remote)
+    monkeypatch.setattr(shuttle, "pack", pack_and_flip)
+    for handle in (
+        lambda: reader.copy(one, [0, 1], other, [2, 3]),
+        lambda: owner.copy(disk, [2, 3], blocks_of(SMALL), [2, 3]),
+    ):
+        with pytest.raises(IntegrityError) as caught:
+            handle().wait()
+        assert caught.value.blocks == [2]
+
+
+def test_a_source_that_changes_under_a_read_in_place_is_caught(monkeypatch):
+    async def read_then_change(self, *args, read=Link.read):
+        await read(self, *args)
+        src.view(0)[1].view(torch.int16).add_(1)
+
+    src = blocks_of(SMALL, seed=8)
+    monkeypatch.setattr(Link, "read", read_then_change)
+    monkeypatch.setattr(Link, "_share_window", mock.AsyncMock())  # As over RDMA.
+    monkeypatch.setattr(Link, "_measure", mock.AsyncMock(return_value=0))
+    with started("all") as engine, pytest.raises(IntegrityError) as caught:
+        engine.copy(engine.attach(engine.export(src)), [0, 1], blocks_of(SMALL), [2, 3]).wait()
+    assert caught.value.blocks == [3]
+
+
+def test_a_damaged_slot_on_a_peers_disk_is_caught(owner, reader, tmp_path):
+    disk = on_disk(tmp_path / "blocks")
+    fill(disk, Seeded(9), [0, 1], engine=owner)
+    with open(tmp_path / "blocks", "r+b") as file:
+        file.seek(5000)
+        file.write(b"damage")
+    with pytest.raises(IntegrityError) as caught:
+        reader.copy(reader.attach(owner.export(disk)), [0, 1, 2], blocks_of(SMALL), [3, 2, 1]).wait()
+    assert caught.value.blocks == [3, 1]
+
+
+def test_disks_with_little_staging_take_a_piece_in_steps(tmp_path):
+    src, disk, back = blocks_of(seed=10), on_disk(tmp_path / "blocks", CONFIG), blocks_of()
+    with started("all", staging_bytes="1MiB") as engine:
+        remote = engine.attach(engine.export(disk))
+        engine.copy(src, BLOCKS, remote, BLOCKS).wait()
+        assert engine.copy(remote, BLOCKS, back, BLOCKS).wait().verified
+        huge = blocks_of(dataclasses.replace(CONFIG, num_blocks=1, num_layers=1, page_size=4096))
+        with pytest.raises(CapacityError, match="staging_bytes"):
+            engine.copy(huge, [0], engine.attach(engine.export(blocks_of(huge.config))), [0]).wait()
+    assert checksum(back) == checksum(src)
+
+
+def test_gpus_work_at_either_end_and_follow_the_stream(gpu, transport):  # noqa: F811
+    with started(transport) as engine:
+        for storages in (("device", "system"), ("pinned", "device"), ("device", "device")):
+            for remote in ("src", "dst"):
+                src, dst = (LayoutSpec(SMALL, "outer block page head dim", kind).build() for kind in storages)
+                fill(src, Seeded(11))
+                one, other = ends(engine, engine, src, dst, remote)
+                assert engine.copy(one, [0, 3], other, [2, 1]).wait().verified
+                assert checksum(dst, [2, 1]) == checksum(src, [0, 3])
+        stream = gpu.stream()
+        CudaSleep().launch(0.2, stream)
+        gpu.enqueue(stream, lambda: src.view(0)[0].fill_(7))
+        engine.copy(src, [0], other, [0], stream=stream).wait()
+        assert (dst.view(0)[0] == 7).all()
+
+
+def test_misuse_is_refused(owner, reader):
+    layout = blocks_of(SMALL)
+    one, other = (reader.attach(owner.export(layout)) for _ in range(2))
+    with pytest.raises(BlockIdError, match="both a source and a destination"):
+        reader.copy(one, [0, 1], other, [1, 2]).wait()
+    with pytest.raises(ConfigError, match="engine that attached it"):
+        owner.copy(one, [0], layout, [1]).wait()
+    with pytest.raises(LayoutError, match="cannot be exported"):
+        reader.export(one)
+    with pytest.raises(LayoutError, match="not a peer's"):
+        reader.peers.remove(layout)
+    assert reader.copy(one, [], layout, []).wait().nbytes == 0

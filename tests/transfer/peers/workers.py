@@ -1,0 +1,130 @@
+"""An engine in a child process, with one layout that the test drives."""
+
+import contextlib
+import gc
+import os
+
+import psutil
+import torch
+
+from blockmgr import LayoutConfig, PhysicalLayout, TransferEngine
+from blockmgr.errors import BlockmgrError
+from blockmgr.registry import Registry
+from blockmgr.transfer.peers import channel
+from blockmgr.transfer.testing import Constant, Seeded, checksum, fill
+
+CONFIG = LayoutConfig(32, num_layers=4, outer_dim=2, page_size=16, inner_dim=1024, dtype=torch.bfloat16, num_heads=8)
+BLOCKS = list(range(CONFIG.num_blocks))
+
+
+def blocks_of(config=CONFIG, seed=None, order="block layer outer page head dim"):
+    layout = PhysicalLayout.builder(config).fully_contiguous(order).allocate_system().build()
+    if seed is not None:
+        fill(layout, Seeded(seed))
+    return layout
+
+
+class Worker:
+    """`kv` holds Seeded(seed). `inbox` is there to be written."""
+
+    def __init__(self, seed=1, net_device=None, unreachable_seconds=None):
+        if unreachable_seconds:
+            channel.UNREACHABLE_SECONDS = unreachable_seconds
+        self.engine = TransferEngine(net_device=net_device, require=["UCX"])
+        self.kv, self.inbox = blocks_of(seed=seed), blocks_of()
+        self.handles = []
+
+    def export(self, name="kv"):
+        return self.engine.export(getattr(self, name))
+
+    def publish(self, url, name):
+        self.registry = Registry(url)
+        self.registry.keep(name, self.export())
+
+    def checksums(self, name="inbox"):
+        return checksum(getattr(self, name))
+
+    def paint(self, byte):
+        fill(self.inbox, Constant(byte))
+
+    def lease(self, name="kv", **options):
+        self.leased = self.engine.peers.lease(getattr(self, name), BLOCKS, **options)
+        return self.leased.blob
+
+    def lease_ended(self):
+        return self.leased.ended.wait(60)
+
+    def expire_lease(self):
+        """What its timer would do, at a moment that the test chooses."""
+        self.leased._end("expired")
+        return self.lease_ended()
+
+    def attach(self, blob):
+        self.remote = self.engine.attach(blob)
+
+    def _copy(self, push, timeout):
+        src, dst = (self.kv, self.remote) if push else (self.remote, self.inbox)
+        return self.engine.copy(src, BLOCKS, dst, BLOCKS, timeout=timeout)
+
+    def copy(self, push=False, timeout=60):
+        return str(self._copy(push, timeout).wait().route)
+
+    def begin(self, push=False, timeout=60, copies=1):
+        self.handles = [self._copy(push, timeout) for _ in range(copies)]
+
+    def keep_copying(self, push):
+        """From when this returns until one fails, some copies are in mid-transfer."""
+
+        def again(handle):
+            with contextlib.suppress(BlockmgrError):
+                handle.wait()
+                self.handles.append(following := self._copy(push, 60))
+                following.add_done_callback(again)
+
+        self.begin(push, copies=4)
+        for handle in self.handles[:]:
+            handle.wait()
+            handle.add_done_callback(again)
+
+    def outcomes(self):
+        names = set()
+        for handle in self.handles:
+            try:
+                names.add("verified" if handle.wait(60).verified else "unverified")
+            except BlockmgrError as error:
+                names.add(type(error).__name__ if handle.done() else "hung")
+        return names
+
+    def released(self, timeout=0):
+        try:
+            for handle in self.handles:
+                handle.wait_released(timeout)
+        except TimeoutError:
+            return False
+        return True
+
+    def remove(self):
+        self.engine.peers.remove(self.remote)
+
+    def cycle(self, blob, times):
+        for _ in range(times):
+            self.attach(blob)
+            self.engine.copy(self.remote, [0, 1], self.inbox, [0, 1]).wait()
+            self.engine.copy(self.inbox, [0], self.remote, [0]).wait()
+            self.remove()
+
+    def fork(self):
+        """A child that outlives this process, as a data loader's may."""
+        if (pid := os.fork()) == 0:
+            os.closerange(0, 3)
+            os.read(os.pipe()[0], 1)
+        return pid
+
+    def usage(self):
+        gc.collect()
+        process = psutil.Process()
+        memory = process.memory_info()
+        return {"fds": process.num_fds(), "threads": process.num_threads(), "rss": memory.rss, "vms": memory.vms}
+
+    def close(self):
+        self.engine.close(cancel=True)
