@@ -43,17 +43,15 @@ class HostKernel:
         dst_base: int = 0,
         threads: int | None = None,
         background: bool = False,
-        stream: bool | None = None,
         stop: bytearray = _NEVER,
     ) -> Parts:
         """Returns the digest parts, flat and read-only: [pair, part, 2]. There are none in `Mode.COPY`.
 
         The bases are added to the plan's addresses. The caller keeps the memory alive; setting `stop[0]` cancels.
-        `stream` says whether stores bypass the cache; by default they do in large copies.
         """
         nbytes = plan.nbytes * len(src_ids)
         flags: int = plan.mode
-        if (nbytes >= _STREAM_BYTES if stream is None else stream) and flags != Mode.DIGEST:
+        if nbytes >= _STREAM_BYTES and flags != Mode.DIGEST:
             flags |= _STREAM
         if background:
             flags |= _BACKGROUND
