@@ -33,6 +33,10 @@ def nbytes_of(shape: Ints, itemsize: Ints) -> Ints:
     return np.asarray(shape.prod(axis=1) * itemsize, np.int64)
 
 
+def has_gaps(shape: Ints, itemsize: Ints, strides: Ints) -> NDArray[np.bool_]:
+    return np.asarray(((strides != dense_strides(shape, itemsize)) & (shape > 1)).any(axis=1))
+
+
 def end_to_end(nbytes: Ints) -> Ints:
     """Where each of n aligned pieces starts in one buffer, and as entry n the buffer's size."""
     return np.concatenate([[0], np.cumsum(-(-nbytes // ALIGNMENT) * ALIGNMENT)]).astype(np.int64)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.errors import FormatError
 from blockmgr.layouts.geometry import Ints
-from blockmgr.transfer.plan import Mode, Parts
+from blockmgr.transfer.plan import Mode, Moves, Parts
 from blockmgr.weights import boxes, delta
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.passes import Pass, allocate, differing, select
@@ -17,6 +17,8 @@ from blockmgr.weights.table import HOST
 
 if TYPE_CHECKING:
     from blockmgr.transfer.peers import Peers
+
+OrderKind = Literal["plain", "packed", "delta"]
 
 _DELTA_SHARE = 4  # A delta over a quarter of the full size is not worth its decoding.
 _MIN_DELTA_ROOM = 4096
@@ -26,12 +28,29 @@ def pack_boxes(shard: Ints, offset: Ints, shape: Ints) -> bytes:
     return np.concatenate([shard[:, None], offset, shape], axis=1).tobytes()
 
 
-class Order:
-    """One receiver's boxes. Receivers that ask for the same ones share it."""
+def packing(moves: Moves, rows: Ints) -> tuple[Moves, int]:
+    """These of the moves, put end to end from address 0, and the room that they need."""
+    moves = select(moves, rows)
+    starts = boxes.end_to_end(boxes.nbytes_of(moves.shape, moves.itemsize))
+    return moves._replace(dst=starts[:-1], dst_strides=boxes.dense_strides(moves.shape, moves.itemsize)), int(
+        starts[-1]
+    )
 
-    def __init__(self, catalog: Catalog, packed: bytes, peers: Peers | None) -> None:
-        """With `peers`, it also keeps the boxes of the last version, and offers them a delta against those."""
-        self.shard, offset, shape = _unpack_boxes(catalog, packed)
+
+def strided(moves: Moves) -> Ints:
+    return np.flatnonzero(boxes.has_gaps(moves.shape, moves.itemsize, moves.src_strides))
+
+
+class Order:
+    """One receiver's boxes. Receivers that ask for the same ones share it.
+
+    The pass that digests them can copy them too. For "packed", it puts the strided ones end to end in `shared`, so that
+    they travel as one run. For "delta", it keeps them all, and `shared` gets their delta against the version before.
+    """
+
+    def __init__(self, catalog: Catalog, asked: bytes, peers: Peers, kind: OrderKind) -> None:
+        self.kind = kind
+        self.shard, offset, shape = _unpack_boxes(catalog, asked)
         moves, devices = catalog.moves(self.shard, offset, shape), catalog.device[self.shard]
         self.cut = np.flatnonzero((shape != catalog.shape[self.shard]).any(axis=1))
         self.key: str | None = None  # The version that `digests` belongs to.
@@ -39,31 +58,28 @@ class Order:
         self.idle = 0
         self.base: str | None = None
         self.delta_bytes: int | None = None
-        self.export = None
-        if peers is None:
-            self._pass = Pass(select(moves, self.cut), devices[self.cut], Mode.DIGEST)
-            return
-        starts = boxes.end_to_end(boxes.nbytes_of(shape, moves.itemsize))
-        packing = moves._replace(dst=starts[:-1], dst_strides=boxes.dense_strides(shape, moves.itemsize))
-        self._pass = Pass(packing, devices, Mode.COPY_AND_DIGEST)
-        size = int(starts[-1])
-        self._old, self._new = (allocate(size, HOST, for_gpu=int(devices.max())) for _ in range(2))
-        self.delta = allocate(max(size // _DELTA_SHARE, _MIN_DELTA_ROOM), HOST)
-        self.export = peers.share_tensors([self.delta])
+        self._copied = {"plain": self.cut[:0], "packed": strided(moves), "delta": np.arange(len(shape))}[kind]
+        self._rest = np.setdiff1d(self.cut, self._copied)
+        copies, size = packing(moves, self._copied)
+        self._copy = Pass(copies, devices[self._copied], Mode.COPY_AND_DIGEST)
+        self._digest = Pass(select(moves, self._rest), devices[self._rest], Mode.DIGEST)
+        self._old, self._new = (
+            allocate(size * used, HOST, for_gpu=int(devices.max())) for used in (kind == "delta", 1)
+        )
+        self.shared = allocate(max(size // _DELTA_SHARE, _MIN_DELTA_ROOM), HOST) if kind == "delta" else self._new
+        self.export = peers.share_tensors([self.shared]) if size else None
 
     def refresh(self, key: str, published: Parts | None) -> None:
-        base, self.key, self.delta_bytes = self.key, None, None
-        if self.export is not None:
+        self.base, self.key, self.delta_bytes = self.key, None, None
+        if self.kind == "delta":
             self._old, self._new = self._new, self._old
-            self.digests = self._pass.run(dst_base=self._new.data_ptr())
-            if base is not None:
-                self.base = base
-                self.delta_bytes = delta.encode(self._old.numpy(), self._new.numpy(), self.delta.numpy())
-        elif published is None:
-            self.digests = None
-        else:
-            self.digests = published[self.shard]
-            self.digests[self.cut] = self._pass.run()
+        digests = np.zeros((len(self.shard), 2), np.uint64) if published is None else published[self.shard]
+        digests[self._copied] = self._copy.run(dst_base=self._new.data_ptr())
+        if published is not None:
+            digests[self._rest] = self._digest.run()
+        if self.kind == "delta" and self.base is not None:
+            self.delta_bytes = delta.encode(self._old.numpy(), self._new.numpy(), self.shared.numpy())
+        self.digests = digests if published is not None or self.kind == "delta" else None
         self.key = key
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from blockmgr.errors import BlockmgrError, IntegrityError
 from blockmgr.transfer.plan import Parts
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.orders import Order, Orders
+from blockmgr.weights.orders import Order, OrderKind, Orders
 from blockmgr.weights.staging import Stage
 
 if TYPE_CHECKING:
@@ -97,8 +97,10 @@ class Outlet:
             if message["order"] not in orders:
                 if message["boxes"] is None:
                     return {"state": "unknown"}
-                peers = self._peers if self._deltas and message["keeps_base"] else None
-                orders[message["order"]] = Order(self._orders.catalog, message["boxes"], peers)
+                kind: OrderKind = (
+                    "delta" if self._deltas and message["keeps_base"] else "plain" if self._in_place else "packed"
+                )
+                orders[message["order"]] = Order(self._orders.catalog, message["boxes"], self._peers, kind)
             order = orders[message["order"]]
             order.idle = 0
             if order.key != key and (name := self._orders.refresh(key, self._digests)):
@@ -115,10 +117,13 @@ class Outlet:
                 "in_place": self._in_place,
                 "exports": [[device, export.id] for device, export in self._exports.items()],
                 "digests": None if order.digests is None else order.digests.tobytes(),
+                "packed": None,
                 "delta": None,
             }
+            if order.export is not None and order.kind == "packed":
+                reply["packed"] = [order.export.id, order.shared.data_ptr()]
             if order.export is not None and order.delta_bytes is not None and order.base == message["base"]:
-                reply["delta"] = [order.export.id, order.delta.data_ptr(), order.delta_bytes]
+                reply["delta"] = [order.export.id, order.shared.data_ptr(), order.delta_bytes]
             return reply
 
     def _close(self, message: dict[str, Any], caller: object) -> bool:

@@ -99,7 +99,7 @@ class Quorum:
         return verdict.value
 
     def leave(self, farewell: str, linger: float) -> None:
-        """Make the others' next step fail with `farewell`. If one takes a step within `linger` seconds, so does this."""
+        """Fail the others' next step with `farewell`. This fails too if one comes within `linger` seconds."""
         if len(self.slots) > 1:
             vote = self._cast(_LEAVING, None, (RefitError.__name__, farewell))
             verdict = self._await(vote, lambda _: None, linger) if linger else None

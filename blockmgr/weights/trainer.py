@@ -20,7 +20,7 @@ from blockmgr.transfer.plan import Moves, Parts
 from blockmgr.weights import boxes
 from blockmgr.weights.destination import Destination
 from blockmgr.weights.discovery import Head, unpack_digests
-from blockmgr.weights.orders import pack_boxes
+from blockmgr.weights.orders import pack_boxes, packing, strided
 from blockmgr.weights.outlet import CHANGED, topic
 from blockmgr.weights.passes import allocate, select
 from blockmgr.weights.planner import RefitPlan
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 2.0
+_PACKED = HOST - 1  # In place of a device: the buffer that an owner has packed our strided boxes in.
 _leases = itertools.count()
 
 
@@ -101,14 +102,16 @@ class Visit:
             self.expected[plan.whole] = published[plan.shard[plan.whole]]
 
     def pull(self, destination: Destination) -> Parts:
-        if "trainer" not in destination.compiled:
-            destination.compiled["trainer"] = self._split(destination)
+        packs = [reply["packed"] for reply in self._replies.values()]
+        if destination.compiled.get("packs") != packs:
+            destination.compiled.update(trainer=self._split(destination), packs=packs)
         reads, handles = destination.compiled["trainer"], []
         try:
             for owner, source, device, at, read in reads:
+                reply = self._replies[owner]
                 handles.append(
                     self._trainer.ranks[owner].peer.read(
-                        dict(self._replies[owner]["exports"])[source],
+                        reply["packed"][0] if source == _PACKED else dict(reply["exports"])[source],
                         read,
                         expect=None if self.expected is None else self.expected[destination.rows[at]],
                         device=None if device == HOST else device,
@@ -194,18 +197,25 @@ class Visit:
         return replies
 
     def _split(self, destination: Destination) -> list[tuple[int, int, int, Ints, TensorRead]]:
-        catalog, shard = self._trainer.plan.catalog, self._trainer.plan.shard[destination.rows]
-        routes = np.stack([catalog.owner[shard], catalog.device[shard], destination.devices], axis=1)
-        # Long runs are read in place and short ones packed by their owner, so each kind is kept together.
-        moves = destination.moves
-        dense = boxes.dense_strides(moves.shape, moves.itemsize)
-        strided = (((moves.src_strides != dense) | (moves.dst_strides != dense)) & (moves.shape > 1)).any(axis=1)
-        order = np.lexsort((strided, *routes.T[::-1]))
+        """A read for each owner, memory that it is read from, and device that it lands on."""
+        plan, rows = self._trainer.plan, destination.rows
+        src, src_strides, source = plan.moves.src.copy(), plan.moves.src_strides.copy(), plan.catalog.device[plan.shard]
+        for owner, reply in self._replies.items():
+            if reply["packed"] is not None:
+                own = self._trainer.ranks[owner].rows
+                at = own.start + strided(select(plan.moves, own))
+                packed, _ = packing(plan.moves, at)
+                src[at], src_strides[at], source[at] = reply["packed"][1] + packed.dst, packed.dst_strides, _PACKED
+        moves = destination.moves._replace(src=src[rows], src_strides=src_strides[rows])
+        routes = np.stack([plan.catalog.owner[plan.shard[rows]], source[rows], destination.devices], axis=1)
+        # Long runs are read in place and short ones go through a window, so each kind is kept together.
+        gaps = [boxes.has_gaps(moves.shape, moves.itemsize, side) for side in (moves.src_strides, moves.dst_strides)]
+        order = np.lexsort((gaps[0] | gaps[1], *routes.T[::-1]))
         reads = []
         for at in np.split(order, np.flatnonzero(np.diff(routes[order], axis=0).any(axis=1)) + 1):
             if len(at):
-                owner, source, device = routes[at[0]].tolist()
-                reads.append((owner, source, device, at, TensorRead(select(moves, at))))
+                owner, memory, device = routes[at[0]].tolist()
+                reads.append((owner, memory, device, at, TensorRead(select(moves, at))))
         return reads
 
     def _finish(self, owner: int, handle: TransferHandle[T], rows: Ints | None) -> T:
