@@ -182,7 +182,7 @@ class Link(Connection):
     async def read(self, crew: Crew, theirs: Memory, ours: Memory, runs: Runs) -> None:
         with self.in_ucx(crew):
             lists = ours.descriptors(runs.dst, runs.nbytes), theirs.descriptors(runs.src, runs.nbytes)
-            await self.node.fabric.move(self.node.lane(), self.remote, *lists, write=False)
+            await self.node.fabric.move(self.node.reads, self.remote, *lists, write=False)
 
 
 def piece_bytes(nbytes: int) -> int:

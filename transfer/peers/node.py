@@ -34,10 +34,11 @@ class Node:
         self.locality = Locality(network)
         self.fabric = Fabric(network, loop)
         self.windows = Windows(self.fabric, pinned_by_adapter=network.rdma)
-        self.width = max(min(resources.host.threads, _WORKERS), 2)
         self.connections: set[Connection] = set()
         self.handlers = resources.lane("peer-handlers", _WORKERS)
-        self._host = resources.lane("peer-host", self.width)
+        # UCX runs one READ at a time, so a second thread would only wait for it, when it could be digesting.
+        self.reads = resources.lane("peer-reads", 1)
+        self._host = resources.lane("peer-host", max(min(resources.host.threads, _WORKERS), 2))
         self._blocking = {kind: resources.lane(f"peer-{kind}", _WORKERS) for kind in (Kind.DISK, Kind.DEVICE)}
         self._registered: weakref.WeakKeyDictionary[object, Memory | None] = weakref.WeakKeyDictionary()
 
