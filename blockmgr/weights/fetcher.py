@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from blockmgr.weights.table import HOST
 from blockmgr.weights.trainer import Clock, Superseded, Trainer, Visit
 
 Origin = Literal["trainer", "delta", "receiver", "memory", "checkpoint"]
+
+log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 
@@ -160,6 +163,9 @@ class Fetcher:
             start = time.perf_counter()
             patched = landing.patch(head.key, visit)
             took = time.perf_counter() - start
+            log.debug(
+                "read and verified %(nbytes)d bytes in %(seconds).4f s", {"nbytes": visit.nbytes, "seconds": took}
+            )
             visit.finish()
         except BaseException:
             landing.holds = None

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -123,8 +123,10 @@ class Publisher:
             try:
                 serial, version, digests = quorum.agree("publish", propose, self._admit, lambda: self._timeout)
             except Exception:
-                if self._latest is None and entries:  # Nothing is settled until all ranks have accepted it.
-                    self._unbind()
+                if not self._published:  # Nothing is settled until all ranks have accepted it.
+                    self._catalog = None
+                    if entries:
+                        self._unbind()
                 raise
             assert self._bound is not None
             stage, outlet, manifest = self._bound
@@ -138,8 +140,9 @@ class Publisher:
                 packed = None if parts is None else parts.tobytes()
                 return packed
 
+            self._latest = None
+            quorum.agree("publish, after staging,", offer, partial(self._announce, version), lambda: self._timeout)
             self._latest = (key, version)
-            quorum.agree("publish, after staging,", offer, self._announce, lambda: self._timeout)
             self._published += 1
             ready = threading.Event()
             threading.Thread(target=outlet.warm, args=(key, ready), name="blockmgr-weights-digests").start()
@@ -152,7 +155,7 @@ class Publisher:
             raise ConfigError(f"at_least is {at_least!r:.80}; pass a number of receivers, counting every rank")
         with self._use():
             if self._latest is None or self._bound is None:
-                raise RefitError("nothing has been published yet; call publish first")
+                raise RefitError("no version is on offer; call publish first")
             (key, version), outlet = self._latest, self._bound[1]
         done, behind = 0, list[str]()
 
@@ -232,11 +235,11 @@ class Publisher:
         self._serial += 1
         return self._serial, versions[0], switches[0]
 
-    def _announce(self, digests: list[bytes | None]) -> None:
+    def _announce(self, version: Version, digests: list[bytes | None]) -> None:
         """On the first rank: every rank has staged, so the version becomes visible."""
-        assert self._quorum is not None and self._catalog is not None and self._latest is not None
+        assert self._quorum is not None and self._catalog is not None
         run, slots = self._quorum.members.name, self._quorum.slots
-        head = Head(run, self._serial, self._latest[1], slots, digests, self._payload == "delta")
+        head = Head(run, self._serial, version, slots, digests, self._payload == "delta")
         if (parts := head.shard_digests) is not None:
             self._catalog.check_replicas(parts)
         self._board.registry.keep(self._board.head_name, pack(head))
@@ -265,7 +268,7 @@ class Publisher:
                     self._unbind()
 
     def _leave(self, failed: bool) -> None:
-        if self._published and not failed:
+        if self._latest is not None and not failed:
             self._board.registry.wait_until(self._nobody_waits, prefix=self._board.readers, timeout=self._timeout)
         if self._bound is not None and not failed:
             self._bound[1].withdraw(self._timeout, self._is_alive)

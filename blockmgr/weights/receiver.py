@@ -86,6 +86,7 @@ class Receiver:
         self._broken: set[str] = set()
         self._verified = False
         self._lock, self._pid, self._closed = threading.RLock(), os.getpid(), False
+        self._writing = threading.RLock()  # Apart from `_lock`, so that `verify` does not wait for a `prepare`.
         with ExitStack() as stack:
             self._board = Board(url, model)
             stack.enter_context(self._board.registry)
@@ -159,18 +160,14 @@ class Receiver:
                 raise
             mine = fetched[0]
             self._presence.tell(has=None if self._in_place or checkpoint is not None else key)
-            identity = f"{mine.version}@{key}"
-            if partial and self._installed is not None and not self._installed.identity.startswith(identity):
-                identity += f"+{hashlib.sha256(self._installed.identity.encode()).hexdigest()[:16]}"
-            elif partial and self._installed is not None:
-                identity = self._installed.identity
+            identity = _identity(mine.version, key, self._installed if partial else None)
             update = Update(mine.version, identity, mine.verified, mine.origin, mine.nbytes, mine.transfer_seconds)
             self._prepared = (mine, update)
             return update
 
     def commit(self) -> Update:
         """Install what every rank has prepared. Call it between the engine's steps."""
-        with self._use():
+        with self._use(), self._writing:
             self._quorum.agree("commit", self._check_prepared, self._same_weights, lambda: self._timeout)
             assert self._prepared is not None
             (fetched, update), self._prepared = self._prepared, None
@@ -201,7 +198,7 @@ class Receiver:
 
         Returns whether what was installed had itself been verified against a publisher's digests.
         """
-        with self._use():
+        with self._use(self._writing):
             if self._live is None or self._installed is None:
                 why = "no version has been installed" if self._live else "a loader keeps its tensors to itself"
                 raise RefitError(f"there is nothing to verify: {why}")
@@ -219,7 +216,7 @@ class Receiver:
 
         If they lost their values on the way, the model is not `usable`, and `update` takes the current version again.
         """
-        with self._use():
+        with self._use(), self._writing:
             if self._live is None:
                 raise RefitError("this Receiver has a loader, and so no tensors to rebind")
             self._live.rebind(tensors)
@@ -249,10 +246,10 @@ class Receiver:
         self.close()
 
     @contextmanager
-    def _use(self) -> Iterator[None]:
+    def _use(self, lock: threading.RLock | None = None) -> Iterator[None]:
         if self._pid != os.getpid():
             raise ClosedError("this Receiver belongs to the process that this one was forked from; make another")
-        with self._lock:
+        with lock or self._lock:
             if self._closed:
                 raise ClosedError("this Receiver is closed")
             yield
@@ -328,3 +325,13 @@ class Receiver:
         if self._prepared is not None:
             self._prepared[0].release()
             self._prepared = None
+
+
+def _identity(version: Version, key: str, under: Update | None) -> str:
+    """A partial update also names what lies `under` it. Those of one run replace each other, and lie on one base."""
+    base = ""
+    if under is not None:
+        earlier, plus, tag = under.identity.rpartition("@")[2].partition("+")
+        same_run = earlier.partition(".")[0] == key.partition(".")[0]
+        base = plus + tag if same_run else f"+{hashlib.sha256(under.identity.encode()).hexdigest()[:16]}"
+    return f"{version}@{key}{base}"

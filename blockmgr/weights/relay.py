@@ -48,7 +48,7 @@ class Relay:
         self._ticket = 1 + max((twin.ticket for twin in self._twins(head).values()), default=0)
         self._post(head.key, None)
         mine = (self._ticket, self._name)
-        twins = self._twins(head).items()
+        twins = self._twins(head).items()  # Again, for those that drew a ticket meanwhile.
         ahead = sorted((twin.ticket, name) for name, twin in twins if twin.digests or (twin.ticket, name) < mine)
         return ahead[(len(ahead) - 1) // 2][1] if ahead else None
 

@@ -53,13 +53,18 @@ def test_a_closing_publisher_serves_a_receiver_that_is_waiting(job):
     assert_same(live, weights())
 
 
-def test_close_ends_a_wait_on_another_thread(job):
-    publisher, receiver = job.publisher(), job.receiver(weights())
-    closer = threading.Thread(target=lambda: (until_waiting(publisher), receiver.close()))
+def test_a_wait_on_another_thread_does_not_block_verify_and_ends_at_close(job):
+    publisher, receiver, checks = job.publisher(), job.receiver(weights()), []
+    publisher.publish(weights(), version=1)
+    receiver.update()
+    closer = threading.Thread(
+        target=lambda: (until_waiting(publisher), checks.append(receiver.verify()), receiver.close())
+    )
     closer.start()
     with pytest.raises(ClosedError):
         receiver.update(timeout=100)
     closer.join()
+    assert checks == [True]
 
 
 def test_a_trainer_that_resumes_at_an_earlier_step_is_followed(job):
@@ -109,6 +114,20 @@ def test_a_partial_update_sets_what_was_published_and_the_rest_can_still_be_chec
         receiver.verify()
     receiver.update(partial=True)
     assert not receiver.usable
+
+
+def test_an_adapters_identity_depends_on_its_base_and_not_on_the_versions_before_it(job):
+    eager, late, other = receivers = [job.receiver(blank(weights())) for _ in range(3)]
+    for seed, group in enumerate([(eager, late), (other,)]):
+        with job.publisher() as publisher:
+            publisher.publish(weights(seed), version=1)
+            for receiver in group:
+                receiver.update()
+    publisher = job.publisher()
+    for version, group in enumerate([(eager,), receivers]):
+        publisher.publish({"proj": weights(version)["proj"]}, version=version)
+        identities = [receiver.update(partial=True).identity for receiver in group]
+    assert identities[0] == identities[1] != identities[2]
 
 
 @both_ways

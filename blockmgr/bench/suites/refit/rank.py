@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import logging
 import os
 import shutil
 import time
@@ -16,12 +17,12 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from blockmgr.errors import IntegrityError
 from blockmgr.transfer.backends.nixl import Agent, bindings
 from blockmgr.transfer.engine import TransferEngine
-from blockmgr.weights import Publisher, Receiver
+from blockmgr.weights import Publisher, Receiver, fetcher
 from blockmgr.weights.passes import allocate
 from blockmgr.weights.staging import Staging
 from blockmgr.weights.table import HOST
@@ -37,6 +38,17 @@ class Span(NamedTuple):
     start: float
     end: float
     pause: float
+
+
+class _Reads(logging.Handler):
+    """When a receiver last read and verified, from the record that it logs as that ends."""
+
+    last: Span
+
+    def emit(self, record: logging.LogRecord) -> None:
+        assert isinstance(record.args, dict)
+        now = time.monotonic()
+        self.last = Span(now - record.args["seconds"], now, 0.0)
 
 
 def start(index: int, model: Path, directory: Path) -> int:
@@ -68,8 +80,11 @@ class Rank:
         self._scratch = torch.zeros(max(tensor.nbytes for tensor in self.full.values()), dtype=torch.uint8)
         self._engine, self._version = TransferEngine(), 0
         self._ends: dict[Staging, Any] = {}
+        self._reads = _Reads()
+        fetcher.log.addHandler(self._reads)
+        fetcher.log.setLevel(logging.DEBUG)
 
-    def _cut(self, name: str, tensor: Tensor) -> DTensor:
+    def _cut(self, name: str, tensor: Tensor) -> Any:
         placement = Shard(0) if self._trains else _tensor_parallel(name, tensor)
         return distribute_tensor(tensor, self._mesh, [placement], src_data_rank=None).clone()
 
@@ -110,17 +125,17 @@ class Rank:
             self._check_update(end.commit())
         return Span(start, now := time.monotonic(), now - paused)
 
-    def transfer(self) -> Span | None:
-        """All of `prepare`, for a version that is ready: borrowing it, reading, verifying and agreeing."""
+    def transfer(self, whole: bool) -> Span | None:
+        """Reading and verifying a version that is ready. The `whole` of prepare also borrows it and agrees on it."""
         end, self._version = self._end("device"), self._version + 1
         if self._trains:
             end.publish(self._state, version=self._version).ready.wait()
         start = self._begin()
-        span = None
-        if not self._trains:
-            end.prepare()
-            span = Span(start, time.monotonic(), 0.0)
-            self._check_update(end.commit())
+        if self._trains:
+            return None
+        end.prepare()
+        span = Span(start, time.monotonic(), 0.0) if whole else self._reads.last
+        self._check_update(end.commit())
         return span
 
     def _check_update(self, update: Any) -> None:

@@ -30,11 +30,11 @@ class _Ranks:
         calls = [process.submit(rank.call, method, *args) for process in self._processes]
         return [call.result(_SECONDS) for call in calls]
 
-    def contender(self, name: str, role: Role, *call: str) -> Contender:
+    def contender(self, name: str, role: Role, method: str, *args: object) -> Contender:
         """Timed from the first rank's start to the last one's end."""
 
         def run() -> float:
-            spans: list[Span] = [span for span in self.all(*call) if span is not None]
+            spans: list[Span] = [span for span in self.all(method, *args) if span is not None]
             self.spans.setdefault(name, []).append(spans)
             return max(span.end for span in spans) - min(span.start for span in spans)
 
@@ -81,5 +81,9 @@ def _transfer(bench: Bench, ranks: _Ranks, nbytes: int) -> None:
     raw = Contender(
         "raw NIXL, one buffer", "limit", partial(reader, "raw"), check=partial(reader, "check_raw"), self_timed=True
     )
-    contenders = [ranks.contender(_OURS, "ours", "transfer"), raw]
+    contenders = [
+        ranks.contender(_OURS, "ours", "transfer", False),
+        ranks.contender(f"{_OURS}, all of prepare", "other", "transfer", True),
+        raw,
+    ]
     bench.compare("transfer phase", contenders, nbytes=nbytes, target=Target(0.8, "limit"))
