@@ -15,13 +15,14 @@ from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.storage import Kind
 from blockmgr.transfer.backends.host import ONE_PAIR
 from blockmgr.transfer.peers.fabric import Memory
-from blockmgr.transfer.peers.link import PIECES_IN_FLIGHT, Link, piece_bytes
+from blockmgr.transfer.peers.link import PIECES_IN_FLIGHT, Link
 from blockmgr.transfer.peers.loop import Crew
 from blockmgr.transfer.peers.node import Node, merged
 from blockmgr.transfer.peers.window import MIN_WINDOW_BYTES
 from blockmgr.transfer.plan import MAX_BOX_BYTES, Mode, Moves, Parts, Plan, Runs, plan_tensors
 
 _LINE = 64
+_PIECE_BYTES = MIN_WINDOW_BYTES - MAX_BOX_BYTES - 2 * _LINE  # With its last box, a piece fits in any window.
 
 
 def extents(boxes: NDArray[np.void], side: str) -> tuple[Ints, Ints]:
@@ -51,8 +52,11 @@ class _Piece:
         reach = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1] * run[:, None]
         sizes = -(-reach[:, 0] // _LINE) * _LINE
         self.nbytes = int(sizes.sum())
-        self.run_bytes = self.nbytes / counts.prod(axis=1).sum()
-        self._packed = np.cumsum(sizes) - sizes, np.where(counts > 1, reach // counts, 0)
+        axes, strides = self._boxes["axes"], np.where(counts > 1, reach // counts, 0)
+        self._packed = np.cumsum(sizes) - sizes, strides
+        # A box that is dense on both sides is one descriptor, however many runs its digest takes.
+        dense = ((axes["src"] == strides) & (axes["dst"] == strides) | (counts == 1)).all(axis=1)
+        self.run_bytes = self.nbytes / np.where(dense, 1, counts.prod(axis=1)).sum()
 
     def _with(self, side: str, starts: Ints, strides: Ints) -> NDArray[np.void]:
         boxes = self._boxes.copy()
@@ -85,8 +89,7 @@ class TensorRead:
         self.num_moves = plan.num_moves
         self.nbytes = plan.nbytes
         sizes = plan.boxes["run"] * plan.boxes["axes"]["count"].prod(axis=1) + _LINE
-        step = min(piece_bytes(self.nbytes), MIN_WINDOW_BYTES - MAX_BOX_BYTES - 2 * _LINE)
-        firsts = np.unique((np.cumsum(sizes) - sizes) // step, return_index=True)[1].tolist()
+        firsts = np.unique((np.cumsum(sizes) - sizes) // _PIECE_BYTES, return_index=True)[1].tolist()
         self._pieces = [_Piece(plan.boxes, slice(*rows)) for rows in zip(firsts, [*firsts[1:], None], strict=False)]
 
     @cached_property

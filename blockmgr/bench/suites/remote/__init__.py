@@ -85,9 +85,10 @@ def _compare(bench: Bench, pair: _Pair, shape: Shape, where: str, *, tcp: bool) 
         contender("blockmgr, verified push", "ours", partial(pair.sender, "push"), "check_kv"),
         contender("raw NIXL, one buffer, WRITE", "limit", partial(pair.sender, "raw", "buffer"), "check_host"),
         contender("raw NIXL, one buffer, READ", "limit", partial(pair.receiver, "raw", "buffer"), "check_host"),
-        contender(_PER_PIECE, "peer", partial(pair.sender if tcp else pair.receiver, "raw", "pieces"), "check_kv"),
         contender(_GLOO, "peer", lambda: pair.both("gloo")[1], "check_kv"),
     ]
+    if not tcp:
+        contenders.append(contender(_PER_PIECE, "peer", partial(pair.receiver, "raw", "pieces"), "check_kv"))
     case, target = f"{where}, {shape.name}", Target(0.85 if tcp else 0.6, "limit")
     measured = bench.compare(case, contenders, nbytes=count * shape.block_bytes, target=target).measurements
     rivals = {} if tcp else {_GLOO: 1.5} if shape is LLAMA_8B else {_GLOO: 1.5, _PER_PIECE: 2}

@@ -107,7 +107,7 @@ class Rank:
         raw, request, start = self._agent.raw, self._requests[way], time.perf_counter()
         status = raw.postXferReq(request, "")
         while status == self._nixl.NIXL_IN_PROG:
-            time.sleep(0.001)  # Polling harder takes a core from UCX's own thread, and is slower.
+            time.sleep(0.001)  # UCX's own thread moves the bytes, and needs the core.
             status = raw.getXferStatus(request)
         return time.perf_counter() - start
 
