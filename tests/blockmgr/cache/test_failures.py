@@ -293,11 +293,11 @@ def test_a_block_file_that_is_truncated_while_in_use_heals(tmp_path, blocks_file
         assert (get(cache, keys), put(cache, keys), get(cache, keys)) == (0, 4, 4)
 
 
-def test_flush_says_so_when_the_directory_was_deleted(tmp_path):
+@pytest.mark.parametrize("name", ["group-0.index", "group-0.blocks"])
+def test_flush_says_so_when_a_file_was_deleted(tmp_path, name):
     with make_cache(make_kv(), disk=16, path=tmp_path) as cache:
-        for file in (tmp_path / "rank-0").iterdir():
-            file.unlink()
-        with pytest.raises(StorageError, match="deleted while in use"):
+        (tmp_path / "rank-0" / name).unlink()
+        with pytest.raises(StorageError, match=f"{name}.* was deleted"):
             cache.flush()
 
 
