@@ -155,6 +155,16 @@ def test_the_salt_the_adapter_and_media_are_in_the_key(llama):
                 assert engine.run(PROMPT, **fields) == hit
 
 
+def test_an_adapter_that_was_trained_further_between_two_starts_misses(llama, tmp_path):
+    weights = tmp_path / "adapter" / "adapter_model.safetensors"
+    weights.parent.mkdir()
+    for saved, hit in [(b"first", 0), (None, 128), (b"second", 0)]:
+        if saved:
+            weights.write_bytes(saved)
+        with Engine(llama, DENSE, extra=disk(tmp_path / "kv")) as engine:
+            assert engine.run(PROMPT, lora_request=LoRARequest("one", 1, str(weights.parent))) == hit
+
+
 def test_a_reset_empties_the_tiers_for_good(llama, tmp_path):
     with Engine(llama, DENSE, ranks=2, extra=disk(tmp_path) | HOST) as engine:
         engine.run(PROMPT)

@@ -13,7 +13,9 @@ from vllm.distributed import get_world_group
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.platforms import current_platform
 
+from blockmgr.errors import ConfigError
 from blockmgr.integrations.checkpoint import checkpoint_identity, unknown_weights
+from blockmgr.integrations.vllm.groups import layer_specs
 
 # They say where a model came from, not what it computes.
 _INCIDENTAL = ("_name_or_path", "transformers_version")
@@ -61,7 +63,7 @@ def _page_format(vllm_config: Any, kv_cache_config: Any) -> str:
         sorted({layer.get_attn_backend().get_name() for layer in layers if hasattr(layer, "get_attn_backend")}),
         # A CPU's attention kernel packs K for the instructions that it has.
         _cpu_packing() if current_platform.is_cpu() else None,
-        [repr(group.kv_cache_spec) for group in kv_cache_config.kv_cache_groups],
+        [layer_specs(group) for group in kv_cache_config.kv_cache_groups],
         draft and [draft.method, draft.model],
     ]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
@@ -79,6 +81,24 @@ def _starting_weights(vllm_config: Any, options: dict[str, Any]) -> int | str:
         return unknown_weights()
     model = vllm_config.model_config
     return checkpoint_identity(model.model_weights or model.model, model.revision, vllm_config.load_config.download_dir)
+
+
+class AdapterNames:
+    """vLLM's hashes cover an adapter's name and path. The tiers outlive its files, so keys cover those too."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[int, str], bytes] = {}
+
+    def of(self, lora: Any) -> bytes:
+        if lora is None:
+            return b""
+        loaded = lora.lora_int_id, lora.lora_path
+        if loaded not in self._names or lora.load_inplace:
+            try:
+                self._names[loaded] = checkpoint_identity(lora.lora_path).encode()
+            except (ConfigError, OSError):
+                self._names[loaded] = unknown_weights().encode()
+        return self._names[loaded]
 
 
 class ReloadWatch:

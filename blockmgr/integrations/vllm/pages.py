@@ -8,42 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
-from vllm.v1.kv_cache_interface import (
-    ChunkedLocalAttentionSpec,
-    FullAttentionSpec,
-    MambaSpec,
-    SlidingWindowSpec,
-    iter_layer_specs,
-)
 
 from blockmgr.cache import LayerGroup
-from blockmgr.errors import ConfigError, LayoutError
+from blockmgr.errors import LayoutError
+from blockmgr.integrations.vllm.groups import group_rules
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
-
-
-def group_rules(vllm_config: Any, kv_cache_config: Any) -> dict[int, dict[str, Any]]:
-    """For each of vLLM's groups that can be cached, which blocks a hit needs, as arguments of `LayerGroup`."""
-    rules = {}
-    for index in kv_cache_config.prefix_cacheable_group_ids:
-        group = kv_cache_config.kv_cache_groups[index]
-        spec = next(iter(iter_layer_specs(group.kv_cache_spec)))
-        ranks = vllm_config.parallel_config.decode_context_parallel_size
-        rule: dict[str, Any] = {"block_tokens": resolve_dcp_kv_block_size(spec, ranks)}
-        if isinstance(spec, MambaSpec):
-            if spec.mamba_cache_mode != "align":
-                raise ConfigError("this model's state can be cached only with --mamba-cache-mode align")
-            rule["state"] = True
-        elif isinstance(spec, SlidingWindowSpec):
-            rule["window"] = spec.sliding_window
-        elif isinstance(spec, ChunkedLocalAttentionSpec):
-            raise ConfigError("chunked local attention can be cached only with --disable-hybrid-kv-cache-manager")
-        elif not isinstance(spec, FullAttentionSpec) or spec.non_causal or group.host_resident:
-            raise ConfigError(f"BlockmgrConnector cannot cache this model's {type(spec).__name__} layers")
-        rules[index] = rule
-    if not rules:
-        raise ConfigError("this model has no KV that a prefix decides, so BlockmgrConnector has nothing to cache")
-    return rules
 
 
 def wrap_groups(vllm_config: Any, kv_cache_config: Any, tensors: Mapping[str, Tensor]) -> list[tuple[int, LayerGroup]]:
@@ -58,7 +27,7 @@ def wrap_groups(vllm_config: Any, kv_cache_config: Any, tensors: Mapping[str, Te
         for (blocks, runs, run_bytes), layers in alike.items():
             config = LayoutConfig(blocks, len(layers), runs, 1, run_bytes, torch.uint8)
             layout = PhysicalLayout.builder(config).layer_separate().wrap(list(layers.values())).build()
-            groups.append((index, LayerGroup(layout, **rule)))
+            groups.append((index, LayerGroup(layout, **rule._asdict())))
     return groups
 
 

@@ -89,8 +89,7 @@ class WeightReceiver(WeightTransferEngine):
             if self._speaks or not hasattr(worker, "_weight_update_active"):
                 raise
             _log.error("the weight update failed: %s", error)
-            # The error would have ended the worker's session, and vLLM offers no other way to do that.
-            vars(worker)["_weight_update_active"] = False
+            _end_session(worker)
 
     def receive_weights(self, update_info: dict[str, Any]) -> None:
         fetch, self._fetch = self._fetch, None
@@ -114,3 +113,10 @@ class WeightReceiver(WeightTransferEngine):
         receiver, self._receiver, self._source, self._fetch = self._receiver, None, Source(), None
         if receiver is not None:
             receiver.close()
+
+
+def _end_session(worker: Any) -> None:
+    """As an error would have. vLLM has no public way."""
+    if hasattr(worker, "_end_weight_update"):  # vLLM 0.35
+        worker._end_weight_update(refresh=False)
+    worker._weight_update_active = False

@@ -11,8 +11,9 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
 from blockmgr.cache import CacheClient
 from blockmgr.integrations.vllm.events import describe_blocks
+from blockmgr.integrations.vllm.groups import group_rules
+from blockmgr.integrations.vllm.identity import AdapterNames
 from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
-from blockmgr.integrations.vllm.pages import group_rules
 
 # Bound like a block's hash, it gives a key that names the weights.
 _WEIGHTS = b"weights"
@@ -23,6 +24,7 @@ _LOAD_ATTEMPTS = 2
 @dataclass
 class _Tracked:
     request: Any
+    adapter: bytes
     weights: bytes = b""
     hit: list[bytes] = field(default_factory=list)
     hit_start: int = 0
@@ -48,6 +50,7 @@ class SchedulerSide:
         self._client = CacheClient(addresses)
         self._key_tokens: int = self._client.block_tokens
         self._weights = self._client.bind([_WEIGHTS])[0]
+        self._adapters = AdapterNames()
         self._tracked: dict[str, _Tracked] = {}
         self._held: dict[int, _Held] = {}
         self._numbers = itertools.count()
@@ -64,15 +67,17 @@ class SchedulerSide:
 
     def match(self, request: Any, computed: int) -> int | None:
         """How many tokens after the first `computed` can be loaded, or None if vLLM must look again."""
-        tracked = self._tracked.setdefault(request.request_id, _Tracked(request))
+        if request.request_id not in self._tracked:
+            self._tracked[request.request_id] = _Tracked(request, self._adapters.of(request.lora_request))
+        tracked = self._tracked[request.request_id]
         wanted = (
             self._role.is_kv_consumer
-            and not (self._orders.reset or request.skip_reading_prefix_cache)
+            and not self._orders.reset
             and tracked.loads < _LOAD_ATTEMPTS + request.num_preemptions
         )
         # The last token is always run, for its logits.
         end = (request.num_tokens - 1) // self._alignment * self._alignment if wanted else 0
-        keys = self._client.bind([_WEIGHTS, *self._hashes(request, computed, end)])
+        keys = self._client.bind([_WEIGHTS, *self._hashes(request, computed, end, tracked.adapter)])
         if keys[0] != self._weights:
             self._weights = keys[0]
             self._forget_old_weights()
@@ -104,7 +109,7 @@ class SchedulerSide:
         tracked.loads += 1
         ids = {}
         for group, rule in self._rules.items():
-            first, count = tracked.hit_start // rule["block_tokens"], tokens // rule["block_tokens"]
+            first, count = tracked.hit_start // rule.block_tokens, tokens // rule.block_tokens
             ids[group] = [None if block.is_null else block.block_id for block in blocks.blocks[group][first:][:count]]
         self._orders.loads.append(Load(request.request_id, keys, ids))
 
@@ -131,13 +136,13 @@ class SchedulerSide:
         ids: dict[int, dict[int, int]] = {group: {} for group in self._rules}
         for group, rule in self._rules.items():
             # A state is overwritten in place, so only the snapshots that vLLM hands over are what their place says.
-            if not rule.get("state"):
-                table, size = tables[group], rule["block_tokens"]
+            if not rule.state:
+                table, size = tables[group], rule.block_tokens
                 places = range(tracked.tokens_offered // size, tokens // size)
                 ids[group] = {place: table[place].block_id for place in places if not table[place].is_null}
         for group, block_id, boundary in states:
-            if group in ids and boundary <= tokens and not boundary % self._rules[group]["block_tokens"]:
-                ids[group][boundary // self._rules[group]["block_tokens"] - 1] = block_id
+            if group in ids and boundary <= tokens and not boundary % self._rules[group].block_tokens:
+                ids[group][boundary // self._rules[group].block_tokens - 1] = block_id
         tracked.tokens_offered = tokens
         blocks = [self._pool.blocks[block_id] for group in ids.values() for block_id in group.values()]
         if not blocks:
@@ -147,7 +152,7 @@ class SchedulerSide:
         number = next(self._numbers)
         self._held[number] = _Held(blocks, self._workers)
         first = min(tracked.hashes_sent, tokens // self._key_tokens)
-        hashes = self._hashes(request, first * self._key_tokens, tokens)
+        hashes = self._hashes(request, first * self._key_tokens, tokens, tracked.adapter)
         tracked.hashes_sent = first + len(hashes)
         described = []
         if self._describes:
@@ -156,10 +161,11 @@ class SchedulerSide:
         if not self._role.is_kv_consumer or (request.kv_transfer_params or {}).get("do_remote_decode"):
             self._orders.handoff = True
 
-    def _hashes(self, request: Any, start: int, end: int) -> list[bytes]:
+    def _hashes(self, request: Any, start: int, end: int, suffix: bytes = b"") -> list[bytes]:
         """vLLM's own hashes, which cover the salt, the adapter, media and prompt embeddings: one for each key."""
         step = self._key_tokens // self._hash_tokens
-        return list(request.block_hashes[start // self._hash_tokens + step - 1 : end // self._hash_tokens : step])
+        hashes = request.block_hashes[start // self._hash_tokens + step - 1 : end // self._hash_tokens : step]
+        return [own + suffix for own in hashes]
 
     def reported(self, report: Report) -> None:
         self.events += report.events

@@ -1,0 +1,54 @@
+"""Which of a request's blocks a hit needs, for each of vLLM's KV cache groups."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
+
+from blockmgr.errors import ConfigError
+
+
+class Rule(NamedTuple):
+    """As the fields of `LayerGroup`."""
+
+    block_tokens: int
+    window: int | None = None
+    state: bool = False
+
+
+def group_rules(vllm_config: Any, kv_cache_config: Any) -> dict[int, Rule]:
+    """By the index of each group that a prefix decides. vLLM rebuilds the others itself."""
+    groups = kv_cache_config.kv_cache_groups
+    rules = {index: _rule(vllm_config, groups[index]) for index in kv_cache_config.prefix_cacheable_group_ids}
+    if not rules:
+        raise ConfigError("this model has no KV that a prefix decides, so BlockmgrConnector has nothing to cache")
+    return rules
+
+
+def layer_specs(group: Any) -> list[Any]:
+    spec = getattr(group, "kv_cache_spec", group)
+    return list(spec.kv_cache_specs.values()) if hasattr(spec, "kv_cache_specs") else [spec]
+
+
+def _rule(vllm_config: Any, group: Any) -> Rule:
+    if hasattr(group, "manager_config"):  # vLLM 0.35 keeps a group's policy apart from its layers' specs.
+        sized, policy, kind = group, group.manager_config.params, group.manager_cls
+        aligned = getattr(policy, "enable_prefix_caching", False)
+    else:
+        sized = policy = layer_specs(group)[0]
+        kind, aligned = type(policy), getattr(policy, "mamba_cache_mode", None) == "align"
+    kinds = {base.__name__.removesuffix("Manager").removesuffix("Spec") for base in kind.__mro__}
+    tokens = resolve_dcp_kv_block_size(sized, vllm_config.parallel_config.decode_context_parallel_size)
+    if "Mamba" in kinds:
+        if not aligned:
+            raise ConfigError("vLLM keeps no snapshots of this model's state; start it with --enable-prefix-caching")
+        return Rule(tokens, state=True)
+    if "SlidingWindow" in kinds:
+        return Rule(tokens, window=policy.sliding_window)
+    if "ChunkedLocalAttention" in kinds:
+        raise ConfigError("chunked local attention can be cached only with --disable-hybrid-kv-cache-manager")
+    causal = not any(getattr(spec, "non_causal", False) for spec in (policy, *layer_specs(group)))
+    if "FullAttention" not in kinds or not causal or group.host_resident:
+        raise ConfigError(f"BlockmgrConnector cannot cache this model's layers, which have a {kind.__name__}")
+    return Rule(tokens)
