@@ -21,7 +21,7 @@ from blockmgr.errors import UnavailableError
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = 4000
 _FLAGS = (
-    *("--dtype", "float32", "--max-model-len", "4096", "--enable-prompt-tokens-details"),
+    *("--dtype", "float32", "--max-model-len", "4096"),
     # The example connector stores only a prompt that is run in one step.
     *("--max-num-batched-tokens", "4096", "--block-size", "128", "--num-gpu-blocks-override", "72"),
     *("--gpu-memory-utilization", "0.15"),
@@ -86,12 +86,12 @@ class Fleet:
             if files is not None:
                 _leave_page_cache(files)
 
-        return Contender(name, role, lambda: self.ask(server()), forget, lambda: self._check(name))
+        return Contender(name, role, lambda: self.ask(server()), forget, lambda: self._check(name, server()))
 
-    def _check(self, name: str) -> None:
-        cached = self._reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-        if cached < PROMPT_TOKENS - 128 or self._reply["choices"][0]["token_ids"] != self._right:
-            raise AssertionError(f"{name} loaded {cached} of {PROMPT_TOKENS} tokens, or gave another answer")
+    def _check(self, name: str, server: VllmServer) -> None:
+        loaded = server.metric("external_prefix_cache_hits_total")
+        if loaded < PROMPT_TOKENS - 128 or self._reply["choices"][0]["token_ids"] != self._right:
+            raise AssertionError(f"{name} loaded {loaded:.0f} of {PROMPT_TOKENS} tokens, or gave another answer")
 
     def example(self) -> Contender:
         files = self._directory / "example"
@@ -143,7 +143,9 @@ class Fleet:
             reply = self.ask(servers()[0], kv_transfer_params={"do_remote_decode": True})
             handoff["kv_transfer_params"] = reply["kv_transfer_params"]
 
-        return Contender(name, "peer", lambda: self.ask(servers()[1], **handoff), prefill, lambda: self._check(name))
+        return Contender(
+            name, "peer", lambda: self.ask(servers()[1], **handoff), prefill, lambda: self._check(name, servers()[1])
+        )
 
 
 def _leave_page_cache(directory: Path) -> None:
