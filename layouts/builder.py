@@ -81,8 +81,6 @@ class NeedsMemory:
         locked = device is None and all(gpu.is_page_locked(view) for view in views)
         kind = Kind.DEVICE if device is not None else Kind.PINNED if locked else Kind.SYSTEM
         geometry = Geometry.of_views(self._config, views)
-        if not geometry.starts.all():
-            raise LayoutError("a tensor has no memory of its own; wrap real, local tensors")
         if aliased := geometry.aliased_layers():
             what = f"layers {aliased[0]} and {aliased[1]}" if len(set(aliased)) > 1 else f"parts of layer {aliased[0]}"
             raise LayoutError(f"{what} share memory; wrap each byte once")

@@ -11,7 +11,6 @@ import mmap
 import os
 import stat
 import struct
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -30,6 +29,7 @@ SEAL_BYTES = 16
 
 MAGIC = b"blockmgr-blocks\n"
 _PREFIX = struct.Struct("<16sII")  # magic, version, whether the slots are allocated
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _CHECKSUM_BYTES = 32
 _LOCK_SECONDS = 30
 
@@ -75,12 +75,9 @@ class BlockFile:
     kind = Kind.DISK
 
     def __init__(self, path: StrPath, config: LayoutConfig, *, read_only: bool = False) -> None:
-        self.path = os.path.abspath(path)
+        self.path = os.path.abspath(os.path.expanduser(path))
         self.config = config
         self.read_only = read_only
-        # Writing part of a slot reads and rewrites the sectors around it, so such writes take turns.
-        self.rewriting = threading.Lock()
-        self._closing = threading.Lock()
         try:
             self._fd = self._open()
         except OSError as error:
@@ -159,7 +156,10 @@ class BlockFile:
         sync_directory(os.path.dirname(self.path))
 
     def check_size(self, fd: int) -> None:
-        if (size := os.fstat(fd).st_size) < file_bytes(self.config):
+        status = os.fstat(fd)
+        if not status.st_nlink:
+            raise StorageError(f"{self.path!r} was deleted or replaced while it was open; build the layout again")
+        if (size := status.st_size) < file_bytes(self.config):
             raise StorageError(
                 f"{self.path!r} is truncated: it has {size:,} of {file_bytes(self.config):,} bytes; "
                 "restore it, or delete it to start empty"
@@ -172,24 +172,44 @@ class BlockFile:
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
         """A descriptor of one's own, so that a `close` meanwhile cannot point it at another file."""
-        with self._closing:
-            self.check_open()
-            fd = os.dup(self._fd)
         try:
+            fd = os.dup(self._fd)
+        except OSError:
+            self.check_open()
+            raise
+        try:
+            self.check_open()  # Still open now, so the number was still ours when it was copied.
             yield fd
         finally:
             os.close(fd)
 
+    @contextlib.contextmanager
+    def rewriting(self, first: int, last: int) -> Iterator[None]:
+        """Writing part of a slot rewrites the sectors around it, so such writers take turns, in every process."""
+        span = HEADER_BYTES + first * slot_bytes(self.config), (last + 1 - first) * slot_bytes(self.config)
+        with contextlib.ExitStack() as stack:
+            try:
+                # The lock belongs to an open file, which a duplicate would share, so the file is opened anew.
+                with self.descriptor() as shared:
+                    fd = os.open(f"/proc/self/fd/{shared}", os.O_RDWR)
+                stack.callback(os.close, fd)
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *span, 0))
+            except OSError as error:
+                raise storage_error(error, f"lock {self.path!r} to write part of a block") from error
+            # Closing is not enough: a child that was forked meanwhile holds the file open.
+            stack.callback(fcntl.fcntl, fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, *span, 0))
+            yield
+
     def flush(self) -> None:
         try:
             with self.descriptor() as fd:
+                self.check_size(fd)
                 os.fdatasync(fd)
         except OSError as error:
             raise storage_error(error, f"flush {self.path!r}") from error
 
     def close(self) -> None:
-        with self._closing:
-            self._close()
+        self._close()
 
 
 def sync_directory(path: StrPath) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from torch import Tensor
 
@@ -25,6 +25,9 @@ class PhysicalLayout:
         self.geometry = geometry
         self.storage = storage
         self.device: int | None = storage.device if isinstance(storage, MemoryStorage) else None
+        views = storage.views if isinstance(storage, MemoryStorage) else ()
+        self._anchors = tuple({view.untyped_storage().data_ptr(): view for view in views}.values())
+        self._addresses = tuple(map(Tensor.data_ptr, self._anchors))
 
     @staticmethod
     def builder(config: LayoutConfig) -> NeedsShape:
@@ -45,6 +48,16 @@ class PhysicalLayout:
         if layer not in held:
             raise LayoutError(f"layer {layer!r} is not in this layout, which holds {held.start} to {held.stop - 1}")
         return self.storage.views[held.index(layer)]
+
+    def check_usable(self) -> None:
+        """Kernels are given bare addresses, which must still be those of the tensors."""
+        if tuple(map(Tensor.data_ptr, self._anchors)) != self._addresses:
+            raise LayoutError("a layout's memory was moved or freed, as by share_memory_ or resize_; wrap it again")
+        if isinstance(self.storage, BlockFile):
+            self.storage.check_open()
+
+    def __reduce__(self) -> NoReturn:
+        raise LayoutError("a layout cannot be copied or pickled; another process reaches it through engine.export")
 
     def flush(self) -> None:
         """Make the finished copies to a disk layout survive a power cut."""

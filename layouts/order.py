@@ -26,10 +26,27 @@ def parse_order(text: str, default: str) -> Order:
     return order
 
 
+def check_dense(tensor: Tensor, name: str) -> None:
+    """Refuse a tensor whose strides do not lead to memory that it owns."""
+    kind = type(tensor).__name__
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise LayoutError(f"{name} is a {kind}, not a plain dense torch tensor; pass the tensor that holds the bytes")
+    if not tensor.numel():
+        return
+    if not tensor.data_ptr():
+        raise LayoutError(f"{name}, a {kind} on {tensor.device}, has no memory; for a DTensor, pass .to_local()")
+    last = tensor.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        raise LayoutError(f"{name} reaches past its storage, which was shrunk or freed; allocate it again")
+
+
 def logical_view(tensor: Tensor, config: LayoutConfig, order: Order, name: str) -> Tensor:
     """A view of a tensor whose axes are in `order`, with its axes in the logical order."""
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
-        raise LayoutError(f"{name} is a {type(tensor).__name__}; only plain dense torch tensors can be wrapped")
+    check_dense(tensor, name)
+    if tensor.is_conj() or tensor.is_neg():
+        raise LayoutError(f"{name} is a lazy conjugate or negation; wrap the tensor that holds the bytes")
     if tensor.dtype != config.dtype:
         raise LayoutError(
             f"{name} is {tensor.dtype} but the config says {config.dtype}; change the config, or pass .view(dtype)"
@@ -54,4 +71,5 @@ def _groups_axes(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     """Whether `given` is `shape` with neighbours joined or the last axis split. Any other is a mistaken order."""
     edges = [1, *itertools.accumulate(shape, operator.mul)]
     cuts = [1, *itertools.accumulate(given, operator.mul)]
-    return cuts[-1] == edges[-1] and all(cut in edges or cut % edges[-2] == 0 for cut in cuts)
+    splits_last = set(edges) <= set(cuts) and all(cut in edges or cut > edges[-2] for cut in cuts)
+    return cuts[-1] == edges[-1] and (splits_last or set(cuts) <= set(edges))

@@ -67,7 +67,7 @@ class TransferEngine:
         *,
         staging_bytes: int | str = 256 << 20,
         threads: int | None = None,
-        require: Iterable[str] = (),
+        require: Iterable[str] | None = None,
         net_device: str | None = None,
         capabilities: Capabilities | None = None,
     ) -> None:
@@ -80,7 +80,7 @@ class TransferEngine:
         self._pairings: dict[tuple[Geometry, Geometry], _Pairing] = {}
         # This also runs at exit, so that no thread is still copying while the interpreter frees the memory.
         self._finalizer = weakref.finalize(self, self._resources.close, cancel=True)
-        for backend in known_backends(require):
+        for backend in known_backends(require or ()):
             if why := self.capabilities.why_not(backend):
                 raise UnavailableError(f"the required NIXL backend {backend} cannot run: {why}")
             if backend == "UCX":
@@ -125,12 +125,15 @@ class TransferEngine:
         if not (isinstance(src, PhysicalLayout) and isinstance(dst, PhysicalLayout)):
             kinds = f"{type(src).__name__} and {type(dst).__name__}"
             raise LayoutError(f"a copy is between two layouts, not {kinds}; end a builder with .build()")
+        src.check_usable()
+        dst.check_usable()
         pairing = self._pairings.get((src.geometry, dst.geometry)) or self._pair(src, dst)
         sources = block_ids(src_ids, src.config.num_blocks, "source")
         targets = block_ids(dst_ids, dst.config.num_blocks, "destination", unique=True)
         if len(sources) != len(targets):
             raise BlockIdError(f"{len(sources)} source ids and {len(targets)} destination ids; they go in pairs")
         region = pairing.region if layers is None else narrow(pairing.region, layers)
+        by_layer = by_layer and dst.kind is not Kind.DISK  # A file's layers are sealed together.
         request = Request(src, sources, dst, targets, region, None, bool(verify), stream, background, by_layer, _tags)
         if expect is not None:
             if not verify:
@@ -159,15 +162,17 @@ class TransferEngine:
         limit = _BASE_SECONDS + nbytes / _SLOWEST_BYTES_PER_SECOND if timeout is None else seconds(timeout)
         if pairing.on_host and 0 < nbytes <= _INLINE_BYTES:
             return self._copy_now(request, pairing.route, nbytes)
-        for layout in (request.src, request.dst):
-            if isinstance(layout.storage, BlockFile):
-                layout.storage.check_open()
         job = Job(request, pairing.route)
-        resources.watchdog.watch(job, limit)
-        # An engine that its owner dropped lives until its transfers end.
-        job.completion.when(TransferHandle(job.completion).done, lambda: self)
-        job.run(self._dispatch, job)
-        return TransferHandle(job.completion)
+        handle = TransferHandle(job.completion)
+        try:
+            resources.watchdog.watch(job, limit)
+            # An engine that its owner dropped lives until its transfers end.
+            job.completion.when(handle.done, lambda: self)
+            job.run(self._dispatch, job)
+        except BaseException:
+            handle.cancel()
+            raise
+        return handle
 
     def _dispatch(self, job: Job) -> None:
         resources, hops = self._resources, job.route.hops
@@ -208,6 +213,8 @@ class TransferEngine:
     def warmup(self, *layouts: PhysicalLayout) -> None:
         """Compile and register now what copies between these layouts need: before serving, or a CUDA graph capture."""
         self._resources.check_open()
+        if not all(isinstance(layout, PhysicalLayout) for layout in layouts):
+            raise LayoutError("warmup takes layouts, each as an argument of its own")
         if any(layout.kind is Kind.DISK for layout in layouts):
             pipeline.warm_disk(self._resources)
         if any(layout.kind is Kind.DEVICE for layout in layouts):

@@ -42,19 +42,20 @@ class Completion(Generic[T]):
         self.result: T | None = None
         self.error: BaseException | None = None
         self._pid = os.getpid()
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()  # Taken directly: Ctrl-C inside a Condition's own `with` leaves it held.
+        self._changed = threading.Condition(self._lock)
         self._watchers: list[tuple[Callable[[], bool], Callable[[], object]]] = []
 
     def reach(self, layers_ready: int) -> None:
         """The first `layers_ready` layers have arrived and verified."""
-        with self._changed:
+        with self._lock:
             if not self.ended:
                 self.layers_ready = max(self.layers_ready, layers_ready)
         self._announce()
 
     def end(self, result: T | None = None, error: BaseException | None = None, *, released: bool = True) -> bool:
         """Set the outcome, unless there is one. Returns whether this one counts."""
-        with self._changed:
+        with self._lock:
             first = not self.ended
             if first:
                 self.result, self.error = result, error
@@ -74,23 +75,29 @@ class Completion(Generic[T]):
 
     def when(self, condition: Callable[[], bool], callback: Callable[[], object]) -> None:
         """Call back once, as soon as a condition on this object holds, on whichever thread made it so."""
-        with self._changed:
+        with self._lock:
             self._watchers.append((condition, callback))
         self._announce()
 
     def _announce(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.notify_all()
             if self.released:
                 self.on_cancel = None  # A handle that is kept must not keep the layouts alive.
             due = [watcher for watcher in self._watchers if watcher[0]()]
             if due:
                 self._watchers = [watcher for watcher in self._watchers if watcher not in due]
+        interrupt = None
         for _, callback in due:
             try:
                 callback()
-            except Exception:
-                _log.exception("a transfer's callback failed")
+            except BaseException as error:  # Even SystemExit must not end an engine thread, or skip the others.
+                if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                    interrupt = error
+                else:
+                    _log.exception("a transfer's callback failed")
+        if interrupt is not None:
+            raise interrupt
 
     def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> None:
         limit = None if timeout is None else seconds(timeout)
@@ -98,7 +105,7 @@ class Completion(Generic[T]):
             return
         if os.getpid() != self._pid:
             raise ClosedError("this transfer runs in the process that this one was forked from; wait for it there")
-        with self._changed:
+        with self._lock:
             if not self._changed.wait_for(condition, limit):
                 raise TransferTimeoutError(f"still running after a wait of {timeout} s; wait again, or cancel it")
 

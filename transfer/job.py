@@ -176,9 +176,12 @@ class Job:
 def integrity_error(request: Request, bad: NDArray[np.bool_], route: Route) -> IntegrityError:
     sources, blocks = request.src_ids[bad].tolist(), request.dst_ids[bad].tolist()
     shown = ", ".join(f"{src} → {dst}" for src, dst in zip(sources[:8], blocks, strict=False))
+    hint = ""
+    if request.expect is not None and request.expect.ndim == 2 and request.region != Region.of(request.src.config):
+        hint = f". A plain Digest must be that of exactly {request.region}; a result's .digests can check any part"
     return IntegrityError(
         f"{len(blocks)} of {len(bad)} blocks differ from their digests ({shown}{', …' * (len(blocks) > 8)}) on "
         f"{' → '.join(route.hops)}: their source is damaged, was changed or was never written. The other blocks "
-        "arrived; recompute these",
+        f"arrived; recompute these{hint}",
         blocks,
     )

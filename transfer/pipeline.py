@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-
 from blockmgr.errors import CapacityError, TransferCancelledError
 from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Ints
@@ -128,8 +126,11 @@ def move_chunk(resources: Resources, job: Job, chunk: Chunk, src: Side, dst: Sid
         found = src.check(chunk, src_buffer, parts) if mode is not Mode.COPY else None
         if job.stopped:
             raise TransferCancelledError("the transfer was stopped")
-        bad = job.mismatches(chunk, parts)
-        dst.write(chunk, dst_buffer, parts, bad if found is None else np.logical_or(bad, found))
+        bad = job.mismatches(chunk, parts) | (False if found is None else found)
+        if isinstance(dst, DiskSide) and chunk.region != job.request.region:
+            dst.write_layers(job, chunk, dst_buffer, parts, bad)
+        else:
+            dst.write(chunk, dst_buffer, parts, bad)
     job.deliver(chunk, parts, found)
 
 

@@ -55,6 +55,8 @@ def route(src: PhysicalLayout, dst: PhysicalLayout, capabilities: Capabilities) 
             _require(capabilities, _BACKEND[layout.kind], src, dst)
             why.append(f"NIXL {_BACKEND[layout.kind]} reaches {layout.storage.note}")
     copy = Hop.CUDA_COPY if Kind.DEVICE in kinds else Hop.HOST_COPY
+    if copy is Hop.HOST_COPY:
+        _require(capabilities, "cpu", src, dst)
     if not why:
         why.append("a GPU holds one end" if Kind.DEVICE in kinds else "both ends are in host memory")
     steps = (_INTO_MEMORY.get(src.kind), copy, _OUT_OF_MEMORY.get(dst.kind))

@@ -36,11 +36,12 @@ class StagingPool:
         self._memory: HostMemory | None = None
         self._address = 0
         self._lent: list[tuple[int, int]] = []
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     @property
     def memory(self) -> HostMemory:
-        with self._changed:
+        with self._lock:
             if self._memory is None:
                 self._memory = allocate_host(self.nbytes)
                 self._address = self._memory.address
@@ -48,14 +49,14 @@ class StagingPool:
 
     @property
     def in_use(self) -> int:
-        with self._changed:
+        with self._lock:
             return sum(end - start for start, end in self._lent)
 
     def try_take(self, nbytes: int) -> Buffer | None:
         size = round_up(max(nbytes, 1), ALIGNMENT)
         if size > self.nbytes:
             raise CapacityError(f"one step needs {size:,} bytes of staging, of {self.nbytes:,}; raise staging_bytes")
-        with self._changed:
+        with self._lock:
             start = 0
             for taken, end in self._lent:
                 if taken - start >= size:
@@ -70,7 +71,7 @@ class StagingPool:
 
     def take(self, nbytes: int, stop: bytearray) -> Buffer:
         """Wait for room, until `stop[0]` is set. Never call it while holding another buffer."""
-        with self._changed:
+        with self._lock:
             while (buffer := self.try_take(nbytes)) is None:
                 if stop[0]:
                     raise TransferCancelledError("the transfer was stopped")
@@ -79,7 +80,7 @@ class StagingPool:
 
     def give_back(self, buffer: Buffer) -> None:
         start = buffer.address - self._address
-        with self._changed:
+        with self._lock:
             self._lent.remove((start, start + len(buffer.array)))
             self._changed.notify_all()
 
@@ -93,6 +94,6 @@ class StagingPool:
 
     def close(self) -> None:
         """Free the memory, unless some of it is quarantined."""
-        with self._changed:
+        with self._lock:
             if not self._lent:
                 self._memory = None

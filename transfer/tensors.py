@@ -7,12 +7,12 @@ import operator
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from blockmgr.errors import LayoutError
 from blockmgr.layouts.config import MAX_BYTES
 from blockmgr.layouts.device import device_of
+from blockmgr.layouts.order import check_dense
 from blockmgr.transfer.backends.host import HostKernel
 from blockmgr.transfer.digests import Digest
 from blockmgr.transfer.plan import Mode, Moves, logical_strides, plan_tensors
@@ -23,12 +23,9 @@ def digest(tensor: Tensor, *, offset: Sequence[int] | None = None, full_shape: S
 
     With `offset` and `full_shape`, the tensor is that box of a larger one whose other elements count as zero.
     """
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
-        raise LayoutError(f"only a dense torch tensor has a digest, not this {type(tensor).__name__}")
+    check_dense(tensor, "the tensor")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     device, size = device_of(tensor), tensor.element_size()
-    if tensor.numel() and not tensor.data_ptr():
-        raise LayoutError(f"this {type(tensor).__name__} has no memory of its own; for a DTensor, pass .to_local()")
     start, whole = _box(tuple(tensor.shape), offset, full_shape)
     positions = logical_strides(whole, size)
     strides = [stride * size for stride in tensor.stride()]

@@ -70,7 +70,8 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._jobs: dict[Job, tuple[float, float]] = {}
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._wake = math.inf
         self._thread: threading.Thread | None = None
         self._refusing = False
@@ -78,7 +79,7 @@ class Watchdog:
 
     def watch(self, job: Job, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        with self._changed:
+        with self._lock:
             if self._refusing:
                 raise ClosedError("the engine is closed; make a new one")
             if self._thread is None:
@@ -92,18 +93,18 @@ class Watchdog:
         completion.when(lambda: completion.released, lambda: self._forget(job))
 
     def _forget(self, job: Job) -> None:
-        with self._changed:
-            del self._jobs[job]
+        with self._lock:
+            self._jobs.pop(job, None)
 
     def _work(self) -> None:
         while not self._closed:
             self._expire()
-            with self._changed:
+            with self._lock:
                 if not self._closed:
                     self._changed.wait(None if self._wake == math.inf else max(self._wake - time.monotonic(), 0))
 
     def _expire(self) -> None:
-        with self._changed:
+        with self._lock:
             now = time.monotonic()
             running = [(job, *times) for job, times in self._jobs.items() if not job.completion.ended]
             self._wake = min((deadline for _, deadline, _ in running if deadline > now), default=math.inf)
@@ -114,12 +115,12 @@ class Watchdog:
 
     def refuse_more(self) -> list[Job]:
         """Returns the jobs that are not released."""
-        with self._changed:
+        with self._lock:
             self._refusing = True
             return list(self._jobs)
 
     def close(self, deadline: float) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify()
         if self._thread is not None:
@@ -131,21 +132,22 @@ class RightOfWay:
 
     def __init__(self) -> None:
         self._urgent = 0
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
 
     def claim(self, job: Job) -> None:
         """Until the job ends."""
-        with self._changed:
+        with self._lock:
             self._urgent += 1
         completion = job.completion
         completion.when(lambda: completion.ended, self._leave)
 
     def _leave(self) -> None:
-        with self._changed:
+        with self._lock:
             self._urgent -= 1
             if not self._urgent:
                 self._changed.notify_all()
 
     def give_way(self, seconds: float = 0.02) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: not self._urgent, seconds)

@@ -145,3 +145,10 @@ def test_the_type_checker_allows_only_the_next_step(tmp_path):
     command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]
     report = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True).stdout
     assert re.findall(r"user\.py:(\d+): error", report) == ["5", "6", "7", "8"]
+
+
+def test_without_a_head_count_the_page_must_still_be_in_its_place():
+    shaped = PhysicalLayout.builder(LayoutConfig(3, 1, 2, 4, 8 * 5, torch.int32)).layer_separate()
+    assert shaped.wrap([numbered(3, 2, 4, 8, 5)]).build().view(0).shape == (3, 2, 4, 1, 40)
+    with pytest.raises(LayoutError, match="check the order"):
+        shaped.wrap([numbered(3, 2, 8, 4, 5)])

@@ -134,3 +134,10 @@ def test_an_unknown_kernel_names_those_that_run(monkeypatch):
     monkeypatch.setenv("BLOCKMGR_HOST_KERNEL", "sse9")
     with pytest.raises(ConfigError, match="portable"):
         digest(torch.ones(1))
+
+
+def test_a_tensor_that_reaches_past_its_storage_is_refused():
+    tensor = torch.ones(1 << 20)
+    tensor.untyped_storage().resize_(16)
+    with pytest.raises(LayoutError, match="past its storage"):
+        digest(tensor)

@@ -1,7 +1,9 @@
 """A disk layout checks itself: damage of any kind is an error, never a hit."""
 
+import dataclasses
 import errno
 import fcntl
+import itertools
 import os
 import shutil
 import subprocess
@@ -24,6 +26,7 @@ from blockmgr import (
     TransferEngine,
 )
 from blockmgr.layouts.file import slot_bytes
+from blockmgr.transfer.backends import posix
 from blockmgr.transfer.testing import Seeded, Sequential, checksum, fill
 from tests.oracle import contents
 
@@ -148,6 +151,8 @@ def test_a_file_truncated_while_open(engine, disk, path):
     for src, dst in ((disk, host()), (host(), disk)):
         with pytest.raises(StorageError, match="truncated"):
             engine.copy(src, ALL, dst, ALL).wait()
+    with pytest.raises(StorageError, match="truncated"):
+        checksum(disk, [3])
 
 
 def test_a_file_truncated_under_a_read_and_the_engine_goes_on(engine, disk, path, monkeypatch):
@@ -211,3 +216,50 @@ def test_the_golden_file_opens_and_is_what_this_release_writes(engine, path, tmp
     assert torch.equal(contents(loaded), contents(wanted))
     engine.copy(wanted, [0, 1], shape(config).allocate_disk(tmp_path / "new").build(), [0, 1]).wait()
     assert (tmp_path / "new").read_bytes() == GOLDEN.read_bytes()
+
+
+@pytest.mark.parametrize("split", ["heads", "layers"])
+def test_two_openers_that_write_parts_of_the_same_blocks_lose_nothing(engine, disk, path, split):
+    parts = [dataclasses.replace(CONFIG, num_heads=1, inner_dim=101, first_head=head, total_heads=2) for head in (0, 1)]
+    if split == "layers":
+        parts = [dataclasses.replace(CONFIG, num_layers=1, first_layer=layer, total_layers=3) for layer in range(3)]
+    files = [shape().allocate_disk(path).build() for _ in parts]
+    for seed in range(10, 30):
+        shards = [host(part, seed) for part in parts]
+        for handle in [engine.copy(shard, ALL, file, ALL) for shard, file in zip(shards, files, strict=True)]:
+            handle.wait()
+        assert checksum(disk) == checksum(host(seed=seed))
+        assert bad_blocks(engine, disk) == []
+
+
+def test_a_block_larger_than_staging_is_sealed_only_when_whole_and_right(path, monkeypatch):
+    config = LayoutConfig(1, 8, 2, 16, 256, torch.float16)
+    disk, back = shape(config).allocate_disk(path).build(), host(config)
+    with TransferEngine(staging_bytes="64 KiB") as engine:
+        old = Digest.fromhex(engine.copy(host(config, 1), [0], disk, [0]).wait().digests[0].hex())
+        assert engine.copy(disk, [0], back, [0], expect=[old]).wait().verified
+        with pytest.raises(IntegrityError):
+            engine.copy(host(config, 2), [0], disk, [0], expect=[old]).wait()
+        with pytest.raises(IntegrityError):
+            engine.copy(disk, [0], back, [0]).wait()
+
+        engine.copy(host(config, 1), [0], disk, [0]).wait()
+        transfer, writes = posix.transfer, itertools.count()
+
+        def fail_after_one_write(*args, write):
+            if write and next(writes):
+                raise StorageError("the disk broke")
+            transfer(*args, write=write)
+
+        monkeypatch.setattr(posix, "transfer", fail_after_one_write)
+        with pytest.raises(StorageError):
+            engine.copy(host(config, 2), [0], disk, [0]).wait()
+        with pytest.raises(IntegrityError):
+            engine.copy(disk, [0], back, [0]).wait()
+
+
+def test_a_deleted_file_takes_no_more_writes(engine, disk, path):
+    path.unlink()
+    for attempt in (disk.flush, lambda: engine.copy(host(), ALL, disk, ALL).wait()):
+        with pytest.raises(StorageError, match="deleted"):
+            attempt()

@@ -148,6 +148,7 @@ def test_callbacks_run_once_even_after_one_that_raises(engine, disk, slow):
     handle, inline = engine.copy(disk, [0], layout(), [0]), engine.copy(layout(), [0], layout(), [0])
     for each in (handle, inline):
         each.add_done_callback(lambda _: 1 / 0)
+        each.add_done_callback(sys.exit)
         each.add_done_callback(calls.append)
     handle.add_done_callback(lambda _: last.set(), released=True)
     assert calls == [inline]

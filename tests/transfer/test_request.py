@@ -1,5 +1,6 @@
 """Bad input is refused before a byte moves."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -167,3 +168,26 @@ def test_without_nixl_disk_says_so_and_memory_works(tmp_path):
         with pytest.raises(UnavailableError, match="nixl"):
             engine.copy(host(), [0], disk(tmp_path / "f"), [0])
     TransferEngine(require=["POSIX"]).close()
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda tensor: tensor.untyped_storage().resize_(0)])
+def test_a_layout_whose_memory_moved_is_refused(engine, move):
+    tensors = [torch.zeros(8, 128, dtype=torch.float16) for _ in range(3)]
+    wrapped = PhysicalLayout.builder(CONFIG).layer_separate().wrap(tensors).build()
+    move(tensors[1])
+    for src, dst in ((host(), wrapped), (wrapped, host())):
+        with pytest.raises(LayoutError, match="wrap it again"):
+            engine.copy(src, [0], dst, [0])
+
+
+def test_a_layout_cannot_be_cloned_with_its_addresses():
+    with pytest.raises(LayoutError, match="export"):
+        copy.deepcopy(host())
+
+
+def test_a_masked_cpu_does_not_copy():
+    with (
+        TransferEngine(capabilities=probe(mask="cpu", trials=False)) as engine,
+        pytest.raises(UnavailableError, match="cpu"),
+    ):
+        engine.copy(host(), [0], host(), [0])

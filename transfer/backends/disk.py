@@ -15,7 +15,7 @@ from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import ALIGNMENT, HEADER_BYTES, SEAL_BYTES, BlockFile, round_up, seals_offset, slot_bytes
 from blockmgr.layouts.geometry import Geometry, Ints
 from blockmgr.transfer.backends import posix
-from blockmgr.transfer.job import Chunk
+from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Parts
 from blockmgr.transfer.region import Region, within
 from blockmgr.transfer.seal import seal, slot_tags
@@ -69,6 +69,7 @@ class DiskSide:
         self._config = file.config
         self._slots = slots
         self._tags = slot_tags(slots) if tags is None else tags
+        self._unsealed: dict[int, tuple[Parts, NDArray[np.bool_], int]] = {}
 
     def room(self, region: Region) -> int:
         return window(self._config, region.layers).room
@@ -78,7 +79,7 @@ class DiskSide:
         return self.image(chunk, buffer)
 
     def check(self, chunk: Chunk, buffer: Buffer, parts: Parts) -> NDArray[np.bool_]:
-        bad = (self._stored_seals(chunk, buffer) != self.seals(chunk, parts)).any(axis=(1, 2, 3))
+        bad = (self._stored_seals(chunk, buffer, chunk.region) != self.seals(chunk, parts)).any(axis=(1, 2, 3))
         for padding in self._padding(chunk, buffer):
             bad |= padding.any(axis=1)
         return np.asarray(bad)
@@ -88,13 +89,32 @@ class DiskSide:
         if chunk.region == Region.of(self._config):
             yield self.image(chunk, buffer)
         else:
-            with self.file.rewriting:
+            slots = self._slots[chunk.rows]
+            with self.file.rewriting(int(slots.min()), int(slots.max())):
                 yield self.read(chunk, buffer)
 
     def write(self, chunk: Chunk, buffer: Buffer, parts: Parts, bad: NDArray[np.bool_]) -> None:
-        seals = self.seals(chunk, parts)
+        self._write(chunk, buffer, chunk, parts, bad)
+
+    def write_layers(self, job: Job, chunk: Chunk, buffer: Buffer, parts: Parts, bad: NDArray[np.bool_]) -> None:
+        """`write`, where a copy brings its blocks a few layers at a time. No layer is sealed before the last is in.
+
+        Chunks of the same blocks never get here at once: `open` has locked their slots.
+        """
+        whole = Chunk(chunk.rows, job.request.region)
+        layers, heads = whole.region
+        fresh = np.zeros((chunk.blocks, len(layers), len(heads), 2), np.uint64), np.zeros_like(bad), len(layers)
+        all_parts, any_bad, missing = self._unsealed.pop(chunk.rows.start, fresh)
+        all_parts[:, within(chunk.region.layers, layers)] = chunk.shaped(parts)
+        any_bad |= bad
+        if missing := missing - len(chunk.region.layers):
+            self._unsealed[chunk.rows.start] = all_parts, any_bad, missing
+        self._write(chunk, buffer, whole, all_parts, any_bad | job.mismatches(whole, all_parts) | bool(missing))
+
+    def _write(self, chunk: Chunk, buffer: Buffer, sealed: Chunk, parts: Parts, bad: NDArray[np.bool_]) -> None:
+        seals = self.seals(sealed, parts)
         seals[bad] = 0  # What is known to be wrong must not verify later.
-        self._stored_seals(chunk, buffer)[...] = seals
+        self._stored_seals(chunk, buffer, sealed.region)[...] = seals
         for padding in self._padding(chunk, buffer):
             padding[...] = 0
         self.move(chunk, buffer, write=True)
@@ -125,10 +145,10 @@ class DiskSide:
         staged = window(self._config, chunk.region.layers)
         return buffer.array[: chunk.blocks * staged.room].reshape(chunk.blocks, -1), staged.seals
 
-    def _stored_seals(self, chunk: Chunk, buffer: Buffer) -> Parts:
+    def _stored_seals(self, chunk: Chunk, buffer: Buffer, region: Region) -> Parts:
         config = self._config
         slots, seals = self._staged(chunk, buffer)
-        layers, heads = chunk.region.within(Region.of(config))
+        layers, heads = region.within(Region.of(config))
         return slots[:, seals].view(np.uint64).reshape(-1, config.num_layers, config.num_heads, 2)[:, layers, heads]
 
     def _padding(self, chunk: Chunk, buffer: Buffer) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:

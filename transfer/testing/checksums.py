@@ -33,6 +33,7 @@ def _read(layout: PhysicalLayout, block: int, layers: range, engine: TransferEng
         return b"".join(byte_view(layout, layer)[block].cpu().contiguous().numpy().tobytes() for layer in layers)
     if isinstance(storage, BlockFile):
         with open(storage.path, "rb") as file:
+            storage.check_size(file.fileno())
             file.seek(HEADER_BYTES + block * slot_bytes(config) + config.layers.index(layers[0]) * config.layer_bytes)
             return file.read(len(layers) * config.layer_bytes)
     if engine is None:
