@@ -111,7 +111,7 @@ class Fleet:
                 *("--l1-size-gb", "1", "--l1-init-size-gb", "1", "--eviction-policy", "LRU"),
             ]
             if disk:
-                tier = json.dumps({"type": "fs", "base_path": str(files)})
+                tier = json.dumps({"type": "fs_native", "base_path": str(files)})
                 arguments += ["--l2-adapter", tier, "--l2-store-policy", "skip_l1"]
             daemon = Daemon(arguments, port, self._log())
             self._stack.callback(daemon.stop)
