@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferCancelledError
 from blockmgr.layouts.geometry import Geometry, Ints
@@ -26,7 +27,7 @@ from blockmgr.transfer.peers.loop import Crew, typed
 from blockmgr.transfer.peers.node import Node, merged
 from blockmgr.transfer.peers.peer import Peer
 from blockmgr.transfer.peers.shuttle import Claim
-from blockmgr.transfer.plan import Mode, plan_blocks
+from blockmgr.transfer.plan import Mode, Parts, plan_blocks
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.route import Hop, Route
 from blockmgr.transfer.sides import MemorySide
@@ -62,8 +63,12 @@ class RemoteCopy:
         local, ids = (request.dst, request.dst_ids) if self._dst is None else (request.src, request.src_ids)
         self._local, self._side = local, pipeline.side_of(local, ids, request.tags)
         self._lane = node.lane(local.kind)
+        self._to_disk = (request.dst.kind if self._dst is None else self._dst.offer.kind) is Kind.DISK
+        request.by_layer = request.by_layer and not self._to_disk  # A file's layers are sealed together.
         # Damage must not be sealed on a disk as if it were right, even where the caller asked for no checks.
-        self._digests = request.verify or (request.dst.kind if self._dst is None else self._dst.offer.kind) is Kind.DISK
+        self._digests = request.verify or self._to_disk
+        self._ticket: int | None = None
+        self._sent: dict[int, dict[int, Parts]] = {}
         self._asks_owner = request.verify and request.expect is None
         self._refuse_misuse()
 
@@ -91,6 +96,8 @@ class RemoteCopy:
                 await self._move()
             except (Exception, asyncio.CancelledError) as error:
                 job.fail(typed(error))
+            if self._ticket is not None:
+                self._links[-1][1].channel.tell("cover", self._ticket)
             if any(storage.offer.notices for storage in ends):
                 await loop.when(completion, lambda: completion.released)
                 self._send_notices()
@@ -220,11 +227,24 @@ class RemoteCopy:
             offset = slot.address - link.window.address
             with link.in_ucx(self._crew):
                 claim = await link.write(self._lane, offset, nbytes, partial(fill, slot.address))
-            claim = Claim(claim.parts, claim.bad | self._job.mismatches(chunk, claim.parts))
-            what = [self._selection(self._request.dst_ids, chunk), nbytes, claim.encode()]
+            bad, whole, ids = claim.bad | self._job.mismatches(chunk, claim.parts), None, self._request.dst_ids
+            if self._to_disk and chunk.region != self._request.region:
+                self._ticket = self._ticket or link.channel.ticket()
+                whole = self._selection(ids, Chunk(chunk.rows, self._request.region))
+                bad |= self._wrong_once_whole(chunk, claim.parts)
+            what = [self._selection(ids, chunk), nbytes, Claim(claim.parts, bad).encode(), whole]
             with self._held():
-                bad = await link.channel.call("place", [self._links[-1][0].offer.export, offset, what])
-                self._job.deliver(chunk, claim.parts, np.frombuffer(bad, np.bool_))
+                found = await link.channel.call("place", [self._links[-1][0].offer.export, offset, what, self._ticket])
+                self._job.deliver(chunk, claim.parts, np.frombuffer(found, np.bool_))
+
+    def _wrong_once_whole(self, chunk: Chunk, parts: Parts) -> NDArray[np.bool_]:
+        """A plain `expect` can be compared only with a block's last piece, which then keeps it from being sealed."""
+        region, pieces = self._request.region, self._sent.setdefault(chunk.rows.start, {})
+        pieces[chunk.region.layers.start] = chunk.shaped(parts)
+        joined = np.concatenate([pieces[first] for first in sorted(pieces)], axis=1)
+        if joined.shape[1] < len(region.layers):
+            return np.zeros(chunk.blocks, np.bool_)
+        return self._job.mismatches(Chunk(chunk.rows, region), joined)
 
     def _send_notices(self) -> None:
         request, completion = self._request, self._job.completion

@@ -1,4 +1,4 @@
-"""The answering end of connections. It keeps no state for a transfer: every request names all that it needs."""
+"""The answering end of connections. What it keeps for a transfer, it keeps under the asker's ticket until told."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Caller:
         self._channel = Channel(sock, f"the peer at {host}", self._ended, self._dispatch)
         self._connection: Connection | None = None
         self._leases: set[Export] = set()
-        self._exposed: dict[int, object] = {}
+        self._kept: dict[int, Any] = {}
         self._timer = self._node.loop.raw.call_later(_HELLO_SECONDS, self._channel.end, "never said who it is")
         owner.callers.add(self)
 
@@ -140,6 +140,7 @@ class Caller:
     async def _place(self, body: list[Any]) -> bytes:
         export, offset, what = self._owner.export(body[0]), body[1], body[2]
         connection, address = self._slot(offset, what[1])
+        begun = {} if (ticket := body[3]) is None else self._kept.setdefault(ticket, {})
 
         def work() -> bytes:
             # A pusher that gave up on a frozen owner has let go of these blocks, and may have lent them again.
@@ -147,7 +148,7 @@ class Caller:
                 raise PeerError("the pusher has left")
             with export._in_use() as shared:
                 connection.window.show_to(serve.device_of(shared))
-                return serve.place(self._node, shared, what, address)
+                return serve.place(self._node, shared, what, address, begun)
 
         with connection.in_use():
             placing = self._node.loop.on(self._node.lane(serve.kind_of(export._peek())), work)
@@ -184,13 +185,13 @@ class Caller:
             return merged(where.starts, where.ends)
 
         holder = shared.layout if isinstance(shared, SharedBlocks) else export
-        self._exposed[body[1]] = holder, shared
+        self._kept[body[1]] = holder, shared
         memory = self._node.registered(holder, spans, serve.device_of(shared))
         return None if memory is None else list(memory)
 
-    def _cover(self, reading: int) -> None:
-        # In the queue, behind an `expose` that came in the same packet and has not run yet.
-        self._node.loop.raw.call_soon(self._exposed.pop, reading, None)
+    def _cover(self, ticket: int) -> None:
+        # In the queue, behind a request that came in the same packet and has not run yet.
+        self._node.loop.raw.call_soon(self._kept.pop, ticket, None)
 
     async def _call(self, body: bytes) -> bytes:
         topic, message = unpack(body)
@@ -240,7 +241,7 @@ class Caller:
     def _ended(self) -> None:
         self._timer.cancel()
         self._owner.callers.discard(self)
-        self._exposed.clear()
+        self._kept.clear()
         for lease in list(self._leases):
             lease._end("holder lost")
         if self._connection is not None:

@@ -50,12 +50,17 @@ def pack(node: Node, shared: SharedBlocks | SharedTensors, what: list[Any], addr
     return _on_blocks(node, shared, selection, nbytes, work).encode()
 
 
-def place(node: Node, shared: SharedBlocks | SharedTensors, what: list[Any], address: int) -> bytes:
-    selection, nbytes, claim = what
+def place(
+    node: Node, shared: SharedBlocks | SharedTensors, what: list[Any], address: int, begun: dict[bytes, Side]
+) -> bytes:
+    """Where a block reaches a disk in several pieces, `whole` selects all of them, and `begun` has it meanwhile."""
+    selection, nbytes, claim, whole = what
     if not isinstance(shared, SharedBlocks) or not shared.writable:
         raise ConfigError("this export is read-only; its owner can share it with writable=True")
 
     def work(job: Job, side: Side, chunk: Chunk) -> Claim:
+        if whole is not None:
+            job, side = Job(select(shared, whole), _SERVING), begun.setdefault(whole[0], side)
         return shuttle.unpack(node.resources, job, side, chunk, address, Claim.decode(claim))
 
     return _on_blocks(node, shared, selection, nbytes, work).bad.tobytes()

@@ -14,6 +14,7 @@ from blockmgr.errors import TransferCancelledError
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.geometry import Geometry
 from blockmgr.transfer import pipeline
+from blockmgr.transfer.backends.disk import DiskSide
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Mode, Parts
 from blockmgr.transfer.region import Region
@@ -91,7 +92,10 @@ def unpack(resources: Resources, job: Job, side: Side, chunk: Chunk, address: in
             if job.stopped:
                 raise TransferCancelledError("the transfer was stopped")
             bad[rows] = claim.refutes(found, rows) | job.mismatches(step, found)
-            side.write(step, buffer, found, bad[rows])
+            if isinstance(side, DiskSide) and step.region != job.request.region:
+                side.write_layers(job, step, buffer, found, bad[rows])
+            else:
+                side.write(step, buffer, found, bad[rows])
         parts.append(found.ravel())
     return Claim(np.concatenate(parts), bad)
 

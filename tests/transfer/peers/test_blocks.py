@@ -1,7 +1,9 @@
 import ctypes
 import dataclasses
+import functools
 import math
 import tempfile
+import threading
 from unittest import mock
 
 import pytest
@@ -10,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmgr import Digest, LayoutConfig, PhysicalLayout
-from blockmgr.errors import BlockIdError, CapacityError, ConfigError, IntegrityError, LayoutError
+from blockmgr.errors import BlockIdError, CapacityError, ConfigError, IntegrityError, LayoutError, StorageError
 from blockmgr.transfer.peers import shuttle
 from blockmgr.transfer.peers.link import Link
 from blockmgr.transfer.testing import Seeded, checksum, fill
@@ -247,3 +249,46 @@ def test_misuse_is_refused(owner, reader):
     with pytest.raises(LayoutError, match="not a peer's"):
         reader.peers.remove(layout)
     assert reader.copy(one, [], layout, []).wait().nbytes == 0
+
+
+@pytest.fixture(scope="module")
+def cramped():
+    with started("all", staging_bytes="8MiB") as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("remote", ["src", "dst", "src dst"])
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_a_block_that_reaches_a_disk_in_pieces_is_sealed_only_when_whole(
+    cramped, remote, by_layer, monkeypatch, tmp_path
+):
+    def only_the_first_piece(*args, unpack=shuttle.unpack):
+        if args[3].region.layers.start:
+            landed.wait(60)
+            raise StorageError("the disk failed")
+        try:
+            return unpack(*args)
+        finally:
+            landed.set()
+
+    def assert_unsealed():
+        for layer in (0, 129):
+            with pytest.raises(IntegrityError):
+                cramped.copy(disk, [1], back, [0], layers=range(layer, layer + 1)).wait()
+
+    config, landed = dataclasses.replace(CONFIG, num_blocks=2, num_layers=130), threading.Event()
+    src, disk, back = blocks_of(config, seed=12), on_disk(tmp_path / "blocks", config), blocks_of(config)
+    one, other = ends(cramped, cramped, src, disk, remote)
+    copy = functools.partial(cramped.copy, one, [0, 1], other, [1, 0], by_layer=by_layer)
+    sums = [Digest.fromhex(digest.hex()) for digest in copy().wait().digests]
+    with pytest.raises(IntegrityError) as caught:
+        copy(expect=[sums[1], sums[1]]).wait()
+    assert caught.value.blocks == [1]
+    assert_unsealed()
+    copy(expect=sums).wait()
+    assert cramped.copy(disk, [1, 0], back, [0, 1]).wait().verified and checksum(back) == checksum(src)
+    monkeypatch.setattr(shuttle, "unpack", only_the_first_piece)
+    with pytest.raises(StorageError, match="the disk failed"):
+        cramped.copy(one, [1], other, [1], by_layer=by_layer).wait()
+    assert_unsealed()
+    cramped.peers.revoke(src)
