@@ -43,6 +43,10 @@ class Local(NamedTuple):
         tensor = self.tensor
         return (tensor.data_ptr(), self.device, tensor.dtype, tensor.shape, tensor.stride(), *self[1:3])
 
+    def is_at(self, place: tuple[Any, ...]) -> bool:
+        """Whether bare addresses that were taken at `place` still lead to this tensor's elements."""
+        return self.place == place and _has_memory(self.tensor)
+
 
 def read_state_dict(state_dict: StateDict) -> dict[str, Local]:
     if not isinstance(state_dict, Mapping):
@@ -74,6 +78,14 @@ def _is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def _has_memory(tensor: Tensor) -> bool:
+    if not tensor.numel():
+        return True
+    # A view of freed storage has its offset as its address, which need not be null.
+    last = tensor.storage_offset() + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
+    return bool(tensor.data_ptr()) and (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
+
+
 def _local(name: object, value: Any) -> Local:
     if not isinstance(name, str) or not isinstance(value, Tensor | LocalShard):
         raise TypeError(f"a state dict maps names to tensors, but {name!r:.200} is a {type(value).__name__}; remove it")
@@ -85,8 +97,10 @@ def _local(name: object, value: Any) -> Local:
     plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if not plain or tensor.is_conj() or tensor.is_neg() or tensor.dim() > MAX_AXES:
         raise RefitError(f"{name!r} is not a plain dense tensor of up to {MAX_AXES} axes; convert it to one")
-    if tensor.device.type not in ("cpu", "cuda") or (tensor.numel() and not tensor.data_ptr()):
-        raise RefitError(f"{name!r} has no CPU or CUDA memory of its own (it is on {tensor.device}); materialise it")
+    if tensor.device.type not in ("cpu", "cuda") or not _has_memory(tensor):
+        raise RefitError(
+            f"{name!r} has no CPU or CUDA memory of its own (it is on {tensor.device}, or was freed); materialise it"
+        )
     device = device_of(tensor)
     shape = tuple(tensor.shape)
     offset, full_shape = (0,) * len(shape), shape

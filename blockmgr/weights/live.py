@@ -54,7 +54,7 @@ class LiveWeights:
 
     def check_unmoved(self) -> None:
         for (name, entry), place in zip(self.entries.items(), self._places, strict=True):
-            if entry.tensor.data_ptr() != place[0] or entry.tensor.shape != place[3]:
+            if not entry.is_at(place):
                 raise RefitError(f"the storage of {name!r} moved or was freed; call rebind() with the engine's tensors")
 
     def destination(self, rows: Ints, tensor: Ints, moves: Moves) -> Destination:

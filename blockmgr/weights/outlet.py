@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CHANGED = "was changed after it was published in place; call wait_for_readers() before the optimizer step"
+_DAMAGED = "was damaged in the staging buffer; publish again"
 _LOOK_SECONDS = 0.5
 _IDLE_VERSIONS = 8  # An order that nobody opened for this many versions is dropped.
 
@@ -33,7 +34,7 @@ class Outlet:
         self.table = stage.table(peers.name)
         self.moved_on = False  # The trainer has waited for its readers, and may now change weights in place.
         self._peers, self._slot, self._deltas = peers, slot, deltas
-        self._in_place = stage.staging == "in_place"
+        self._stage, self._in_place = stage, stage.staging == "in_place"
         self._exports = {device: peers.share_tensors(tensors) for device, tensors in stage.buffers.items()}
         self._orders = Orders(Catalog([self.table], [slot]))
         self._key: str | None = None
@@ -93,6 +94,8 @@ class Outlet:
         with self._working:
             if key != self._key:
                 return {"state": "gone"}
+            if (moved := self._stage.moved()) is not None:
+                return self._refuse(moved, 'was moved or freed after it was published in place; use staging="host"')
             orders = self._orders.orders
             if message["order"] not in orders:
                 if message["boxes"] is None:
@@ -104,10 +107,7 @@ class Outlet:
             order = orders[message["order"]]
             order.idle = 0
             if order.key != key and (name := self._orders.refresh(key, self._digests)):
-                if self._in_place and self.moved_on:
-                    return {"state": "gone"}
-                fault = CHANGED if self._in_place else "was damaged in the staging buffer; publish again"
-                raise IntegrityError(f"{name!r} on {self._slot} {fault}")
+                return self._refuse(name, CHANGED if self._in_place else _DAMAGED)
             with self._changed:
                 if key != self._key:
                     return {"state": "gone"}
@@ -125,6 +125,11 @@ class Outlet:
             if order.export is not None and order.delta_bytes is not None and order.base == message["base"]:
                 reply["delta"] = [order.export.id, order.shared.data_ptr(), order.delta_bytes]
             return reply
+
+    def _refuse(self, name: str, fault: str) -> dict[str, Any]:
+        if self._in_place and self.moved_on:
+            return {"state": "gone"}
+        raise IntegrityError(f"{name!r} on {self._slot} {fault}")
 
     def _close(self, message: dict[str, Any], caller: object) -> bool:
         """Whether the trainer had promised to leave the bytes alone until now."""

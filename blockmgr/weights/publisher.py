@@ -145,7 +145,10 @@ class Publisher:
             self._latest = (key, version)
             self._published += 1
             ready = threading.Event()
-            threading.Thread(target=outlet.warm, args=(key, ready), name="blockmgr-weights-digests").start()
+            if stage.staging == "in_place":  # A thread could still be reading tensors that the caller then frees.
+                outlet.warm(key, ready)
+            else:
+                threading.Thread(target=outlet.warm, args=(key, ready), name="blockmgr-weights-digests").start()
             return Publication(version, manifest, ready, packed)
 
     def wait_for_readers(self, *, at_least: int = 0, timeout: float | None = None) -> int:

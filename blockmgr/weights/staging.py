@@ -37,8 +37,9 @@ class Stage:
         self._geometry = {name: self._geometry_of(entry) for name, entry in entries.items()}
         self._own = [name for name in entries if name not in self._ties]
         self._places = {name: entry.place for name, entry in entries.items()}
-        self.check(entries, staging)
         sources = [entries[name] for name in self._own]
+        self._staged = sources
+        self.check(entries, staging)
         self.buffers: dict[int, list[Tensor]] = {}
         if staging == "in_place":
             # Detached, so that the storage stays alive for readers even if a parameter is given another.
@@ -85,6 +86,13 @@ class Stage:
                 )
             if staging == "in_place":
                 self._check_in_place(name, entry)
+        if (lost := self.moved()) is not None:
+            raise RefitError(f"the storage of {lost!r} moved since it was registered in place; {_COPY}, or {_ANEW}")
+
+    def moved(self) -> str | None:
+        """A tensor served in place whose memory has gone, as by share_memory_ or resize_. Reading it could crash."""
+        held = zip(self._own, self._staged, strict=True) if self.staging == "in_place" else ()
+        return next((name for name, entry in held if not entry.is_at(self._places[name])), None)
 
     def fill(self, entries: Mapping[str, Local], with_digests: bool) -> Parts | None:
         """Take the values of a checked state dict. Returns a digest for each tensor of the table."""

@@ -233,3 +233,29 @@ def test_a_reader_that_outstays_the_timeout_never_takes_mixed_weights(job, monke
     assert receiver.update().version == 2
     assert receiver.usable
     assert_same(live, weights(2))
+
+
+def test_a_view_of_freed_storage_is_refused_on_both_sides(job):
+    """As FSDP leaves a flat parameter's views. Their addresses are small, but not null."""
+    view = torch.ones(100)[10:]
+    view.untyped_storage().resize_(0)
+    for call in (job.publisher().bind, job.receiver):
+        with pytest.raises(RefitError, match="'w' has no CPU or CUDA memory"):
+            call({"w": view})
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda tensor: tensor.untyped_storage().resize_(0)])
+@pytest.mark.parametrize("waited", [False, True])
+def test_storage_that_leaves_after_it_was_published_in_place_is_not_read(job, move, waited):
+    tensors, live = {"w": torch.ones(3000, 3000)}, {"w": LocalShard(torch.zeros(3000, 2), (0, 0), (3000, 3000))}
+    publisher = job.publisher(staging="in_place")
+    assert publisher.publish(tensors, version=1).ready.is_set()
+    if waited:
+        publisher.wait_for_readers()
+    move(tensors["w"])
+    error, complaint = (TransferTimeoutError, "moved on") if waited else (IntegrityError, "'w' .*moved or freed")
+    with pytest.raises(error, match=complaint):
+        job.receiver(live).update(timeout=0)
+    assert not live["w"].tensor.any()
+    with pytest.raises(RefitError, match="'w'"):
+        publisher.publish(tensors, version=2)

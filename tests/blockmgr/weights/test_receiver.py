@@ -278,3 +278,19 @@ def test_damage_in_a_receivers_buffer_reaches_no_live_weights_unnoticed(job):
 def test_bad_options_are_refused(job, options):
     with pytest.raises(ConfigError):
         job.receiver(**options)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "move", [torch.Tensor.share_memory_, torch.Tensor.t_, lambda tensor: tensor.untyped_storage().resize_(0)]
+)
+def test_a_tensor_that_moved_after_prepare_is_neither_written_nor_read(job, staging, move):
+    live = {"w": torch.zeros(4, 4)}
+    publisher, receiver = job.publisher(), job.receiver(live, staging=staging)
+    publisher.publish({"w": torch.rand(4, 4)}, version=1)
+    receiver.update()
+    receiver.prepare(version=1)
+    move(live["w"])
+    for call in (receiver.commit, receiver.verify):
+        with pytest.raises(RefitError, match=r"storage of 'w' moved.*rebind"):
+            call()
