@@ -21,6 +21,7 @@ from blockmgr.weights.table import Rendezvous, ShardedTensor, ShardTable
 Version: TypeAlias = int | str
 PROTOCOL = 1
 PRESENCE_SECONDS = 10.0  # How long a dead receiver is still taken for alive.
+_RUN_SECONDS = 30 * 86400.0
 _MAX_NAME = 256
 
 
@@ -55,11 +56,19 @@ class Board:
         self.registry = Registry(url)
         self.prefix = f"weights/{quote(model, safe='')}/"
         self.head_name = f"{self.prefix}head"
+        self._run_name = f"{self.prefix}run"
         self.readers = f"{self.prefix}readers/"
 
     def head(self) -> Head | None:
-        data = self.registry.get(self.head_name)
-        return None if data is None else Head(*unpack(data))
+        data, run = self.registry.get_many([self.head_name, self._run_name])
+        head = None if data is None else Head(*unpack(data))
+        return head if head is not None and run in (None, head.run.encode()) else None
+
+    def announce(self, head: Head) -> None:
+        # A trainer that was replaced but is still open puts its old head back once its successor's has gone. The name
+        # of the last run to publish outlasts that run, so that the old head is not taken for a new version.
+        self.registry.put(self._run_name, head.run.encode(), ttl=_RUN_SECONDS)
+        self.registry.keep(self.head_name, pack(head))
 
     def table_name(self, run: str, index: int) -> str:
         return f"{self.prefix}tables/{run}/{index}"

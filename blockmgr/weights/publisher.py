@@ -21,7 +21,7 @@ from blockmgr.transfer.handle import seconds
 from blockmgr.weights import delta, presence
 from blockmgr.weights.binding import Local, StateDict, mesh_ranks, read_state_dict
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.discovery import Board, Head, Version, checked_version, pack, with_digests
+from blockmgr.weights.discovery import Board, Head, Version, checked_version, with_digests
 from blockmgr.weights.outlet import Outlet
 from blockmgr.weights.quorum import Quorum, find_members
 from blockmgr.weights.staging import Stage, Staging, checked_staging
@@ -245,7 +245,7 @@ class Publisher:
         head = Head(run, self._serial, version, slots, digests, self._payload == "delta")
         if (parts := head.shard_digests) is not None:
             self._catalog.check_replicas(parts)
-        self._board.registry.keep(self._board.head_name, pack(head))
+        self._board.announce(head)
 
     def _is_alive(self, reader: str) -> bool:
         return presence.is_alive(self._board, reader)

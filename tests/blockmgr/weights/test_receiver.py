@@ -294,3 +294,17 @@ def test_a_tensor_that_moved_after_prepare_is_neither_written_nor_read(job, stag
     for call in (receiver.commit, receiver.verify):
         with pytest.raises(RefitError, match=r"storage of 'w' moved.*rebind"):
             call()
+
+
+def test_a_replaced_trainer_that_is_still_open_does_not_roll_the_weights_back(job):
+    live = blank(weights())
+    stuck, receiver = job.publisher(), job.receiver(live)
+    stuck.publish(weights(1), version=1)
+    board = stuck._board
+    with job.publisher() as successor:
+        successor.publish(weights(2), version=2)
+        receiver.update()
+    assert board.registry.wait_until(lambda: board.registry.get(board.head_name), prefix=board.head_name, timeout=30)
+    assert receiver.poll() is None
+    stuck.publish(weights(3), version=3)
+    assert receiver.update().version == 3
