@@ -254,6 +254,7 @@ def run(options: argparse.Namespace) -> None:
                     answer = server.ask({"x": x[:1].tolist()})
                     predicted = f"version {answer['version']} predicts {answer['y'][0][0]:.4f} for {y[0, 0]:.4f}"
                     print(f"step {step}: loss {loss:.3g}; the server's {predicted}", flush=True)
+        publisher.wait_for_readers(at_least=1)  # The server reads from every rank, so none may close before it has.
         if server:
             served = server.ask()
             if not all(torch.equal(torch.tensor(served[name]), tensor) for name, tensor in model.state_dict().items()):

@@ -271,16 +271,17 @@ class Publisher:
                     self._unbind()
 
     def _leave(self, failed: bool) -> None:
-        if self._latest is not None and not failed:
-            self._board.registry.wait_until(self._nobody_waits, prefix=self._board.readers, timeout=self._timeout)
-        if self._bound is not None and not failed:
-            self._bound[1].withdraw(self._timeout, self._is_alive)
         quorum, count = self._join(None), f"{self._published} publication{'s' * (self._published != 1)}"
         if failed:
             quorum.leave(f"{quorum.slot} stopped with an error after {count}; see its log", 0)
-        else:
-            quorum.leave(
-                f"uneven shards: {quorum.slot} closed after {count} while other ranks went on; give every rank the "
-                "same number of steps",
-                min(self._timeout, _LINGER_SECONDS) if self._published else 0,
-            )
+            return
+        # It serves while it waits for the other ranks, since a version is lost with any one of them.
+        quorum.leave(
+            f"uneven shards: {quorum.slot} closed after {count} while other ranks went on; give every rank the "
+            "same number of steps",
+            min(self._timeout, _LINGER_SECONDS) if self._published else 0,
+        )
+        if self._latest is not None:
+            self._board.registry.wait_until(self._nobody_waits, prefix=self._board.readers, timeout=self._timeout)
+        if self._bound is not None:
+            self._bound[1].withdraw(self._timeout, self._is_alive)

@@ -1,5 +1,7 @@
 """Several ranks on each side, as threads."""
 
+import time
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -186,3 +188,19 @@ def test_ranks_always_hold_one_whole_version_of_a_trainer_that_does_not_wait(job
 
     *_, one, other = together(lambda index, work: work(index % 2), [train, train, serve, serve])
     assert one == other == sorted(set(one))
+
+
+def test_a_rank_that_closes_first_serves_until_the_others_close(job):
+    publishers, live = trainer(job, 2), blank(weights())
+    publish(publishers, weights(), 1)
+    receiver, quorum = job.receiver(live), publishers[1]._quorum
+
+    def finish(rank, publisher):
+        with publisher:
+            if rank == 0:
+                while quorum._read([1])[0].step != "close":
+                    time.sleep(0.005)
+                receiver.update(timeout=5)
+
+    together(finish, publishers)
+    assert_same(live, weights())
