@@ -45,13 +45,15 @@ class Checkpoint:
         try:
             self._files = _files(self.path)
             self._stamps = list(map(_stamp, self._files))
+            # The key becomes a cache's weight identity, and copying tools can give new weights the old size and date.
+            births = [(status.st_ino, status.st_ctime_ns) for status in map(Path.stat, self._files)]
             tables = list(map(self._map, self._files))
         except OSError as error:
             raise StorageError(f"cannot read the checkpoint {self.path}: {error}") from error
         self.catalog = Catalog(tables, list(map(str, self._files)), same_tensors=False)
         if not self.catalog.names:
             raise FormatError(f"the checkpoint {self.path} holds no tensors")
-        self.key = hashlib.sha256(repr(self._stamps).encode()).hexdigest()[:16]
+        self.key = hashlib.sha256(repr((self._stamps, births)).encode()).hexdigest()[:16]
 
     def pull(self, destination: Destination) -> Parts:
         self._check_unchanged()  # Reading a mapped file past its end would kill the process.

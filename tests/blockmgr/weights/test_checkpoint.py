@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import torch
@@ -74,3 +75,13 @@ def test_a_file_that_is_cut_short_after_prepare_is_noticed(job, folder):
     with pytest.raises(StorageError, match="changed"):
         receiver.commit()
     assert not receiver.usable
+
+
+def test_a_file_replaced_with_its_size_and_date_kept_gets_another_identity(job, tmp_path):
+    receiver, file, identities = job.receiver(blank(weights())), tmp_path / "model.safetensors", set()
+    for seed in range(2):
+        save_file(weights(seed), tmp_path / "next")
+        os.utime(tmp_path / "next", (0, 0))
+        (tmp_path / "next").replace(file)
+        identities.add(receiver.load(file).identity)
+    assert len(identities) == 2
