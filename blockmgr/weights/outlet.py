@@ -40,14 +40,15 @@ class Outlet:
         self._key: str | None = None
         self._digests: Parts | None = None
         self._leases: dict[tuple[str, int], float] = {}
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Taken directly: Ctrl-C inside a Condition's __enter__ would leave it held.
+        self._changed = threading.Condition(self._lock)
         self._working = threading.Lock()  # Held while a thread of ours reads the stage.
         self._topics = [topic(verb, run, slot) for verb in ("open", "close")]
         for name, handler in zip(self._topics, (self._open, self._close), strict=True):
             peers.serve(name, handler)
 
     def offer(self, key: str, digests: Parts | None) -> None:
-        with self._working, self._changed:
+        with self._working, self._lock:
             self._orders.drop_idle(_IDLE_VERSIONS)
             self._key, self._digests, self.moved_on = key, digests, False
 
@@ -65,10 +66,10 @@ class Outlet:
     def withdraw(self, timeout: float, alive: Callable[[str], bool]) -> None:
         """Admit no more readers, and wait for those that are reading. One that outstays this is told so."""
         deadline = time.monotonic() + timeout
-        with self._changed:
+        with self._lock:
             self._key = None
         while True:
-            with self._changed:
+            with self._lock:
                 if self._changed.wait_for(lambda: not self._leases, min(_LOOK_SECONDS, deadline - time.monotonic())):
                     break
                 held = dict(self._leases)
@@ -76,7 +77,7 @@ class Outlet:
             for lease, expiry in held.items():
                 if now >= min(expiry, deadline) or not alive(lease[0]):
                     log.warning("%s stops waiting for receiver %s, which is dead or slow", self._slot, lease[0])
-                    with self._changed:
+                    with self._lock:
                         self._leases.pop(lease, None)
         with self._working:
             pass
@@ -108,7 +109,7 @@ class Outlet:
             order.idle = 0
             if order.key != key and (name := self._orders.refresh(key, self._digests)):
                 return self._refuse(name, CHANGED if self._in_place else _DAMAGED)
-            with self._changed:
+            with self._lock:
                 if key != self._key:
                     return {"state": "gone"}
                 self._leases[lease] = time.monotonic() + message["seconds"]
@@ -133,7 +134,7 @@ class Outlet:
 
     def _close(self, message: dict[str, Any], caller: object) -> bool:
         """Whether the trainer had promised to leave the bytes alone until now."""
-        with self._changed:
+        with self._lock:
             held = self._leases.pop((message["reader"], message["lease"]), None) is not None
             self._changed.notify_all()
             return held and not (self._in_place and self.moved_on)
