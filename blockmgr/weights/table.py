@@ -173,7 +173,9 @@ def _load(data: bytes | str, what: str) -> dict[str, Any]:
         raise FormatError(f"the {what} is not JSON: {error}") from None
     if not isinstance(document, dict):
         raise FormatError(f"the {what} is not a JSON object")
-    if (version := document.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if type(version := document.get("version", FORMAT_VERSION)) is not int:
+        raise FormatError(f"'version' is {version!r:.80} in the {what}; it must be of type int")
+    if version != FORMAT_VERSION:
         raise FormatError(f"the {what} has version {version!r:.40}, and this release reads {FORMAT_VERSION}; upgrade")
     return document
 

@@ -52,6 +52,7 @@ def test_only_digests_make_a_table_agree():
     ("field", "value", "complaint"),
     [
         ("version", 2, "version 2"),
+        ("version", "1", "must be of type int"),
         ("tensors", {}, "'tensors'"),
         ("name", "step", "twice"),
         ("dtype", "bf16", "not a torch dtype"),
