@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -158,9 +158,11 @@ class BlockManager:
         """For each key alone, whether its blocks are held."""
         request, count = self._request(keys)
         found = np.ones(count, np.bool_)
-        with self._holdings(request) as held:
-            for mask, (stride, _) in zip(held, self._ledger.groups.rules, strict=True):
-                found[stride - 1 :: stride] &= mask
+        elsewhere = self._at_peers(request)
+        with self._ledger.lock:
+            held = self._held(request, elsewhere)
+        for mask, (stride, _) in zip(held, self._ledger.groups.rules, strict=True):
+            found[stride - 1 :: stride] &= mask
         return list(map(bool, found))
 
     def store(self, keys: AnyKeys, block_ids: Any, *, stream: Any = None) -> TransferHandle[int]:
@@ -171,7 +173,7 @@ class BlockManager:
         """
         request, count = self._request(keys)
         ids = self._ledger.groups.offers(block_ids, count, "source")
-        return store(self._mover, request, ids, count, self._queue_bytes, self._stream(stream))
+        return self._mover.launch(store, self._mover, request, ids, count, self._queue_bytes, self._stream(stream))
 
     def load(
         self,
@@ -193,12 +195,12 @@ class BlockManager:
         limit, stream = self._limit(request, timeout), self._stream(stream)
         with self._ledger.lock:
             pins = self._ledger.hand_over(None if pin is None else checked_pin(pin))
-        return self._onboarding.load(request, ids, pins, stream, by_layer, limit)
+        return self._mover.launch(self._onboarding.load, request, ids, pins, stream, by_layer, limit)
 
     def prefetch(self, keys: AnyKeys, *, timeout: float | None = None) -> TransferHandle[int]:
         """Bring a hit from disk or peers into the host tier. The result is how many leading keys are there."""
         request, _ = self._request(keys)
-        return self._onboarding.prefetch(request, self._limit(request, timeout))
+        return self._mover.launch(self._onboarding.prefetch, request, self._limit(request, timeout))
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait for the stores so far, and make what is held survive a crash. Raises if the disk cannot do that."""
@@ -288,21 +290,21 @@ class BlockManager:
         own, current = self._naming.resolve(keys)
         return Request(self._ledger.groups.chains(own), epoch if current else -1), len(own)
 
-    @contextlib.contextmanager
-    def _holdings(self, request: Request) -> Iterator[list[Mask]]:
-        """Which blocks can be had, here or from peers, with the ledger locked."""
-        ledger = self._ledger
-        elsewhere = None if self._peers is None else self._peers.find(request)
-        with ledger.lock:
-            held = ledger.held(request)
-            if elsewhere is not None and request.epoch == ledger.epoch:
-                held = [here | there for here, there in zip(held, elsewhere, strict=True)]
-            yield held
+    def _at_peers(self, request: Request) -> list[Mask] | None:
+        return None if self._peers is None else self._peers.find(request)
+
+    def _held(self, request: Request, elsewhere: list[Mask] | None) -> list[Mask]:
+        """Which blocks can be had, here or from peers. This needs the ledger's lock."""
+        held = self._ledger.held(request)
+        if elsewhere is None or request.epoch != self._ledger.epoch:
+            return held
+        return [here | there for here, there in zip(held, elsewhere, strict=True)]
 
     def _match(self, keys: AnyKeys, pin: str | None, *, count: bool) -> int:
         ledger, (request, length) = self._ledger, self._request(keys)
-        with self._holdings(request) as held:
-            hit = ledger.groups.hit(held)
+        elsewhere = self._at_peers(request)
+        with ledger.lock:
+            hit = ledger.groups.hit(self._held(request, elsewhere))
             if pin is not None:
                 ledger.pin(checked_pin(pin), request, hit)
             ledger.counts["queried_blocks"] += length * count

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from blockmgr.transfer.handle import Completion, TransferHandle, completion_of
 from blockmgr.transfer.job import TransferResult
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.workers import Lane
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +55,10 @@ class Mover:
         """The seconds that so many bytes may take, behind all that is in flight."""
         return BASE_SECONDS + (nbytes + self.ledger.moving_bytes) / _SLOWEST_BYTES_PER_SECOND
 
+    def is_ample(self, seconds: float) -> bool:
+        """Whether a sound tier always keeps such a deadline."""
+        return seconds >= BASE_SECONDS
+
     def run(self, steps: Steps) -> TransferHandle[int]:
         return TransferHandle(Operation(self).run(steps, self.patience()))
 
@@ -70,6 +76,19 @@ class Mover:
             handle.cancel()
         else:
             self._abandon(move, TransferCancelledError("the transfer was stopped"))
+
+    def launch(self, begin: Callable[..., T], *args: Any) -> T:
+        """Plan and start moves. After Ctrl-C in there, none is left that a flush would wait for in vain."""
+        since = time.perf_counter()
+        try:
+            return begin(*args)
+        except BaseException:
+            with self.ledger.lock:
+                moves = [move for move in self.ledger.moves if move.began >= since]
+            for move in moves:
+                self.stop(move)
+                move.state.end((), released=False)  # If its booking was cut short, its slots stay pinned.
+            raise
 
     def set_aside(self, tier: Tier, why: object) -> None:
         with self.ledger.lock:
@@ -194,7 +213,8 @@ class Mover:
 
     def _book(self, move: Move, result: TransferResult | None, error: BaseException | None, released: bool) -> None:
         ledger, target = self.ledger, move.target
-        failed = not isinstance(error, IntegrityError | TransferCancelledError | ClosedError | None)
+        excused = IntegrityError | TransferCancelledError | ClosedError
+        failed = isinstance(error, Exception) and not isinstance(error, excused)
         if failed:
             self.set_aside(move.tier, error)
         with ledger.lock:

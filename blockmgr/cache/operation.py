@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from blockmgr.cache.tier import Move
+from blockmgr.cache.tier import Move, Tier
 from blockmgr.transfer.handle import Completion
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class Operation:
         self._step: Completion[None] = Completion()
         self._lock = threading.Lock()
         self._result = 0
+        self._blamed: list[Tier] = []
         self.seconds = 0.0
 
     def run(self, steps: Steps, seconds: float) -> Completion[int]:
@@ -101,15 +102,21 @@ class Operation:
         _after_all([move.state for move in self.moves], "released", lambda: self.completion.end(result))
 
     def _expire(self) -> None:
+        # A move that waits behind a hung one lets go at once. Only a caller's short deadline excuses its tier.
+        if self._mover.is_ample(self.seconds):
+            self._blame([move for move in self.moves if not move.state.ended])
         self.stop()
         if not self.completion.released:
             self._mover.alarms.set(self._give_up, GRACE_SECONDS)
 
     def _give_up(self) -> None:
-        for move in self.moves:
-            if not move.state.released:
-                self._mover.set_aside(move.tier, f"a transfer is stuck, after its deadline of {self.seconds:g} s")
+        self._blame([move for move in self.moves if not move.state.released])
         self.completion.end(self._result, released=False)
+
+    def _blame(self, stuck: Sequence[Move]) -> None:
+        for tier in {move.tier for move in stuck}.difference(self._blamed):
+            self._blamed.append(tier)
+            self._mover.set_aside(tier, f"a transfer is stuck, after its deadline of {self.seconds:g} s")
 
     def _forget(self) -> None:
         self._mover.alarms.unset(self._expire)

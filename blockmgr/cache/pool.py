@@ -35,7 +35,8 @@ class BlockPool:
         self._parents: list[bytes | None] = [None] * self.num_blocks
         self._witness = cache.bind([0])  # a key that goes stale when the weights change
         # Never held across a call to the manager, whose callbacks take it.
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Taken directly: Ctrl-C inside a Condition's own `with` leaves it held.
+        self._changed = threading.Condition(self._lock)
 
     @property
     def available(self) -> int:
@@ -48,7 +49,7 @@ class BlockPool:
             raise ConfigError(f"count is {count!r:.80}; give a number of blocks, 0 or more")
         deadline = time.monotonic() + seconds(timeout)
         self._follow_weights()
-        with self._changed:
+        with self._lock:
             if not self._changed.wait_for(
                 lambda: not self._index.available < count <= self.available, seconds(timeout)
             ):
@@ -72,7 +73,7 @@ class BlockPool:
     def share(self, keys: Sequence[bytes]) -> list[int]:
         """The blocks of the leading keys that are in the pool. Nothing is copied."""
         keys = self._current(keys)
-        with self._changed:
+        with self._lock:
             found = keys[: self._index.match(keys)]
             ids = list(map(self._index.slots.__getitem__, found))
             self._index.pin(ids)
@@ -107,7 +108,7 @@ class BlockPool:
 
     def retain(self, block_ids: Iterable[int]) -> None:
         """Add a reference to blocks that have one, as when a request forks."""
-        with self._changed:
+        with self._lock:
             ids = self._referenced(block_ids)
             self._index.pin(ids)
             self._references.update(ids)
@@ -117,7 +118,7 @@ class BlockPool:
 
         They are stored in the tiers in the background. The result is that store's handle, and need not be waited for.
         """
-        with self._changed:
+        with self._lock:
             ids = self._referenced(block_ids)
         if len(keys) != len(ids) or len(set(ids)) != len(ids):
             raise BlockIdError(f"{len(keys)} keys need as many different blocks, not {ids!r:.80}; pass the full ones")
@@ -130,7 +131,7 @@ class BlockPool:
 
     def release(self, block_ids: Iterable[int]) -> None:
         """Give back one reference to each block. This may be called while a store still reads them."""
-        with self._changed:
+        with self._lock:
             ids = self._referenced(block_ids)
             for block in ids:
                 self._references[block] -= 1
@@ -140,12 +141,12 @@ class BlockPool:
 
     def clear(self) -> None:
         """Forget every committed block, here and in the tiers. References stay valid."""
-        with self._changed:
+        with self._lock:
             self._index.clear()
         self._cache.clear()
 
     def check_integrity(self) -> None:
-        with self._changed:
+        with self._lock:
             self._index.check_integrity()
             for block, count in self._references.items():
                 assert 0 < count <= self._index.pins(block), f"block {block} has a reference without a pin"
@@ -159,7 +160,7 @@ class BlockPool:
     def _follow_weights(self) -> None:
         if not self._cache.is_current(self._witness):
             witness = self._cache.bind([0])
-            with self._changed:
+            with self._lock:
                 self._index.clear()
                 self._witness = witness
 
@@ -174,7 +175,7 @@ class BlockPool:
         return ids
 
     def _publish(self, keys: Sequence[bytes], ids: list[int]) -> None:
-        with self._changed:
+        with self._lock:
             before = list(map(self._index.key_at, ids))
             for key, old, block in zip(keys, before, ids, strict=True):
                 if old not in (None, key):
@@ -206,11 +207,11 @@ class BlockPool:
 
     def _hold(self, ids: list[int], handle: TransferHandle[int]) -> None:
         """Keep referenced blocks from reuse until a transfer has let go of them."""
-        with self._changed:
+        with self._lock:
             self._index.pin(ids)
         handle.add_done_callback(lambda _: self._unpin(ids), released=True)
 
     def _unpin(self, ids: list[int]) -> None:
-        with self._changed:
+        with self._lock:
             self._index.unpin(ids)
             self._changed.notify_all()

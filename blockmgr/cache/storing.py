@@ -47,6 +47,12 @@ def flush(mover: Mover, timeout: float | None) -> None:
         for move in moves:
             move.state.wait_until(lambda: move.state.ended, max(deadline - time.monotonic(), 0))  # noqa: B023
 
+    def catch_up() -> list[Move]:
+        with ledger.lock:
+            moves = plan_flush(ledger)
+        mover.run(carry_out(moves))
+        return moves
+
     try:
         # A store to the host tier is followed by its write to disk. Stores that begin meanwhile are not waited for.
         for _ in range(2):
@@ -55,11 +61,9 @@ def flush(mover: Mover, timeout: float | None) -> None:
             settle(moves)
         if DISK not in ledger.tiers:
             return
-        with ledger.lock:
-            moves = plan_flush(ledger)
+        moves = mover.launch(catch_up)
         if timeout is None:
             deadline = time.monotonic() + 2 * mover.patience()
-        mover.run(carry_out(moves))
         settle(moves)
         mover.sync().wait(max(deadline - time.monotonic(), 0))
     except TransferTimeoutError:

@@ -1,6 +1,8 @@
 """Corrupt, late and failing tiers, and what happens to work in flight."""
 
+import itertools
 import os
+import sys
 import threading
 import time
 
@@ -15,6 +17,7 @@ from blockmgr import (
     TransferTimeoutError,
 )
 from blockmgr.cache import mover, tier
+from blockmgr.cache.disk.index import IndexFile
 from blockmgr.transfer.backends import posix
 from tests.blockmgr.cache.rig import (
     BLOCK_BYTES,
@@ -313,3 +316,52 @@ def test_nothing_waits_for_ever_on_a_disk_that_hangs(tmp_path, disk, monkeypatch
             assert handle.wait() == 0
         disk.open.set()
         handle.wait_released()
+
+
+def test_a_disk_that_hangs_in_its_index_is_set_aside_and_the_host_tier_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 600)
+    thawed, append = threading.Event(), IndexFile.append
+    with make_cache(make_kv(), host=4, disk=16, path=tmp_path) as cache:
+        with monkeypatch.context() as hung:
+            hung.setattr(mover, "BASE_SECONDS", 0.3)
+            hung.setattr(IndexFile, "append", lambda *args: (thawed.wait(120), append(*args)))
+            try:
+                assert put(cache, cache.keys(prompt(1, 4))) == 4
+                until(lambda: not cache.stats()["disk_available"], 20)
+                until(lambda: not cache._ledger.moves)
+                assert [put(cache, cache.keys(prompt(seed, 4))) for seed in (2, 3, 4)] == [4] * 3
+            finally:
+                thawed.set()
+        assert cache.stats()["disk_failures"] == 1
+
+
+@pytest.mark.parametrize("host", [0, 8])
+def test_ctrl_c_at_any_point_of_a_call_leaves_a_cache_that_flushes(tmp_path, engine, monkeypatch, host):
+    """Python delivers a signal where a function starts, among other places. Every seventh of those gets one."""
+    monkeypatch.setattr(mover, "_RELEASE_SECONDS", 0)
+
+    def interrupt_at(count):
+        def trace(frame, *_):
+            nonlocal count
+            if "/blockmgr/cache/" in frame.f_code.co_filename and (count := count - 1) < 0:
+                raise KeyboardInterrupt
+
+        return trace
+
+    for point in itertools.count(0, 7):
+        with make_cache(make_kv(), host=host, disk=8, path=tmp_path / str(point), engine=engine) as cache:
+            kept, keys, tracer = cache.keys(prompt(1, 2)), cache.keys(prompt(2, 3)), sys.gettrace()
+            put(cache, kept), compute(cache.groups[0].layout, keys, range(3))
+            try:
+                sys.settrace(interrupt_at(point))
+                cache.store(keys, range(3)).wait()
+                cache.load(kept[: cache.match(kept, pin="r")], [4, 5], pin="r").wait()
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(tracer)
+            cache.flush(timeout=20)
+            assert get(cache, kept) == 2
+            get(cache, keys)
+    assert point > 50
