@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from blockmgr.errors import PeerError
+from blockmgr.errors import BlockmgrError, LayoutError, PeerError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.transfer.digests import BlockDigests
@@ -37,12 +37,20 @@ class SharedBlocks(NamedTuple):
     writable: bool
     on_transfer: Callable[[Notice], object] | None
 
+    def check_usable(self) -> None:
+        self.layout.check_usable()
+
 
 class SharedTensors(NamedTuple):
     tensors: tuple[Tensor, ...]
+    addresses: list[int]
     starts: Ints
     ends: Ints
     device: int | None
+
+    def check_usable(self) -> None:
+        if list(map(Tensor.data_ptr, self.tensors)) != self.addresses:
+            raise LayoutError("a tensor's memory was moved or freed, as by share_memory_ or resize_; share it again")
 
 
 class Export:
@@ -80,10 +88,18 @@ class Export:
             raise gone(self.id)
         return shared
 
+    def _usable(self) -> SharedBlocks | SharedTensors:
+        shared = self._peek()
+        try:
+            shared.check_usable()
+        except BlockmgrError as error:
+            raise PeerError(f"export {self.id} can no longer be used: {error}") from None
+        return shared
+
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[SharedBlocks | SharedTensors]:
         with self._lock:
-            shared = self._peek()
+            shared = self._usable()
             self._users += 1
         try:
             yield shared

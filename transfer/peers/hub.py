@@ -70,6 +70,7 @@ class Peers:
     def export(self, layout: PhysicalLayout) -> bytes:
         """The blob of the whole layout, the same each time until it is revoked."""
         _check_local(layout)
+        layout.check_usable()
         with self._lock:
             export = self._owner.exports.get(self._plain.get(layout, 0)) or self.share(layout)
             self._plain[layout] = export.id
@@ -113,6 +114,7 @@ class Peers:
         self, layout: PhysicalLayout, allowed: Any, writable: bool, on_transfer: Callable[[Notice], object] | None
     ) -> Export:
         _check_local(layout)
+        layout.check_usable()
         if on_transfer is not None and not callable(on_transfer):
             raise ConfigError(f"on_transfer is {on_transfer!r:.80}; pass a function that takes a Notice")
         writable = bool(writable) and not (isinstance(layout.storage, BlockFile) and layout.storage.read_only)
@@ -130,7 +132,8 @@ class Peers:
             raise LayoutError("the tensors are on several devices; share those of each on their own")
         starts = np.array([tensor.data_ptr() for tensor in kept], np.int64)
         ends = starts + np.array([_reach(tensor) for tensor in kept], np.int64)
-        return self._add(next(self._ids), SharedTensors(kept, *merged(starts, ends), next(iter(devices), None)), b"")
+        shared = SharedTensors(kept, starts.tolist(), *merged(starts, ends), next(iter(devices), None))
+        return self._add(next(self._ids), shared, b"")
 
     def _add(self, id: int, shared: SharedBlocks | SharedTensors, blob: bytes) -> Export:
         exports = self._owner.exports

@@ -162,8 +162,9 @@ class Caller:
         """Asked after a READ in place. Any answer also says that the export was still live then."""
         export, selection, wanted = self._owner.export(body[0]), body[1], body[2]
         if not wanted:
+            shared = export._usable()
             if selection is not None:
-                serve.select(export._peek(), selection)
+                serve.select(shared, selection)
             return b""
 
         def work() -> bytes:
@@ -174,7 +175,7 @@ class Caller:
 
     async def _expose(self, body: list[Any]) -> list[Any] | None:
         export = self._owner.export(body[0])
-        shared = export._peek()
+        shared = export._usable()
         if serve.kind_of(shared) is Kind.DISK:
             return None
         if not isinstance(shared, SharedBlocks):

@@ -4,12 +4,22 @@ import threading
 import weakref
 
 import pytest
+import torch
 
-from blockmgr.errors import BlockIdError, CapacityError, ClosedError, ConfigError, PeerError, TransferTimeoutError
+from blockmgr import PhysicalLayout
+from blockmgr.errors import (
+    BlockIdError,
+    CapacityError,
+    ClosedError,
+    ConfigError,
+    LayoutError,
+    PeerError,
+    TransferTimeoutError,
+)
 from blockmgr.transfer.peers import shuttle
 from blockmgr.transfer.testing import checksum, guard_blocks
 from tests.transfer.peers.conftest import started
-from tests.transfer.peers.workers import blocks_of
+from tests.transfer.peers.workers import blocks_of, read_of
 
 LONG = 60
 
@@ -167,3 +177,26 @@ def test_closing_an_engine_ends_its_leases_its_calls_and_its_threads(transport, 
         owner.copy(owner.attach(lease.blob), [0], blocks_of(), [0]).wait()
     with pytest.raises(ClosedError):
         peers.share(blocks_of())
+
+
+def test_memory_that_moved_after_its_export_is_never_touched(owner, reader):
+    ours = blocks_of()
+    tensors = [torch.zeros(32, 2, 16, 8, 128, dtype=torch.bfloat16) for _ in range(4)]
+    theirs = PhysicalLayout.builder(ours.config).layer_separate().wrap(tensors).build()
+    remote, shared = reader.attach(owner.export(theirs)), owner.peers.share_tensors(tensors)
+    peer, read = reader.peers.connect(owner.peers.metadata), read_of((tensors[2], landing := tensors[2].clone()))
+    tensors[2].untyped_storage().resize_(0)
+    for verify in (True, False):
+        for handle in (
+            reader.copy(remote, [0], ours, [0], verify=verify),
+            reader.copy(ours, [1], remote, [1], verify=verify),
+            peer.read(shared.id, read, verify=verify, keep=landing),
+        ):
+            with pytest.raises(PeerError, match="moved or freed"):
+                handle.wait()
+    for offer in (owner.export, owner.peers.share, lambda layout: owner.peers.lease(layout, [0])):
+        with pytest.raises(LayoutError, match="moved or freed"):
+            offer(theirs)
+    owner.peers.revoke(theirs)
+    shared.revoke()
+    assert shared.ended.wait(LONG) == "revoked"

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -6,21 +5,10 @@ from hypothesis import strategies as st
 
 from blockmgr import Digest
 from blockmgr.errors import ConfigError, IntegrityError, PeerError
-from blockmgr.transfer.peers import TensorRead
-from blockmgr.transfer.plan import Moves, logical_strides
 from tests.gpus import gpu, standin  # noqa: F401
 from tests.oracle import digest_of
 from tests.transfer.peers.conftest import started
-
-
-def read_of(*pairs):
-    rows = []
-    for src, dst in pairs:
-        size = src.element_size()
-        strides = [[stride * size for stride in tensor.stride()] for tensor in (src, dst)]
-        logical = logical_strides(src.shape, size)
-        rows.append((src.shape, size, src.data_ptr(), strides[0], dst.data_ptr(), strides[1], 0, logical))
-    return TensorRead(Moves(*(np.array(column, np.int64) for column in zip(*rows, strict=True))))
+from tests.transfer.peers.workers import read_of
 
 
 def noise(*shape):

@@ -4,13 +4,15 @@ import contextlib
 import gc
 import os
 
+import numpy as np
 import psutil
 import torch
 
 from blockmgr import LayoutConfig, PhysicalLayout, TransferEngine
 from blockmgr.errors import BlockmgrError
 from blockmgr.registry import Registry
-from blockmgr.transfer.peers import channel
+from blockmgr.transfer.peers import TensorRead, channel
+from blockmgr.transfer.plan import Moves, logical_strides
 from blockmgr.transfer.testing import Constant, Seeded, checksum, fill
 
 CONFIG = LayoutConfig(32, num_layers=4, outer_dim=2, page_size=16, inner_dim=1024, dtype=torch.bfloat16, num_heads=8)
@@ -22,6 +24,16 @@ def blocks_of(config=CONFIG, seed=None, order="block layer outer page head dim")
     if seed is not None:
         fill(layout, Seeded(seed))
     return layout
+
+
+def read_of(*pairs):
+    rows = []
+    for src, dst in pairs:
+        size = src.element_size()
+        strides = [[stride * size for stride in tensor.stride()] for tensor in (src, dst)]
+        logical = logical_strides(src.shape, size)
+        rows.append((src.shape, size, src.data_ptr(), strides[0], dst.data_ptr(), strides[1], 0, logical))
+    return TensorRead(Moves(*(np.array(column, np.int64) for column in zip(*rows, strict=True))))
 
 
 class Worker:
