@@ -89,6 +89,8 @@ class RemoteCopy:
         completion.when(lambda: completion.ended, lambda: loop.soon(self._crew.stop))
         for storage in ends:
             storage.transfers.add(task)
+            if storage.offer.notices:
+                storage.peer._owe_news()
         try:
             try:
                 for storage in ends:

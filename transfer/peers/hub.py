@@ -183,9 +183,12 @@ class Peers:
                 self._loop.start(lambda: self._tell(storage, "release"))
 
     async def _tell(self, storage: RemoteStorage, verb: str | None) -> None:
-        if verb == "release" and storage.transfers:
-            await asyncio.wait(list(filter(None, storage.transfers)))
+        if verb is not None:
+            storage.peer._owe_news()
+        earlier = list(filter(None, storage.transfers)) if verb == "release" else []
         link = await storage.peer._connected(Crew(self._loop))
+        if earlier:
+            await asyncio.wait(earlier)
         if verb is not None:
             link.channel.tell(verb, storage.offer.export)
 
@@ -196,7 +199,7 @@ class Peers:
         with self._lock:
             if self._peers.get(peer.name) is peer:
                 del self._peers[peer.name]
-            self._loop.soon(self._loop.raw.call_soon, peer._remove)
+            self._loop.soon(lambda: self._loop.spawn(peer._remove(_FAREWELL_SECONDS)))
 
     def submit(self, job: Job) -> None:
         self._loop.start(RemoteCopy(self._node, job).run)

@@ -31,6 +31,7 @@ class Peer:
         self._contact = contact
         self._link: tuple[Link, asyncio.Task[None]] | None = None
         self._removed = False
+        self._owed: set[asyncio.Task[Any]] = set()
 
     def call(self, topic: str, message: Any = None, *, timeout: float = 10) -> TransferHandle[Any]:
         """The reply of the handler that the peer serves under `topic`."""
@@ -104,8 +105,16 @@ class Peer:
     def _forget(self, link: Link) -> None:
         self._link = None
 
-    def _remove(self) -> None:
+    def _owe_news(self) -> None:
+        """The running task will tell the peer something, so removing the peer waits for it a little."""
+        if (task := asyncio.current_task()) is not None:
+            self._owed.add(task)
+            task.add_done_callback(self._owed.discard)
+
+    async def _remove(self, patience: float) -> None:
         self._removed = True
+        if self._owed:
+            await asyncio.wait(self._owed, timeout=patience)
         if self._link is not None:
             self._link[0].close("was removed")
 

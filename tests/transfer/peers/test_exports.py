@@ -16,7 +16,7 @@ from blockmgr.errors import (
     PeerError,
     TransferTimeoutError,
 )
-from blockmgr.transfer.peers import shuttle
+from blockmgr.transfer.peers import hub, shuttle
 from blockmgr.transfer.testing import checksum, guard_blocks
 from tests.transfer.peers.conftest import started
 from tests.transfer.peers.workers import blocks_of, read_of
@@ -200,3 +200,17 @@ def test_memory_that_moved_after_its_export_is_never_touched(owner, reader):
     owner.peers.revoke(theirs)
     shared.revoke()
     assert shared.ended.wait(LONG) == "revoked"
+
+
+def test_removing_a_peer_at_once_still_sends_its_notice_and_release(owner, reader, monkeypatch):
+    monkeypatch.setattr(hub, "_FAREWELL_SECONDS", LONG)
+    theirs, ours, notices = blocks_of(), blocks_of(), queue.Queue()
+    for copies in (1, 0, 1, 1):
+        lease = owner.peers.lease(theirs, [1], seconds=LONG, on_transfer=notices.put)
+        remote = reader.attach(lease.blob)
+        if copies:
+            reader.copy(remote, [1], ours, [0]).wait()
+        reader.peers.release(remote)
+        reader.peers.remove(remote)
+        assert lease.ended.wait(LONG) == "released"
+        assert not copies or notices.get(timeout=LONG).blocks == [1]
