@@ -66,13 +66,10 @@ def synchronize(index: int, stream: Any = None) -> None:
 
 def is_page_locked(tensor: torch.Tensor) -> bool:
     """Whether a kernel can reach this host memory at its own address."""
-    cuda = driver.active()
-    if not cuda.started or not tensor.numel():
-        return False
-    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    first = tensor.data_ptr()
     with contextlib.suppress(UnavailableError):
-        return cuda.gpu(cuda.runtime.current_device()).reaches([first, first + span * tensor.element_size() - 1])
+        if tensor.numel() and (gpu := driver.active().in_use()) is not None:
+            span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+            return gpu.reaches([tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size() - 1])
     return False
 
 

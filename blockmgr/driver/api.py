@@ -34,23 +34,35 @@ class Driver:
                 raise UnavailableError(f"{error}; install it with `pip install cuda-bindings`") from error
         return self._cu
 
-    @property
-    def started(self) -> bool:
-        """Whether this process uses CUDA already, so that a question about a pointer starts nothing."""
-        return not self.forked and (bool(self._gpus) or self.runtime.started())
+    def in_use(self) -> Gpu | None:
+        """A GPU on which this process has a context already, so that a question about a pointer starts nothing.
+
+        Torch cannot tell: it pins memory before it counts as initialised, and a new thread's current device is 0.
+        """
+        if self.forked or not self.runtime.has_cuda():
+            return None
+        if known := list(self._gpus.values()):
+            return known[0]
+        index = 0
+        # This fails past the last GPU, and wherever CUDA was not started.
+        while (device := self.attempt("cuDeviceGet", index)[1]) is not None:
+            if self.attempt("cuDevicePrimaryCtxGetState", device)[1]:
+                return self.gpu(index)
+            index += 1
+        return None
 
     @property
     def forked(self) -> bool:
         return self._pid not in (None, os.getpid())
 
     def attempt(self, name: str, *args: Any) -> tuple[str | None, Any]:
-        """Returns the error's name, if there is one, and the call's first result."""
+        """Returns the error's name, if there is one, and the call's last result."""
         function = getattr(self.cu, name)
         try:
             status, *results = function(*args)
         except RuntimeError as error:  # The bindings found no driver, or one without this function.
             raise UnavailableError(f"{name} cannot be called ({error}); install a current NVIDIA driver") from error
-        return (self.cu.CUresult(status).name, None) if status else (None, results[0] if results else None)
+        return (self.cu.CUresult(status).name, None) if status else (None, results[-1] if results else None)
 
     def call(self, name: str, *args: Any) -> Any:
         failure, result = self.attempt(name, *args)

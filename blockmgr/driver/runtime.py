@@ -18,6 +18,9 @@ class Runtime(Protocol):
     def count(self) -> int:
         """How many GPUs can run."""
 
+    def has_cuda(self) -> bool:
+        """Whether this torch was built for it. Unlike `count`, this starts nothing."""
+
     def started(self) -> bool: ...
 
     def current_device(self) -> int: ...
@@ -32,11 +35,13 @@ class Runtime(Protocol):
 
 class TorchRuntime:
     def count(self) -> int:
-        # A ROCm build also answers as "cuda".
-        return torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
+        return torch.cuda.device_count() if self.has_cuda() and torch.cuda.is_available() else 0
+
+    def has_cuda(self) -> bool:
+        return bool(torch.version.cuda)  # A ROCm build also answers as "cuda".
 
     def started(self) -> bool:
-        return bool(torch.version.cuda) and torch.cuda.is_initialized()
+        return self.has_cuda() and torch.cuda.is_initialized()
 
     def current_device(self) -> int:
         return torch.cuda.current_device()

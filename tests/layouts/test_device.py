@@ -63,6 +63,19 @@ def test_wrap_tells_page_locked_memory_from_pageable(gpu):
         assert shaped().wrap(tensor).build().page_locked == pinned
 
 
+def test_wrap_knows_memory_that_torch_pinned_and_makes_no_context_of_its_own(standin, monkeypatch):
+    def wrapped(memory):
+        return shaped().wrap(memory.view(CONFIG.dtype).view(5, 3, 2, 3, 70)).build()
+
+    assert not wrapped(torch.zeros(CONFIG.nbytes, dtype=torch.uint8)).page_locked
+    assert not standin.bindings.active
+    # As after `pin_memory=True` on a rank that uses the second GPU, and has put no tensor on it yet.
+    monkeypatch.setattr(standin, "started", lambda: False)
+    standin.bindings.active.add(1)
+    assert wrapped(torch.from_numpy(standin.bindings.memory.allocate(CONFIG.nbytes, None))).page_locked
+    assert standin.bindings.active == {1}
+
+
 def test_pinned_memory_is_registered_at_its_exact_size_until_it_is_dropped(standin):
     layout = shaped().allocate_pinned().build()
     address, view = layout.view(0).data_ptr(), layout.view(1)

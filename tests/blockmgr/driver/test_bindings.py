@@ -50,6 +50,7 @@ def test_a_function_takes_and_returns_what_the_real_one_does(name):
 def test_the_real_bindings_accept_the_arguments_of_every_call(standin, monkeypatch):  # noqa: F811
     """They convert their arguments before they look for the driver, so that must be their only complaint."""
     monkeypatch.setenv("BLOCKMGR_STREAM_FLAGS", "1")
+    assert blockmgr.driver.active().in_use() is None
     config, order = LayoutConfig(3, 1, 1, 1, 1 << 20, torch.uint8), "block outer page head dim"
     kv, pinned, system = (LayoutSpec(config, order, kind).build() for kind in ("device", "pinned", "system"))
     with TransferEngine() as engine:

@@ -61,6 +61,9 @@ class StandIn:
     def count(self) -> int:
         return len(self.bindings.default_streams)
 
+    def has_cuda(self) -> bool:
+        return True
+
     def started(self) -> bool:
         return True
 
@@ -71,6 +74,7 @@ class StandIn:
         return self.bindings.default_streams[device]
 
     def zeros(self, nbytes: int, device: int) -> torch.Tensor:
+        self.bindings.active.add(device)
         return torch.from_numpy(self.bindings.memory.allocate(max(nbytes, 16), device))[:nbytes]
 
     def device_of(self, tensor: torch.Tensor) -> int | None:

@@ -46,7 +46,8 @@ def _entry(results: int = 0, *, context: bool = True) -> Callable[[Callable[...,
                 if context:
                     _require(self.thread.contexts, "INVALID_CONTEXT")
                     _require(not self.fault, self.fault)
-                return (cu.CUresult.CUDA_SUCCESS, function(self, *args))[: 1 + results]
+                found = function(self, *args)
+                return (cu.CUresult.CUDA_SUCCESS, *(found if results > 1 else [found] * results))
             except Refusal as refusal:
                 return (getattr(cu.CUresult, f"CUDA_ERROR_{refusal}"), *[None] * results)
 
@@ -71,6 +72,7 @@ class Bindings:
         self.last_arguments: dict[str, tuple[Any, ...]] = {}
         self.refusals: dict[str, str] = {}
         self.fault = ""
+        self.active: set[int] = set()  # The GPUs that have a context.
         self.spoiled_capture = False
         self.version = cu.CUDA_VERSION
         self.streams: dict[int, ThreadStream] = {}
@@ -141,7 +143,12 @@ class Bindings:
 
     @_entry(1, context=False)
     def cuDevicePrimaryCtxRetain(self, dev: Any) -> Any:
+        self.active.add(int(dev))
         return cu.CUcontext(_FIRST_CONTEXT + int(dev))
+
+    @_entry(2, context=False)
+    def cuDevicePrimaryCtxGetState(self, dev: Any) -> tuple[int, int]:
+        return 0, int(int(dev) in self.active)
 
     @_entry(context=False)
     def cuCtxPushCurrent(self, ctx: Any) -> None:
