@@ -50,6 +50,7 @@ class _Rank:
             except OSError as error:
                 connection.close()
                 self._lose(error)
+        self._overdue = self._channel is not None  # Now, or after Ctrl-C this reply would pass for the next one.
         return self.tell(message, deadline)
 
     def tell(self, message: bytes, deadline: float) -> bool:
@@ -58,11 +59,13 @@ class _Rank:
                 self._channel.send(message, deadline)
         except OSError as error:
             self._lose(error)
+        except BaseException:
+            self.close()  # Half of the message may have been sent.
+            raise
         return self._channel is not None
 
     def reply(self, deadline: float) -> _Reply | None:
         assert self._channel is not None
-        self._overdue = True
         try:
             result, refusal, (model, page_size, weights, history, updates) = self._channel.receive(deadline)
             space = KeySpace(
@@ -74,6 +77,9 @@ class _Rank:
             self.trouble = error
         except (OSError, ValueError, TypeError) as error:
             self._lose(error)
+        except BaseException:
+            self.close()  # Nobody knows whether the reply was taken.
+            raise
         return None
 
     def close(self) -> None:
@@ -144,6 +150,7 @@ class CacheClient:
         """The longest hit that all ranks have. Under the name `pin`, each keeps it until its `load`, or `unpin`."""
         listed, pin = listed_keys(keys), None if pin is None else checked_pin(pin)
         hits, verb = {len(listed), -1}, "match"
+        self._check_process()
         with self._lock:
             # With a window, a rank may lack a hit that is shorter than its own, so this can take several rounds.
             while len(hits) > 1:
@@ -158,12 +165,14 @@ class CacheClient:
     def unpin(self, pin: str) -> None:
         """Let go of a hit on all ranks, as when its request is aborted. This does not wait for them."""
         message = encode(["unpin", None, checked_pin(pin)])
+        self._check_process()
         with self._lock:
             for rank in self._ranks:
                 rank.tell(message, time.monotonic() + self._timeout)
 
     def clear(self) -> None:
         """`BlockManager.clear` on all ranks. Raises if one of them cannot be reached."""
+        self._check_process()
         with self._lock:
             if self._ask("clear", timeout=_CLEAR_SECONDS) is None:
                 raise PeerError(f"{self._trouble()}, so it may still hold blocks; try again")
@@ -182,6 +191,11 @@ class CacheClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_process(self) -> None:
+        """A forked child shares the parent's sockets, and may have been born with the lock held."""
+        if self._pid != os.getpid():
+            raise ClosedError("the CacheClient belongs to the process that this one was forked from; make one here")
+
     def _connect(self, limit: float) -> list[KeySpace]:
         deadline = time.monotonic() + limit
         while (replies := self._ask("hello", timeout=max(deadline - time.monotonic(), self._timeout))) is None:
@@ -198,10 +212,11 @@ class CacheClient:
         self, verb: str, keys: Any = None, pin: str | None = None, timeout: float | None = None
     ) -> list[_Reply] | None:
         """Every rank's reply, or None if one is missing."""
-        if self._closed or self._pid != os.getpid():
-            raise ClosedError("the CacheClient is closed, or belongs to the process that this one was forked from")
+        self._check_process()
         message = encode([verb, keys, pin])
         with self._lock:
+            if self._closed:
+                raise ClosedError("the CacheClient is closed; make a new one")
             deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
             asked = [rank for rank in self._ranks if rank.ask(message, deadline)]
             replies = [reply for rank in asked if (reply := rank.reply(deadline)) is not None]

@@ -151,6 +151,7 @@ class BlockManager:
 
     def unpin(self, pin: str) -> None:
         """Let go of what `match` pinned under this name, if anything."""
+        self._check_process()
         with self._ledger.lock:
             self._ledger.unpin(self._ledger.pinned.pop(checked_pin(pin), []))
 
@@ -238,6 +239,7 @@ class BlockManager:
         """What the local tiers stored and removed since the last call."""
         if self._ledger.events is None:
             raise ConfigError("events are not being kept; make the BlockManager with events=True")
+        self._check_process()
         with self._ledger.lock:
             return self._ledger.events.take()
 
@@ -281,6 +283,10 @@ class BlockManager:
     def _check_open(self) -> None:
         if self._closed:
             raise ClosedError("the BlockManager is closed; make a new one")
+        self._check_process()
+
+    def _check_process(self) -> None:
+        """A forked child has none of the threads, and may have been born with the ledger locked."""
         if self._pid != os.getpid():
             raise ClosedError("the BlockManager belongs to the process that this one was forked from; make one here")
 
@@ -323,6 +329,7 @@ class BlockManager:
         return device.current_stream(index) if stream is None and index is not None else stream
 
     def _snapshot(self) -> Snapshot:
+        self._check_process()
         with self._ledger.lock:
             now = self._ledger.snapshot()
             if self._peers is not None:

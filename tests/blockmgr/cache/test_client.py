@@ -171,3 +171,20 @@ def test_ranks_share_a_directory_and_agree_on_a_hit_that_each_of_them_has(tmp_pa
         assert [call.result() for call in calls] == [(6, 2), (4, 2)]
         with CacheClient([first.serve(), second.serve()], timeout=60) as client:
             assert client.match(client.keys(TOKENS)) == 2
+
+
+def test_a_reply_that_ctrl_c_left_unread_never_answers_a_later_match(ranks, monkeypatch):
+    def interrupted(channel, deadline):
+        if deadline is not None:  # The ranks wait without one.
+            raise KeyboardInterrupt
+        return receive(channel, deadline)
+
+    receive = wire.Channel.receive
+    with CacheClient(ranks[1], timeout=60) as client:
+        keys = client.keys(TOKENS)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(wire.Channel, "receive", interrupted)
+            client.match(keys[:1])
+        until(lambda: client.match(keys[:3]))
+        assert [client.match(keys[:count]) for count in (6, 2, 3)] == [4, 2, 3]
+        assert ranks[0][1].stats()["matched_blocks"] == 1 + 3 + 4 + 2 + 3

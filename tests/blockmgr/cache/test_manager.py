@@ -2,6 +2,7 @@ import asyncio
 import os
 import pickle
 import threading
+from functools import partial
 
 import numpy as np
 import psutil
@@ -10,7 +11,16 @@ import torch
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from blockmgr import BlockIdError, BlockManager, ClosedError, ConfigError, DiskFullError, LayoutError, TransferHandle
+from blockmgr import (
+    BlockIdError,
+    BlockManager,
+    CacheClient,
+    ClosedError,
+    ConfigError,
+    DiskFullError,
+    LayoutError,
+    TransferHandle,
+)
 from blockmgr.cache import events
 from tests.blockmgr.cache.rig import (
     BLOCK_BYTES,
@@ -324,13 +334,18 @@ def test_closing_leaves_no_thread_or_file_and_refuses_more(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_forked_child_gets_an_error_and_leaves_the_parent_alone(tmp_path):
-    with make_cache(make_kv(), disk=8, path=tmp_path) as cache:
+    with (
+        make_cache(make_kv(), disk=8, path=tmp_path, events=True) as cache,
+        CacheClient(cache.serve("tcp://127.0.0.1:0")) as client,
+    ):
         keys = cache.keys(prompt(1, 2))
         if not (child := os.fork()):
             try:
-                cache.close()
-                cache.match(keys)
-            except ClosedError:
+                for end in (cache, client):
+                    end.close()
+                    for call in (partial(end.match, keys), partial(end.unpin, "r"), end.clear):
+                        pytest.raises(ClosedError, call)
+                pytest.raises(ClosedError, cache.stats), pytest.raises(ClosedError, cache.events)
                 os._exit(0)
             finally:
                 os._exit(1)
