@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Onboarding:
         operation = Operation(self._mover, self._ledger.groups.layers, stream, by_layer)
         planned: Completion[bool] = Completion()
         operation.run(self._load(operation, request, ids, pins, planned), limit)
-        return LoadHandle(operation, planned)
+        return LoadHandle(operation, planned, lambda: request.epoch != self._ledger.epoch)
 
     def prefetch(self, request: Request, limit: float, background: bool = False) -> TransferHandle[int]:
         operation = Operation(self._mover)
@@ -109,12 +109,13 @@ def _arrived(request: Request, moves: Sequence[Move]) -> list[np.typing.NDArray[
 class LoadHandle(TransferHandle[int]):
     """A load that falls short still has a result, but none of its layers is whole: waiting for one raises."""
 
-    __slots__ = ("_moves", "_planned")
+    __slots__ = ("_is_void", "_moves", "_planned")
 
-    def __init__(self, operation: Operation, planned: Completion[bool]) -> None:
+    def __init__(self, operation: Operation, planned: Completion[bool], is_void: Callable[[], bool]) -> None:
         super().__init__(operation.completion)
         self._moves = operation.moves
         self._planned = planned
+        self._is_void = is_void
 
     def wait_layer(self, layer: int, timeout: float | None = None) -> None:
         self._index(layer)
@@ -147,3 +148,5 @@ class LoadHandle(TransferHandle[int]):
                 yield move.handle, min(layer, layers[-1])
         if not whole:
             raise TransferError("some blocks of the load cannot be had; wait() says how many leading ones arrived")
+        if self._moves and not self._completion.result and self._is_void():
+            raise TransferError("the weights changed or the cache was cleared during the load; recompute its blocks")

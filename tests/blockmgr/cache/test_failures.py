@@ -205,6 +205,8 @@ def test_blocks_being_read_are_not_overwritten_even_after_a_clear(tmp_path, disk
         cache.clear()
         assert put(cache, cache.keys(prompt(2, 4))) == 0
         disk.open.set()
+        with pytest.raises(TransferError, match="cleared during the load"):
+            handle.wait_layer(0)
         assert handle.wait() == 0
         cache.check_integrity()
 
