@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferCancelledError
 from blockmgr.layouts.geometry import Geometry, Ints
+from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.host import ONE_PAIR
@@ -51,7 +52,7 @@ class RemoteStorage:
 class RemoteCopy:
     """The job is held only while blocks are touched, so waiting for a peer never delays their release."""
 
-    def __init__(self, node: Node, job: Job) -> None:
+    def __init__(self, node: Node, job: Job, memories: Mapping[PhysicalLayout, int]) -> None:
         self._node, self._job, self._request = node, job, job.request
         self._crew = Crew(node.loop, job.abort)
         self._links: list[tuple[RemoteStorage, Link]] = []
@@ -70,17 +71,18 @@ class RemoteCopy:
         self._ticket: int | None = None
         self._sent: dict[int, dict[int, Parts]] = {}
         self._asks_owner = request.verify and request.expect is None
-        self._refuse_misuse()
+        self._refuse_misuse(memories.get(local))
 
-    def _refuse_misuse(self) -> None:
+    def _refuse_misuse(self, local_memory: int | None) -> None:
         src, dst, request = self._src, self._dst, self._request
         for storage in filter(None, (src, dst)):
             if storage.peer._node is not self._node:
                 raise ConfigError("a remote layout belongs to the engine that attached it; attach the blob here too")
         if dst is not None and not dst.offer.writable:
             raise ConfigError("the destination is read-only; its owner can share it with writable=True")
-        same = src and dst and (src.peer.name, src.offer.memory) == (dst.peer.name, dst.offer.memory)
-        if same and len(both := np.intersect1d(request.src_ids, request.dst_ids)):
+        ours = self._node.fabric.name, local_memory  # An engine can attach its own export.
+        one, other = (ours if end is None else (end.peer.name, end.offer.memory) for end in (src, dst))
+        if one == other and len(both := np.intersect1d(request.src_ids, request.dst_ids)):
             raise BlockIdError(f"block {both[0]} is both a source and a destination; copy through other blocks")
 
     async def run(self) -> None:

@@ -97,6 +97,8 @@ class Peers:
         The holder is the peer that attaches the blob, or the `holder` that a handler was called by.
         """
         _check_local(layout)
+        if holder is not None and not isinstance(holder, Caller):
+            raise ConfigError(f"holder is {holder!r:.80}; pass the caller that a handler was given, or leave it out")
         limit = handle.seconds(seconds, "seconds")
         allowed = np.unique(block_ids(blocks, layout.config.num_blocks, "leased"))
         lease = self._offer(layout, allowed, writable, on_transfer)
@@ -127,7 +129,10 @@ class Peers:
 
     def share_tensors(self, tensors: Iterable[Tensor]) -> Export:
         """Let peers read boxes of these tensors, which are all on the host or all on one GPU."""
-        kept = tuple(tensor.detach() for tensor in tensors if tensor.numel())
+        given = list(tensors)
+        if others := [item for item in given if not isinstance(item, Tensor)]:
+            raise LayoutError(f"{others[0]!r:.80} is not a tensor; pass a list of tensors")
+        kept = tuple(tensor.detach() for tensor in given if tensor.numel())
         if len(devices := {gpu.device_of(tensor) for tensor in kept}) > 1:
             raise LayoutError("the tensors are on several devices; share those of each on their own")
         starts = np.array([tensor.data_ptr() for tensor in kept], np.int64)
@@ -153,8 +158,10 @@ class Peers:
         """Answer `Peer.call(topic, message)` with `handler(message, caller)`, which may be a handle of the reply."""
         if handler is None:
             self._owner.handlers.pop(topic, None)
-        else:
+        elif callable(handler):
             self._owner.handlers[topic] = handler
+        else:
+            raise ConfigError(f"the handler is {handler!r:.80}; pass a function of (message, caller), or None")
 
     def connect(self, metadata: bytes) -> Peer:
         """The engine whose `metadata` this is."""
@@ -202,7 +209,7 @@ class Peers:
             self._loop.soon(lambda: self._loop.spawn(peer._remove(_FAREWELL_SECONDS)))
 
     def submit(self, job: Job) -> None:
-        self._loop.start(RemoteCopy(self._node, job).run)
+        self._loop.start(RemoteCopy(self._node, job, self._memories).run)
 
     def close(self, deadline: float) -> None:
         self._loop.close(lambda: self._shut_down(deadline), deadline)
@@ -235,7 +242,7 @@ class Peers:
 def _check_local(layout: PhysicalLayout) -> None:
     if not isinstance(layout, PhysicalLayout) or isinstance(layout.storage, RemoteStorage):
         raise LayoutError(
-            f"{layout!r:.120} cannot be exported; pass a layout of this process, or hand on a peer's blob"
+            f"{layout!r:.120} cannot be exported or revoked; pass a layout of this process, or hand on a peer's blob"
         )
 
 

@@ -242,12 +242,22 @@ def test_misuse_is_refused(owner, reader):
     one, other = (reader.attach(owner.export(layout)) for _ in range(2))
     with pytest.raises(BlockIdError, match="both a source and a destination"):
         reader.copy(one, [0, 1], other, [1, 2]).wait()
+    own = owner.attach(owner.export(layout))
+    for src, dst in ((own, layout), (layout, own)):
+        with pytest.raises(BlockIdError, match="both a source and a destination"):
+            owner.copy(src, [0, 1], dst, [1, 0]).wait()
     with pytest.raises(ConfigError, match="engine that attached it"):
         owner.copy(one, [0], layout, [1]).wait()
     with pytest.raises(LayoutError, match="cannot be exported"):
         reader.export(one)
     with pytest.raises(LayoutError, match="not a peer's"):
         reader.peers.remove(layout)
+    with pytest.raises(ConfigError, match="holder"):
+        owner.peers.lease(layout, [0], holder=owner.peers.connect(reader.peers.metadata))
+    with pytest.raises(ConfigError, match="handler"):
+        owner.peers.serve("topic", "reply")
+    with pytest.raises(LayoutError, match="not a tensor"):
+        owner.peers.share_tensors({"weight": torch.zeros(1)})
     assert reader.copy(one, [], layout, []).wait().nbytes == 0
 
 
