@@ -10,9 +10,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from blockmgr.driver.gpu import Gpu
 from blockmgr.driver.runtime import Runtime, Stream, TorchRuntime
 from blockmgr.errors import CapacityError, ConfigError, DeviceError, UnavailableError
+
+_LOWEST_ADDRESS = 4096
 
 
 class Driver:
@@ -86,9 +90,15 @@ class Driver:
         """A caller's stream: one of torch's, a raw handle on `device`, or None for this thread's current one there."""
         if stream is None:
             stream = self.runtime.current_stream(device)
+        if isinstance(stream, torch.Stream) and stream.device.type == "cuda" and not hasattr(stream, "cuda_stream"):
+            # This is the kind that torch.accelerator gives.
+            stream = torch.cuda.Stream(
+                stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+            )
         if hasattr(stream, "cuda_stream"):
             device, stream = stream.device_index, stream.cuda_stream
-        if type(stream) is not int or stream < 0:
+        # Past the default streams' 0 to 2, a handle is a pointer. The driver would follow a `stream_id`, and crash.
+        if type(stream) is not int or not (0 <= stream <= 2 or _LOWEST_ADDRESS <= stream < 1 << 64):
             raise ConfigError(f"stream is {stream!r:.80}; pass a torch.cuda.Stream, or its cuda_stream")
         # The bindings can be told to read 0 as a stream of the thread's own. To torch it is the legacy stream.
         found = Stream(device, self.cu.CUstream(stream or self.cu.CU_STREAM_LEGACY))

@@ -348,8 +348,19 @@ def test_after_warmup_a_copy_may_run_while_a_graph_is_captured(gpu, engine):
     assert holds(host, OLD)
 
 
-def test_what_is_no_stream_is_refused(gpu, engine):
+@pytest.mark.parametrize("stream", ["default", -1, 35, 1 << 64, torch.Stream("cpu")], ids=repr)
+def test_what_is_no_stream_is_refused(gpu, engine, stream):
     kv, host = blocks("device", OLD), blocks("pinned", 0)
-    with pytest.raises(ConfigError, match="stream is 'default'; pass a torch"):
-        engine.copy(kv, [0], host, [0], stream="default").wait()
+    with pytest.raises(ConfigError, match=r"stream is .*; pass a torch"):
+        engine.copy(kv, [0], host, [0], stream=stream).wait()
     assert holds(host, 0)
+
+
+def test_a_copy_follows_a_stream_of_torchs_generic_kind(gpu, engine, monkeypatch):
+    kv, host, held = blocks("device", OLD), blocks("pinned", 0), held_stream(gpu, HOLDS[0])
+    ids = {"stream_id": getattr(held, "stream_id", 35), "device_index": 0, "device_type": 1}
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "Stream", lambda **given: held if given == ids else None)
+    gpu.enqueue(held, overwrite(kv))
+    engine.copy(kv, [0], host, [0], stream=torch.Stream(**ids)).wait()
+    assert holds(host, NEW)
