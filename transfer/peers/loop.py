@@ -79,8 +79,10 @@ class Loop:
         def task() -> None:
             try:
                 self.soon(resolve, future, work(*args))
-            except Exception as error:
-                self.soon(resolve, future, None, error)
+            except BaseException as error:
+                # A future refuses StopIteration, and SystemExit would end the loop.
+                fit = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                self.soon(resolve, future, None, error if fit else RuntimeError(repr(error)))
 
         lane.put(task)
         return future

@@ -1,5 +1,6 @@
 import gc
 import queue
+import sys
 import threading
 import weakref
 
@@ -144,10 +145,13 @@ def test_a_handlers_failure_or_silence_is_a_typed_error(owner, reader):
     lease = owner.peers.lease(blocks_of(), [0], seconds=LONG)
     owner.peers.serve("refuse", refuse)
     owner.peers.serve("later", lambda message, caller: lease.ended)
+    owner.peers.serve("stop", lambda message, caller: sys.exit() if message else next(iter(())))
     peer = reader.peers.connect(owner.peers.metadata)
     for topic, message, error, text in (
         ("refuse", True, CapacityError, "no room"),
         ("refuse", False, PeerError, "KeyError"),
+        ("stop", True, PeerError, "SystemExit"),
+        ("stop", False, PeerError, "StopIteration"),
         ("unknown", None, PeerError, "serves nothing"),
     ):
         with pytest.raises(error, match=text):
