@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections import defaultdict
@@ -41,6 +42,9 @@ class Channel:
     def transfer(self, fd: int, at: Ints, offsets: Ints, sizes: Ints, *, write: bool) -> None:
         """Move `sizes` bytes between the buffer's `at` and the file's `offsets`."""
         nixl, agent = bindings(), self._agent
+        # cuFile knows a file by its descriptor's number, in the whole process. After a failure that number is still
+        # registered, and requests may still use it, so it stays open and is never given to another file.
+        fd = os.dup(fd)
         on_gpu = np.stack([at + self.address, sizes, np.full_like(at, self._gpu.index)], axis=1).astype(np.uint64)
         in_file = np.stack([offsets, sizes, np.full_like(at, fd)], axis=1).astype(np.uint64)
         file = nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")])
@@ -56,6 +60,7 @@ class Channel:
             except Exception as error:  # NIXL's exception classes share no base of their own.
                 self.broken = True  # Other requests of the batch may still land in the buffer.
                 raise StorageError(f"NIXL's {BACKEND} backend failed: {error}") from error
+        os.close(fd)
 
 
 class _Lease:

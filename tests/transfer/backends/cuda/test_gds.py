@@ -1,5 +1,6 @@
 """GPU ↔ disk. The stand-in's memory is the host's, so NIXL's POSIX backend can play the part of GDS there."""
 
+import os
 import threading
 
 import pytest
@@ -88,6 +89,20 @@ def test_a_failed_gds_request_fails_its_copy_and_the_next_is_staged(with_gds, di
     hops, why = round_trip(with_gds, disk)
     assert hops == (DIRECT[0], STAGED[1])
     assert "an earlier request failed" in why
+
+
+def test_only_a_descriptor_that_cufile_may_still_use_stays_open(with_gds, disk, monkeypatch):
+    def descriptors():
+        return sum(os.path.realpath(f"/proc/self/fd/{fd}") == path for fd in os.listdir("/proc/self/fd"))
+
+    path = os.path.realpath(disk.storage.path)
+    before = descriptors()
+    round_trip(with_gds, disk)
+    assert descriptors() == before
+    monkeypatch.setattr(cufile.posix, "complete", lambda *_: 1 / 0)
+    with pytest.raises(StorageError, match="backend failed"):
+        with_gds.copy(disk, [0], on_gpu(), [0]).wait()
+    assert descriptors() == before + 1
 
 
 def test_a_gds_plugin_that_cannot_start_leads_to_staging(with_gds, disk, monkeypatch):
