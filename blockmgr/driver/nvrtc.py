@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from blockmgr.errors import DeviceError, UnavailableError
 
 # NVRTC comes without the standard headers.
@@ -17,7 +19,6 @@ typedef unsigned int uint32_t;
 typedef unsigned long long uint64_t;
 typedef long long int64_t;
 """
-_GET_NVRTC = "a CUDA build of torch brings it, as does `pip install nvidia-cuda-nvrtc`"
 
 
 class Program(NamedTuple):
@@ -57,7 +58,15 @@ def _call(name: str, *args: Any) -> Any:
     try:
         status, *results = getattr(importlib.import_module("cuda.bindings.nvrtc"), name)(*args)
     except (ImportError, RuntimeError) as error:
-        raise UnavailableError(f"NVRTC cannot be loaded ({str(error).strip()}); {_GET_NVRTC}") from error
+        raise UnavailableError(f"NVRTC cannot be loaded ({str(error).strip()}); {_way_to_nvrtc()}") from error
     if status:
         raise DeviceError(f"{name} failed with {status!r}")
     return results[0] if results else None
+
+
+def _way_to_nvrtc() -> str:
+    """The bindings load only the NVRTC of their own major version, and pip takes the newest beside any torch."""
+    if not torch.version.cuda:
+        return "a CUDA build of torch brings it, as does `pip install nvidia-cuda-nvrtc`"
+    major = torch.version.cuda.partition(".")[0]
+    return f"torch brings that of CUDA {major}, which needs `pip install 'cuda-bindings=={major}.*'`"

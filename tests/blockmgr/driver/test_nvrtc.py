@@ -1,6 +1,8 @@
 """Every kernel compiles for the GPUs that engines run on. NVRTC needs no GPU."""
 
 import pytest
+import torch
+from cuda.bindings import nvrtc
 
 from blockmgr import DeviceError, UnavailableError
 from blockmgr.driver.nvrtc import Program, compile_for
@@ -37,3 +39,13 @@ def test_a_compile_error_carries_the_log(tmp_path):
     (source := tmp_path / "wrong.cu").write_text("int value = missing;")
     with pytest.raises(DeviceError, match='"missing" is undefined'):
         compile_for(Program(source), 90)
+
+
+def test_bindings_that_cannot_load_torchs_nvrtc_name_those_that_can(monkeypatch, tmp_path):
+    def missing():
+        raise RuntimeError('Failure finding "libnvrtc.so.13"')
+
+    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", missing)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    with pytest.raises(UnavailableError, match=r"libnvrtc.so.13.*pip install 'cuda-bindings==12\.\*'"):
+        compile_for(Program(tmp_path / "any.cu"), 90)
