@@ -83,7 +83,8 @@ class Fabric:
         self._remotes: dict[str, Remote] = {}
         self._pending: list[_Pending] = []
         self._unfinished = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()  # Taken directly: Ctrl-C inside a Condition's own `with` leaves it held.
+        self._changed = threading.Condition(self._lock)
         self._closed = False
         self._poller = threading.Thread(target=self._poll, name="blockmgr-ucx", daemon=True)
         self._poller.start()
@@ -150,7 +151,7 @@ class Fabric:
             pending = _Pending(request, remote, future, result, time.monotonic())
             if not running:
                 return self._finish(pending)
-            with self._changed:
+            with self._lock:
                 self._pending.append(pending)
                 self._changed.notify()
 
@@ -175,7 +176,7 @@ class Fabric:
         """UCX's own thread moves the bytes. Pauses grow with the youngest request's age, so a stuck one is cheap."""
         running = bindings().NIXL_IN_PROG
         while True:
-            with self._changed:
+            with self._lock:
                 ages = [time.monotonic() - pending.since for pending in self._pending]
                 if not self._closed:
                     self._changed.wait(min(max(min(ages) / 4, 50e-6), 0.1) if ages else None)
@@ -190,11 +191,11 @@ class Fabric:
                     self._finish(pending)
                 except Exception as error:
                     self._finish(pending, error)
-                with self._changed:
+                with self._lock:
                     self._pending.remove(pending)
 
     def close(self, deadline: float) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify()
         join(self._poller, deadline)
