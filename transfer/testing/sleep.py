@@ -20,6 +20,7 @@ SLEEP_PROGRAM = Program(KERNELS / "sleep.cu")
 
 _MAX_SECONDS = 600  # A kernel cannot be interrupted.
 _SAMPLES = 15
+_DRIFT = 1e-3  # The GPU has its own crystal, and NTP may slow the host's clock by half of this.
 _HOST_SPIN_NANOSECONDS = 200_000
 
 _ticks: weakref.WeakKeyDictionary[Gpu, int] = weakref.WeakKeyDictionary()
@@ -44,7 +45,7 @@ class CudaSleep:
         """Keep `stream`, by default the current one, busy for at least this long. It returns at once."""
         gpu = self._gpu
         # The first reading may be a tick old, and ticks are not all alike.
-        nanoseconds = _nanoseconds(seconds) + 2 * self._tick
+        nanoseconds = math.ceil(_nanoseconds(seconds) * (1 + _DRIFT)) + 2 * self._tick
         found = gpu.driver.stream(stream, gpu.index)
         if found.device != gpu.index:
             raise ConfigError(f"the stream is on cuda:{found.device}; use CudaSleep({found.device})")

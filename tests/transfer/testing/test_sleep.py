@@ -39,6 +39,13 @@ def test_a_sleep_is_not_short_when_a_clock_changes(standin, clock, value):
     assert time.perf_counter() - start >= 0.2
 
 
+def test_a_long_sleep_allows_for_a_gpu_clock_that_runs_fast(standin, monkeypatch):
+    sleep, counted = CudaSleep(), []
+    monkeypatch.setattr("blockmgr.driver.Gpu.launch", lambda *args: counted.append(args[-1][0] / 1e9))
+    sleep.launch(600)
+    assert 600 * 1.0006 < counted[0] < 600 * 1.02
+
+
 def test_a_launch_returns_at_once_and_each_gpu_is_calibrated_once(standin):
     for device in (0, 1, 0, 1):
         CudaSleep(device)
