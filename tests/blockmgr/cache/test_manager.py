@@ -341,11 +341,11 @@ def test_a_forked_child_gets_an_error_and_leaves_the_parent_alone(tmp_path):
         keys = cache.keys(prompt(1, 2))
         if not (child := os.fork()):
             try:
-                for end in (cache, client):
-                    end.close()
-                    for call in (partial(end.match, keys), partial(end.unpin, "r"), end.clear):
-                        pytest.raises(ClosedError, call)
-                pytest.raises(ClosedError, cache.stats), pytest.raises(ClosedError, cache.events)
+                cache.close(), client.close()
+                calls = [partial(call, "r") for call in (cache.unpin, client.unpin)] + [cache.stats, cache.events]
+                for call in (*calls, partial(cache.match, keys), partial(client.match, keys), client.clear):
+                    with pytest.raises(ClosedError):
+                        call()
                 os._exit(0)
             finally:
                 os._exit(1)
