@@ -15,7 +15,7 @@ from blockmgr.cache.disk import blocks, index
 from blockmgr.cache.disk.directory import group_paths, indexed_slots
 from blockmgr.cache.disk.files import WriterLock, read_start
 from blockmgr.cache.disk.index import Entries, IndexFile
-from blockmgr.errors import FormatError, IntegrityError
+from blockmgr.errors import FormatError, IntegrityError, StorageError
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import BlockFile, storage_error
 from blockmgr.layouts.geometry import Geometry
@@ -124,10 +124,16 @@ def _corrupt(holding: Holding, engine: TransferEngine) -> np.typing.NDArray[np.b
     step, order = max(min(_BATCH_BYTES // config.block_bytes, _BATCH_BLOCKS, len(slots)), 1), np.argsort(slots)
     scratch = PhysicalLayout.builder(replace(config, num_blocks=step)).fully_contiguous().allocate_system().build()
     with contextlib.closing(PhysicalLayout(Geometry.packed(config), BlockFile(path, config, read_only=True))) as disk:
-        for start in range(0, len(order), step):
-            rows = order[start : start + step]
+        batches = [order[start : start + step] for start in range(0, len(order), step)][::-1]
+        while batches:
+            rows = batches.pop()
             try:
                 engine.copy(disk, slots[rows], scratch, range(len(rows)), _tags=keys[rows]).wait()
             except IntegrityError as error:
                 bad[rows[error.blocks]] = True
+            except StorageError:  # A bad sector fails its whole batch.
+                if len(rows) > 1:
+                    batches += np.array_split(rows, 2)
+                else:
+                    bad[rows] = True
     return bad

@@ -3,7 +3,9 @@ import os
 
 import pytest
 
+from blockmgr import StorageError
 from blockmgr.cli.main import main
+from blockmgr.transfer.backends import posix
 from tests.blockmgr.cache.rig import BLOCK_BYTES, flip, flip_block, get, make_cache, make_kv, prompt, put, unpack_golden
 
 MODEL = "org/[bold]model\x1b[2J"
@@ -42,6 +44,19 @@ def test_verify_finds_a_flipped_bit_and_repair_drops_only_that_block(tmp_path, c
         assert (status, [row["corrupt"] for row in rows]) == (expected, [expected, 0])
     with make_cache(make_kv(), disk=8, path=tmp_path, model=MODEL, world_size=2) as cache:
         assert (cache.contains(keys), get(cache, keys)) == ([True, True, True, False, True], 3)
+
+
+def test_a_block_that_cannot_be_read_counts_as_corrupt_and_the_scrub_goes_on(tmp_path, capsys, keys, monkeypatch):
+    real, sector = posix.transfer, 3 * 4096
+
+    def transfer(file, buffer, at, offsets, sizes, *, write):
+        if ((offsets <= sector) & (sector < offsets + sizes)).any():
+            raise StorageError("input/output error")
+        real(file, buffer, at, offsets, sizes, write=write)
+
+    monkeypatch.setattr(posix, "transfer", transfer)
+    for options, expected in (["--repair"], [(5, 1), (4, 1)]), ([], [(4, 0), (3, 0)]):
+        assert [(row["blocks"], row["corrupt"]) for row in run(capsys, "verify", tmp_path, *options)[1]] == expected
 
 
 @pytest.mark.parametrize(
