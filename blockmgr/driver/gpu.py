@@ -114,6 +114,8 @@ class Gpu:
             if len(sizes) > 1 and self.driver.batches_copies:
                 attributes = cu.CUmemcpyAttributes()
                 attributes.srcAccessOrder = cu.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+                # Or the driver is free to copy with a kernel of its own, on any number of SMs.
+                attributes.flags = int(cu.CUmemcpyFlags.CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE)
                 call("cuMemcpyBatchAsync", targets, sources, sizes, len(sizes), [attributes], [0], 1, stream.handle)
             else:
                 for piece in zip(targets, sources, sizes, strict=True):

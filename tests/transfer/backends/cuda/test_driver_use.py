@@ -65,6 +65,8 @@ def test_long_runs_go_to_the_copy_engines_merged_and_batched(engine, driver, sou
     src, dst = pair(LARGE, source, target)
     engine.copy(src, [0, 1, 4], dst, [2, 3, 0], verify=verify).wait()
     assert moves(driver) == calls
+    if batch := driver.last_arguments.get("cuMemcpyBatchAsync"):
+        assert batch[4][0].flags == driver.CUmemcpyFlags.CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE
     assert checksum(dst, [2, 3, 0]) == checksum(src, [0, 1, 4])
 
 
