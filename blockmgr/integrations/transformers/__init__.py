@@ -1,4 +1,4 @@
-"""A persistent prefix cache for `generate`. Run with transformers 5.19 and 5.27."""
+"""A persistent prefix cache for `generate`. Run with transformers 5.27."""
 
 from blockmgr.integrations.transformers.generate import PrefixCache
 
