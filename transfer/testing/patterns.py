@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from blockmgr.errors import ConfigError
+from blockmgr.layouts.device import synchronize
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import MemoryStorage
 from blockmgr.transfer.engine import TransferEngine
@@ -65,6 +66,8 @@ def fill(
     if isinstance(layout.storage, MemoryStorage):
         for block in ids:
             _write(layout, block, pattern, block, chosen)
+        if layout.device is not None:
+            synchronize(layout.device)
         return
     scratch = scratch_block(layout)
     with contextlib.nullcontext(engine) if engine else TransferEngine() as mover:

@@ -24,7 +24,7 @@ STREAM = 4
 BUILDS = {
     "address": (["cc", "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], [], "portable"),
     "thread": (["cc", "-Og", "-fsanitize=thread"], ["setarch", platform.machine(), "-R"], "portable"),
-    "arm": (["aarch64-linux-gnu-gcc", "-O3", "-static"], ["qemu-aarch64"], "neon"),
+    "arm": (["aarch64-linux-gnu-gcc", "-O1", "-static"], ["qemu-aarch64"], "neon"),
 }
 
 
