@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from blockmgr import (
+    BlockmgrError,
     ClosedError,
     ConfigError,
     IntegrityError,
@@ -259,3 +260,14 @@ def test_storage_that_leaves_after_it_was_published_in_place_is_not_read(job, mo
     assert not live["w"].tensor.any()
     with pytest.raises(RefitError, match="'w'"):
         publisher.publish(tensors, version=2)
+
+
+def test_storage_freed_after_a_reader_has_borrowed_the_version_is_not_read(job):
+    tensors, live = {"w": torch.ones(3000, 3000)}, {"w": LocalShard(torch.zeros(3000, 2), (0, 0), (3000, 3000))}
+    receiver = job.receiver(live, staging="in_place")
+    job.publisher(staging="in_place").publish(tensors, version=1)
+    receiver.prepare()
+    tensors["w"].untyped_storage().resize_(0)
+    with pytest.raises(BlockmgrError, match="moved or freed"):
+        receiver.commit()
+    assert not receiver.usable
