@@ -74,8 +74,12 @@ class Rank:
 
     def step(self):
         if self.publisher is not None:
-            tokens = torch.arange(3, 11)[None]
-            self.model(tokens, labels=tokens).loss.backward()
+            if self.model.dtype == torch.bfloat16:  # Few CPUs have its arithmetic, so skip the backward pass.
+                for parameter in self.model.parameters():
+                    parameter.grad = parameter.detach()
+            else:
+                tokens = torch.arange(3, 11)[None]
+                self.model(tokens, labels=tokens).loss.backward()
             torch.optim.SGD(self.model.parameters(), lr=0.1, foreach=False).step()
             self.model.zero_grad()
 
