@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from vllm.config import KVEventsConfig
+from vllm.config import KVEventsConfig, MultiModalConfig, PoolerConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import (
     FullAttentionSpec,
     MambaSpec,
     MLAAttentionSpec,
+    RSWASpec,
     SlidingWindowSpec,
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -300,6 +301,31 @@ def test_events_name_blocks_as_vllms_own_do(llama):
 def test_a_wrong_option_is_refused_before_the_model_loads(llama, config, told):
     with pytest.raises(ConfigError, match=told):
         BlockmgrConnector.get_required_kvcache_layout(vllm_config(llama, **config))
+
+
+def test_media_that_vllm_would_not_hash_are_refused(llama):
+    config = vllm_config(llama)
+    config.model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
+    BlockmgrConnector.get_required_kvcache_layout(config)
+    config.cache_config.enable_prefix_caching = False
+    with pytest.raises(ConfigError, match="--mm-processor-cache-gb"):
+        BlockmgrConnector.get_required_kvcache_layout(config)
+
+
+def test_pooling_over_the_whole_prompt_is_refused(llama):
+    def start(pooling):
+        pooler = PoolerConfig(seq_pooling_type=pooling)
+        config = vllm_config(llama, runner="pooling", pooler_config=pooler, max_model_len=64)
+        BlockmgrConnector.get_required_kvcache_layout(config)
+
+    start("LAST")
+    with pytest.raises(ConfigError, match="whole prompt"):
+        start("MEAN")
+
+
+def test_layers_whose_kv_depends_on_the_prompts_end_are_refused(llama):
+    with pytest.raises(ConfigError, match="RSWA"):
+        Engine(llama, layers(*[RSWASpec(**SHAPE, rswa_window=32)] * 2), extra=HOST)
 
 
 def test_layers_that_it_cannot_cache_are_refused_with_the_way_out(llama):

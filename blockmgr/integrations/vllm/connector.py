@@ -146,4 +146,13 @@ def _options(vllm_config: Any) -> dict[str, Any]:
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         # Each rank would schedule by its own hits, and they would wait for each other for ever.
         raise ConfigError("BlockmgrConnector needs one scheduler for all ranks; use the executor mp or ray")
+    model = vllm_config.model_config
+    media = model.multimodal_config
+    if media and media.mm_processor_cache_gb == 0 and not vllm_config.cache_config.enable_prefix_caching:
+        raise ConfigError(
+            "with both of its own caches off, vLLM numbers images in place of hashing them, so BlockmgrConnector "
+            "would serve another image's blocks; set --mm-processor-cache-gb above 0, or --enable-prefix-caching"
+        )
+    if model.pooler_config and not model.is_prefix_caching_supported:
+        raise ConfigError("this model's pooling needs the whole prompt to be run; leave BlockmgrConnector out")
     return options

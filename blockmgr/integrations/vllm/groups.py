@@ -48,7 +48,8 @@ def _rule(vllm_config: Any, group: Any) -> Rule:
         return Rule(tokens, window=policy.sliding_window)
     if "ChunkedLocalAttention" in kinds:
         raise ConfigError("chunked local attention can be cached only with --disable-hybrid-kv-cache-manager")
-    causal = not any(getattr(spec, "non_causal", False) for spec in (policy, *layer_specs(group)))
+    # With a reference sliding window, a token's KV also depends on where the prompt ended.
+    causal = "RSWA" not in kinds and not any(getattr(s, "non_causal", False) for s in (policy, *layer_specs(group)))
     if "FullAttention" not in kinds or not causal or group.host_resident:
         raise ConfigError(f"BlockmgrConnector cannot cache this model's layers, which have a {kind.__name__}")
     return Rule(tokens)
