@@ -194,6 +194,16 @@ def test_nothing_from_before_a_weight_update_is_served_even_from_vllms_own_cache
         assert engine.run(PROMPT[:70]) == 64
 
 
+def test_a_first_block_that_spans_a_weight_update_is_not_reused(llama):
+    with Engine(llama, DENSE, extra=HOST) as engine:
+        spanning = engine.add(PROMPT[:5], 40)
+        engine.step()
+        engine.weights += 1
+        engine.workers[0]._worker.set_weights("new")
+        engine.run(tokens(20, 1))
+        assert engine.run(spanning.all_token_ids) == 0
+
+
 def test_a_request_that_is_aborted_during_its_load_gives_its_blocks_back(llama):
     with Engine(llama, DENSE, ranks=2, overlap=True, extra=HOST) as engine:
         engine.run(PROMPT)

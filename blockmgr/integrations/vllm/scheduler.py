@@ -97,6 +97,8 @@ class SchedulerSide:
                 # It goes on over KV of the old weights, so nobody else may find the blocks that it has yet to fill.
                 hashes = tracked.request.block_hashes
                 hashes[:] = [os.urandom(len(own)) for own in hashes]
+                if not hashes:  # Later hashes follow from the last one, and the first from the salt.
+                    tracked.request.cache_salt = os.urandom(16).hex()
 
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
         tracked = self._tracked.get(request.request_id)
