@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from vllm.config import KVEventsConfig, MultiModalConfig, PoolerConfig
+from vllm.config import KVEventsConfig, MultiModalConfig, PoolerConfig, VllmConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -99,6 +99,20 @@ def test_hits_of_every_length(llama):
         engine.forget()
         engine.run(PROMPT[:50])
         assert engine.run(PROMPT) == 128
+
+
+def test_blocks_that_vllm_keeps_below_a_window_are_loaded_too(llama, monkeypatch):
+    monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 12)
+    with Engine(llama, MODELS["sliding"], extra=HOST) as engine:
+        engine.run(PROMPT)
+        engine.forget()
+        request = engine.add(PROMPT)
+        engine.step()
+        [table] = engine.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+        kept = [block for block in table if block]
+        engine.drain()
+        assert len(kept) == 4  # The window itself spans three.
+        assert all(pages[block].view(torch.uint8).any() for pages in engine.tensors[0].values() for block in kept)
 
 
 def test_it_works_with_vllms_own_prefix_cache_off(llama):

@@ -45,7 +45,8 @@ def _rule(vllm_config: Any, group: Any) -> Rule:
             raise ConfigError("vLLM keeps no snapshots of this model's state; start it with --enable-prefix-caching")
         return Rule(tokens, state=True)
     if "SlidingWindow" in kinds:
-        return Rule(tokens, window=policy.sliding_window)
+        # For multi-module drafters vLLM allocates and caches blocks below the window too, so they must be loaded.
+        return Rule(tokens, window=policy.sliding_window + getattr(policy, "extra_retained_tokens", 0))
     if "ChunkedLocalAttention" in kinds:
         raise ConfigError("chunked local attention can be cached only with --disable-hybrid-kv-cache-manager")
     # With a reference sliding window, a token's KV also depends on where the prompt ended.
