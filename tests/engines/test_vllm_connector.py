@@ -180,6 +180,17 @@ def test_an_adapter_that_was_trained_further_between_two_starts_misses(llama, tm
             assert engine.run(PROMPT, lora_request=LoRARequest("one", 1, str(weights.parent))) == hit
 
 
+@pytest.mark.parametrize("again", [{"lora_int_id": 2}, {"lora_int_id": 1, "load_inplace": True}])
+def test_an_adapter_that_is_saved_and_loaded_again_misses_in_vllms_own_cache_too(llama, again, tmp_path):
+    weights = tmp_path / "adapter_model.safetensors"
+    with Engine(llama, DENSE, extra=HOST) as engine:
+        weights.write_bytes(b"first")
+        engine.run(PROMPT, lora_request=LoRARequest("one", 1, str(tmp_path)))
+        weights.write_bytes(b"second")
+        lora = LoRARequest("one", lora_path=str(tmp_path), **again)
+        assert [engine.run(PROMPT, lora_request=lora) for _ in range(2)] == [0, 128]
+
+
 def test_a_reset_empties_the_tiers_for_good(llama, tmp_path):
     with Engine(llama, DENSE, ranks=2, extra=disk(tmp_path) | HOST) as engine:
         engine.run(PROMPT)

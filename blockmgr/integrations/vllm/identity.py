@@ -88,17 +88,21 @@ class AdapterNames:
 
     def __init__(self) -> None:
         self._names: dict[tuple[int, str], bytes] = {}
+        self._files: dict[tuple[str, str], str | None] = {}
 
-    def of(self, lora: Any) -> bytes:
+    def of(self, lora: Any) -> tuple[bytes, bool]:
+        """Its name, and whether vLLM's hashes for it stood for other files until now."""
         if lora is None:
-            return b""
-        loaded = lora.lora_int_id, lora.lora_path
+            return b"", False
+        loaded, hashed, replaced = (lora.lora_int_id, lora.lora_path), (lora.lora_name, lora.lora_path), False
         if loaded not in self._names or lora.load_inplace:
             try:
-                self._names[loaded] = checkpoint_identity(lora.lora_path).encode()
+                files = checkpoint_identity(lora.lora_path)
             except (ConfigError, OSError):
-                self._names[loaded] = unknown_weights().encode()
-        return self._names[loaded]
+                files = None
+            replaced = self._files.get(hashed, files) != files
+            self._files[hashed], self._names[loaded] = files, (files or unknown_weights()).encode()
+        return self._names[loaded], replaced
 
 
 class ReloadWatch:

@@ -68,7 +68,11 @@ class SchedulerSide:
     def match(self, request: Any, computed: int) -> int | None:
         """How many tokens after the first `computed` can be loaded, or None if vLLM must look again."""
         if request.request_id not in self._tracked:
-            self._tracked[request.request_id] = _Tracked(request, self._adapters.of(request.lora_request))
+            adapter, replaced = self._adapters.of(request.lora_request)
+            self._tracked[request.request_id] = _Tracked(request, adapter)
+            if replaced:
+                self._forget_old_weights()
+                return None
         tracked = self._tracked[request.request_id]
         wanted = (
             self._role.is_kv_consumer
