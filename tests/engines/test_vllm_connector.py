@@ -21,7 +21,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
 from blockmgr import ConfigError
-from blockmgr.integrations.vllm import BlockmgrConnector
+from blockmgr.integrations.vllm import BlockmgrConnector, identity
 from tests.damage import block_files, flip_a_bit, flip_bits_throughout
 from tests.engines.driver import BLOCK, Engine, vllm_config
 from tests.tiny_models import tokens
@@ -86,6 +86,24 @@ def test_another_axis_order_does_not_read_these_blocks(llama, tmp_path):
     for layout in ("LBHNC", "LBNHC"):
         with Engine(llama, DENSE, layout=layout, extra=disk(tmp_path)) as engine:
             assert engine.run(PROMPT) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("multimodal_config", [MultiModalConfig(mm_processor_kwargs={"do_normalize": on}) for on in (True, False)]),
+        ("quantization_config", [{"ignore": []}, {"ignore": ["model.layers.0.mlp"]}]),
+    ],
+)
+def test_a_server_that_computes_otherwise_does_not_read_these_blocks(llama, name, values, tmp_path, monkeypatch):
+    def changed(config, *rest, real=identity._page_format):
+        setattr(config.model_config, name, value)  # This model would refuse it at start-up.
+        return real(config, *rest)
+
+    monkeypatch.setattr(identity, "_page_format", changed)
+    for value, hit in [(values[0], 0), (values[0], 128), (values[1], 0)]:  # noqa: B007
+        with Engine(llama, DENSE, extra=disk(tmp_path)) as engine:
+            assert engine.run(PROMPT) == hit
 
 
 def test_hits_of_every_length(llama):

@@ -19,6 +19,10 @@ from blockmgr.integrations.vllm.groups import layer_specs
 
 # They say where a model came from, not what it computes.
 _INCIDENTAL = ("_name_or_path", "transformers_version")
+_MEDIA_OPTIONS = (
+    *("mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"),
+    *("video_pruning_rate", "video_pruning_method"),
+)
 
 
 class WeightNames:
@@ -49,12 +53,15 @@ def _page_format(vllm_config: Any, kv_cache_config: Any) -> str:
     """A hash of how this engine fills a page. Pages are opaque, so any of these may change what their bytes mean."""
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     layers = vllm_config.compilation_config.static_forward_context.values()
-    draft = vllm_config.speculative_config
+    draft, media = vllm_config.speculative_config, model.multimodal_config
     facts = [
         vllm.__version__,
         current_platform.device_type,
         {name: value for name, value in model.hf_config.to_dict().items() if name not in _INCIDENTAL},
         [model.dtype, model.quantization, model.disable_sliding_window, vllm_config.cache_config.cache_dtype],
+        model.quantization_config,
+        # An image's hash covers the options of its request, but not those of the server.
+        [getattr(media, name, None) for name in _MEDIA_OPTIONS],
         # Long-context rotary scaling is switched on by the server's longest length, not by a request's.
         model.max_model_len if "longrope" in str(getattr(model.hf_text_config, "rope_parameters", "")) else None,
         [parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.decode_context_parallel_size],
