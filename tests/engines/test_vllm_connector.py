@@ -1,6 +1,7 @@
 """The connector under vLLM's own scheduler. The driver's model fails the test if it ever reads a wrong block."""
 
 import random
+import time
 from dataclasses import replace
 
 import pytest
@@ -21,7 +22,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
 from blockmgr import ConfigError
-from blockmgr.integrations.vllm import BlockmgrConnector, identity
+from blockmgr.integrations.vllm import BlockmgrConnector, identity, scheduler
 from tests.damage import block_files, flip_a_bit, flip_bits_throughout
 from tests.engines.driver import BLOCK, Engine, vllm_config
 from tests.tiny_models import tokens
@@ -274,6 +275,20 @@ def test_blocks_are_kept_until_their_store_ends(llama, monkeypatch):
         engine.drain()
         engine.forget()
         assert engine.run(PROMPT) == 128
+
+
+def test_a_stuck_store_does_not_stop_vllm_from_preempting(llama, monkeypatch):
+    with Engine(llama, DENSE, blocks=17, extra=HOST) as engine:
+        worker, stuck = engine.workers[0]._worker, []
+        real = worker._store
+        monkeypatch.setattr(scheduler, "_HOLD_SECONDS", 0.2)
+        monkeypatch.setattr(worker, "_store", lambda store: real(store) if stuck else stuck.append(store))
+        requests = [engine.add(tokens(20, seed), 150) for seed in range(2)]
+        deadline = time.monotonic() + 30
+        while not all(request.is_finished() for request in requests):
+            assert time.monotonic() < deadline, "the engine hangs"
+            engine.step()
+        assert any(request.num_preemptions for request in requests)
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapping steps"])

@@ -73,7 +73,7 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
     request_finished_all_groups = request_finished
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.holds_blocks
+        return self._scheduler.frees_blocks_soon
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_work

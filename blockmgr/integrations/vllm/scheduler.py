@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,8 @@ from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
 _WEIGHTS = b"weights"
 # After a failed load vLLM asks again, which finds the good prefix. A tier that keeps failing must not hold it there.
 _LOAD_ATTEMPTS = 2
+# vLLM preempts nobody while a store is about to free blocks. One that is this old may be stuck.
+_HOLD_SECONDS = 2.0
 
 
 @dataclass
@@ -37,6 +40,7 @@ class _Tracked:
 class _Held:
     blocks: list[Any]
     workers: int
+    since: float = field(default_factory=time.monotonic)
 
 
 class SchedulerSide:
@@ -58,8 +62,9 @@ class SchedulerSide:
         self.events: list[Any] = []
 
     @property
-    def holds_blocks(self) -> bool:
-        return bool(self._held)
+    def frees_blocks_soon(self) -> bool:
+        newest = next(reversed(self._held.values()), None)
+        return newest is not None and time.monotonic() - newest.since < _HOLD_SECONDS
 
     @property
     def has_work(self) -> bool:
