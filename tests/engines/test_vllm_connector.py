@@ -1,5 +1,7 @@
 """The connector under vLLM's own scheduler. The driver's model fails the test if it ever reads a wrong block."""
 
+import errno
+import os
 import random
 import time
 from dataclasses import replace
@@ -220,6 +222,18 @@ def test_a_reset_empties_the_tiers_for_good(llama, tmp_path):
         engine.forget()
         assert engine.run(PROMPT) == 128
     with Engine(llama, DENSE, ranks=2, extra=disk(tmp_path) | HOST) as engine:
+        assert engine.run(PROMPT) == 0
+
+
+def test_a_reset_on_a_broken_disk_does_not_end_the_engine(llama, tmp_path, monkeypatch):
+    def broken(_):
+        raise OSError(errno.EIO, "broken")
+
+    with Engine(llama, DENSE, extra=disk(tmp_path)) as engine:
+        engine.run(PROMPT)
+        for sync in ("fsync", "fdatasync"):
+            monkeypatch.setattr(os, sync, broken)
+        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
         assert engine.run(PROMPT) == 0
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import tempfile
 import time
 import weakref
@@ -15,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.utils.network_utils import get_ip
 
 from blockmgr.cache import BlockManager
-from blockmgr.errors import TransferTimeoutError
+from blockmgr.errors import StorageError, TransferTimeoutError
 from blockmgr.integrations.vllm import WEIGHT_BACKEND
 from blockmgr.integrations.vllm.events import EventLog
 from blockmgr.integrations.vllm.identity import ReloadWatch, WeightNames
@@ -23,6 +24,8 @@ from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
 from blockmgr.integrations.vllm.metrics import Stats
 from blockmgr.integrations.vllm.pages import wrap_groups
 from blockmgr.transfer.handle import TransferHandle
+
+_log = logging.getLogger(__name__)
 
 _IDLE_WAIT = 0.005
 _HANDOFF_WAIT = 10.0
@@ -81,7 +84,11 @@ class WorkerSide:
         if self._reloads.reloaded() or (orders.reset and not self._told_of_updates):
             self.manager.set_weight_version(self._names.forget())
         if orders.reset:
-            self.manager.clear()
+            try:
+                self.manager.clear()
+            except (StorageError, TransferTimeoutError) as error:
+                # An error in a step ends the engine. What a restart may find again is right for its weights.
+                _log.warning("the cache is empty, but its disk did not record that: %s", error)
         for load in orders.loads:
             ids = [load.block_ids[group] for group in self._groups]
             self._loads.append((load, self.manager.load(load.keys, ids, pin=load.request)))
