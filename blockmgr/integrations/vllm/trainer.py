@@ -26,7 +26,7 @@ def refit(
 ) -> None:
     """Make the vLLM server at this URL load the newest version that was published as `model`.
 
-    It serves while it fetches. Then running requests finish on the old weights, and new ones wait for the new weights.
+    Running requests finish on the old weights while it fetches. New ones wait until this returns, so publish first.
     `version` is the label that vLLM reports from then on. If this raises, the server goes on serving.
     """
     if not isinstance(server, str) or not server.startswith(("http://", "https://")):
