@@ -143,7 +143,7 @@ def train(
                 )
                 with torch.no_grad():
                     for parameter, gradient in zip(model.parameters(), gradients, strict=True):
-                        parameter -= rate * gradient.view_as(parameter)
+                        parameter.sub_(rate * gradient.view_as(parameter))
                 yield loss.item()
 
 
