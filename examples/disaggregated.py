@@ -11,8 +11,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import inspect
 import json
 import os
+import socket
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -33,22 +35,29 @@ PROMPT = (
 
 def config_for(model: Any, tokens: int) -> LayoutConfig:
     shape = model.config
+    head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
     return LayoutConfig(
         num_blocks=2 * -(-tokens // PAGE),
         num_layers=shape.num_hidden_layers,
         outer_dim=2,
         page_size=PAGE,
-        inner_dim=shape.num_key_value_heads * shape.head_dim,
+        inner_dim=shape.num_key_value_heads * head_dim,
         dtype=model.dtype,
         num_heads=shape.num_key_value_heads,
     )
+
+
+def step(model: Any, cache: DynamicCache, tokens: list[int]) -> int:
+    """Add the tokens to the cache, and return the likeliest next one."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # By release.
+    return int(model(torch.tensor([tokens]), use_cache=True, **{name: cache}).logits[0, -1].argmax())
 
 
 def generate(model: Any, cache: DynamicCache, token: int, count: int) -> list[int]:
     """Greedy decoding, from the first generated token and the prompt's cache."""
     tokens = [token]
     while len(tokens) < count:
-        tokens.append(int(model(torch.tensor([tokens[-1:]]), past_key_values=cache).logits[0, -1].argmax()))
+        tokens.append(step(model, cache, tokens[-1:]))
     return tokens
 
 
@@ -56,18 +65,18 @@ def prefill(engine: TransferEngine, model: Any, prompt: list[int], count: int, m
     config = config_for(model, len(prompt))
     kv = PhysicalLayout.builder(config).layer_separate("outer block page head dim").allocate_pinned().build()
     blocks = list(range(1, config.num_blocks, 2))
-    output = model(torch.tensor([prompt]), use_cache=True)
-    for index, layer in enumerate(output.past_key_values.layers):
+    cache: Any = DynamicCache(config=model.config)
+    first = step(model, cache, prompt)
+    for index, layer in enumerate(cache.layers):
         pages = torch.zeros(2, len(blocks) * PAGE, config.num_heads, config.head_dim, dtype=config.dtype)
         pages[:, : len(prompt)] = torch.cat([layer.keys, layer.values]).transpose(1, 2)
         kv.view(index)[blocks] = pages.unflatten(1, (-1, PAGE)).transpose(0, 1)
-    first = int(output.logits[0, -1].argmax())
 
     # The blocks are ours again when the decoder releases them, dies, or takes too long.
     lease = engine.peers.lease(kv, blocks, seconds=120)
     meet(json.dumps({"blob": lease.blob.hex(), "blocks": blocks, "length": len(prompt), "first": first}).encode())
     print(f"prefill: {len(prompt)} tokens in {len(blocks)} blocks; the lease ended: {lease.ended.wait()}", flush=True)
-    return generate(model, output.past_key_values, first, count)
+    return generate(model, cache, first, count)
 
 
 def decode(engine: TransferEngine, model: Any, count: int, meet: Any) -> list[int]:
@@ -119,8 +128,10 @@ def main() -> None:
     if os.environ.get("WORLD_SIZE") != "2":
         parser.error("start two ranks with torchrun; --help shows how")
 
-    if args.net_device is None:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # Left alone, gloo listens on the host name's address, which on many machines is a loopback one.
+    interfaces = {name for _, name in socket.if_nameindex()}
+    for name in filter(interfaces.__contains__, (args.net_device or "lo").split(",")):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     dist.init_process_group("gloo")
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)

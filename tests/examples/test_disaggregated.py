@@ -29,10 +29,11 @@ def test_under_torchrun_the_decoder_gives_the_same_tokens_from_the_fetched_block
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors", "*.txt"]
     )
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    del environment["GLOO_SOCKET_IFNAME"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={count}", f"--nproc-per-node={2 // count}"]
     example = [str(EXAMPLE), f"--model={model}", "--tokens=12"]
     if count == 2:
-        environment |= {"GLOO_SOCKET_IFNAME": namespaces.DEVICE, "UCX_TLS": "tcp"}
+        environment["UCX_TLS"] = "tcp"
         example += [f"--net-device={namespaces.DEVICE}", f"--registry={(tmp_path / 'registry').as_uri()}"]
     master = f"--master-addr={namespaces.ADDRESSES[0] if count == 2 else '127.0.0.1'}"
     with contextlib.ExitStack() as stack, open(tmp_path / "output", "a") as log:
