@@ -133,6 +133,8 @@ class Cache(RuleBasedStateMachine):
         self.pins = {}
         if self.options["disk"] != ROOMY:
             self.stored = {word for word in self.stored if self.cache.contains(self.keys(word))[-1]}
+            for word in sorted(self.stored) if self.exact else ():  # Or the small disk would evict their only copy.
+                assert self.cache.prefetch(self.keys(word)[-1:]).wait() == 1
 
     @invariant()
     def agrees_with_the_model(self):
