@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
 
 from blockmgr.cache.eviction.reuse import ReuseModel
 
 _PER_BLOCK = 4
 _FEWEST = 1 << 16
+_MANY = 128  # From so many keys on, NumPy is faster than a loop.
 # A cell holds, from the top, the tick, the kind and a mark of the key, which is never 0.
 _KIND_BITS, _MARK_BITS = 6, 22
 _KIND_MASK, _MARK_MASK = (1 << _KIND_BITS) - 1, (1 << _MARK_BITS) - 1
@@ -22,10 +26,22 @@ class Ghosts:
         self._size = max(capacity * _PER_BLOCK, _FEWEST) | 1
         self._cells = array("Q", [0]) * self._size
         self._model = model
+        # A key's remainder is that of its 16-bit digits times these.
+        weights = [[pow(2, bit, modulus) for modulus in (self._size, _MARK_MASK)] for bit in range(0, 128, 16)]
+        self._weights = np.array(weights, np.uint64)
 
-    def add(self, keys: Iterable[bytes], kind: int, tick: int) -> None:
+    def add(self, keys: Sequence[bytes], kind: int, tick: int) -> None:
         """Take over the model's watch of evicted blocks."""
         cells, size, watch = self._cells, self._size, (tick << _KIND_BITS | kind) << _MARK_BITS
+        if (located := self._locate(keys)) is not None:
+            table, (places, marks) = np.frombuffer(cells, np.uint64), located
+            ordered = np.sort(places)
+            old = table[ordered[np.append(True, ordered[1:] != ordered[:-1])]]
+            table[places] = marks + np.uint64(watch)
+            self._model.end(kind, tick, len(keys) - len(old), reused=False)  # Those that overwrote each other.
+            watches = (old[old != 0] >> np.uint64(_MARK_BITS)).astype(np.intp)
+            self._model.lose(watches & _KIND_MASK, watches >> _KIND_BITS)
+            return
         lost = []
         for key in keys:
             number = int.from_bytes(key, "little")
@@ -35,22 +51,32 @@ class Ghosts:
             cells[at] = watch + number % _MARK_MASK + 1
         self._end(lost, reused=False)
 
-    def pop(self, keys: Iterable[bytes]) -> list[int | None]:
+    def pop(self, keys: Sequence[bytes]) -> list[int | None]:
         """The kind that each key was evicted with, or None. Those found count as reused."""
         cells, size = self._cells, self._size
-        kinds: list[int | None] = []
+        kinds: list[int | None] = [None] * len(keys)
+        rows: Sequence[int] = range(len(keys))
+        if (located := self._locate(keys)) is not None:
+            places, marks = located
+            rows = np.flatnonzero(np.frombuffer(cells, np.uint64)[places] & np.uint64(_MARK_MASK) == marks).tolist()
         found = []
-        for key in keys:
-            number = int.from_bytes(key, "little")
+        for row in rows:
+            number = int.from_bytes(keys[row], "little")
             cell = cells[at := number % size]
             if cell & _MARK_MASK == number % _MARK_MASK + 1:
                 cells[at] = 0
                 found.append(cell >> _MARK_BITS)
-                kinds.append(found[-1] & _KIND_MASK)
-            else:
-                kinds.append(None)
+                kinds[row] = found[-1] & _KIND_MASK
         self._end(found, reused=True)
         return kinds
+
+    def _locate(self, keys: Sequence[bytes]) -> tuple[NDArray[np.uint64], NDArray[np.uint64]] | None:
+        """The cells and marks of many 16-byte keys at once."""
+        if len(keys) < _MANY or len(joined := b"".join(keys)) != 16 * len(keys):
+            return None
+        digits = np.frombuffer(joined, "<u2").reshape(-1, 8).astype(np.uint64)
+        places, marks = (digits @ self._weights % np.array([self._size, _MARK_MASK], np.uint64)).T
+        return places, marks + np.uint64(1)
 
     def _end(self, watches: list[int], *, reused: bool) -> None:
         for watch, run in groupby(watches):

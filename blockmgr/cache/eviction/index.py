@@ -68,12 +68,14 @@ class BlockIndex:
     def reserve(self, count: int) -> tuple[list[int], list[tuple[bytes, int]]]:
         """Up to `count` slots with no key, each pinned once, and the (key, slot) pairs that were evicted for them."""
         count = max(min(count, self.available), 0)
-        slots = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        kept, pins = max(len(self._free) - count, 0), self._pins
+        slots = self._free[kept:].tolist()[::-1]
+        del self._free[kept:]
         victims = self._order.evict(count - len(slots))
-        evicted = [(self._take_key(slot), slot) for slot in victims]
+        evicted = self._take_keys(victims)
         slots += victims
         for slot in slots:
-            self._pins[slot] = 1
+            pins[slot] = 1
         self._pinned += count
         return slots, evicted
 
@@ -85,16 +87,16 @@ class BlockIndex:
         offered = [slot for slot in slots if slot is not None]
         if len(keys) != len(slots) or len(set(offered)) != len(offered):
             raise BlockIdError(f"{len(keys)} keys need as many different slots or Nones, not {slots!r:.80}")
+        held, by_slot, pins, new = self._slots, self._keys, self._pins, []
         for slot in offered:
-            if slot < 0 or not self._pins[slot] or self._keys[slot] is not None:
+            if slot < 0 or not pins[slot] or by_slot[slot] is not None:
                 raise BlockIdError(f"slot {slot} was not reserved, or already has a key")
-        held, new = self._slots, []
         for key, offer in zip(keys, slots, strict=True):
             if offer is not None and key not in held:
+                by_slot[offer] = key
                 held[key] = offer
-                self._keys[offer] = key
                 new.append(offer)
-        self._order.insert(list(map(held.get, keys)), new)
+        self._order.insert(new if len(new) == len(keys) else list(map(held.get, keys)), new)
 
     def pin(self, slots: Iterable[int]) -> None:
         """Keep held or reserved slots from being evicted or reused. Pins are counted."""
@@ -108,27 +110,28 @@ class BlockIndex:
 
     def unpin(self, slots: Iterable[int]) -> None:
         """Drop one pin from each slot. A slot with no key is free after its last."""
-        pins = self._pins
+        pins, by_slot, free_before = self._pins, self._keys, len(self._free)
         released: list[int] = []
         try:
             for slot in slots:
-                if not pins[slot]:
+                if not (count := pins[slot]):
                     raise BlockIdError(f"slot {slot} is not pinned")
-                pins[slot] -= 1
-                if not pins[slot]:
-                    self._pinned -= 1
-                    (self._free if self._keys[slot] is None else released).append(slot)
+                pins[slot] = count - 1
+                if count == 1:
+                    if by_slot[slot] is None:
+                        self._free.append(slot)
+                    else:
+                        released.append(slot)
         finally:
+            self._pinned -= len(released) + len(self._free) - free_before
             self._order.release(released)
 
     def remove(self, keys: Iterable[bytes]) -> list[tuple[bytes, int]]:
         """Drop keys, and return the (key, slot) of those that were held. A pinned slot stays pinned."""
-        removed = [(key, self._slots[key]) for key in dict.fromkeys(keys) if key in self._slots]
-        self._order.remove([slot for _, slot in removed])
-        for _, slot in removed:
-            self._take_key(slot)
-            if not self._pins[slot]:
-                self._free.append(slot)
+        slots = [self._slots[key] for key in dict.fromkeys(keys) if key in self._slots]
+        self._order.remove(slots)
+        removed = self._take_keys(slots)
+        self._free.extend(slot for slot in slots if not self._pins[slot])
         return removed
 
     def clear(self) -> None:
@@ -161,8 +164,12 @@ class BlockIndex:
         assert self._pinned == sum(pins > 0 for pins in self._pins), "the count of pinned slots is wrong"
         self._order.check_integrity()
 
-    def _take_key(self, slot: int) -> bytes:
-        key, self._keys[slot] = self._keys[slot], None
-        assert key is not None
-        del self._slots[key]
-        return key
+    def _take_keys(self, slots: list[int]) -> list[tuple[bytes, int]]:
+        held, by_slot, taken = self._slots, self._keys, []
+        for slot in slots:
+            key = by_slot[slot]
+            assert key is not None
+            del held[key]
+            by_slot[slot] = None
+            taken.append((key, slot))
+        return taken

@@ -49,17 +49,17 @@ class EvictionOrder:
 
     def insert(self, chain: Sequence[int | None], new: Sequence[int]) -> None:
         """Record a stored request. `chain` has the slot of each of its blocks, and `new` those that were not held."""
-        held = [slot for slot in chain if slot is not None]
+        held, counted = [slot for slot in chain if slot is not None], self._counted
         self._tree.link(chain)
         like = self._classify(new, held[-1]) if new else first_kind(0)
         if len(new) < len(held):
             # A request stored in pieces repeats its prefix within the tick. That is not reuse.
-            fresh, counted, stamps, tick = set(new), self._counted, self._stamps, self._model.now << _CALL_BITS
+            fresh, stamps, tick = set(new), self._stamps, self._model.now << _CALL_BITS
             old = [slot for slot in held if slot not in fresh]
             self._use([slot for slot in old if not counted[slot] and _IN_USE < stamps[slot] < tick], reused=True)
             self._use(old, reused=False, like=like)
         for slot in held:
-            self._counted[slot] = False
+            counted[slot] = False
         if self._ghosts is not None:
             self._model.advance(len(new))
         self.release(held)
@@ -67,7 +67,7 @@ class EvictionOrder:
     def release(self, slots: Sequence[int]) -> None:
         """Queue those of a chain's held slots that are not pinned, its tail as the oldest."""
         pins, stamps = self._pins, self._stamps
-        unpinned = [slot for slot in dict.fromkeys(reversed(slots)) if not pins[slot]]
+        unpinned = dict.fromkeys([slot for slot in reversed(slots) if not pins[slot]])
         used = [slot for slot in unpinned if stamps[slot] == _IN_USE]
         stamp = self._next_stamp()
         for queue, group in groupby(used, self._kinds.__getitem__):
@@ -189,20 +189,22 @@ class EvictionOrder:
         queues, stamps, pins, kinds = self._queues, self._stamps, self._pins, self._kinds
         parents, children = self._tree.parents, self._tree.children
         leaves: list[int] = []
-        while len(leaves) < most and (slot := queues.end(queue, newest)) is not None and stamps[slot] == stamp:
-            queues.discard(slot)
+        discard = queues.discard
+        while most and (slot := queues.end(queue, newest)) is not None and stamps[slot] == stamp:
+            discard(slot)
             while not pins[slot] and not children[slot]:
                 leaves.append(slot)
+                most -= 1
                 stamps[slot] = _IN_USE
                 parent, parents[slot] = parents[slot], NO_PARENT
                 if parent == NO_PARENT:
                     break
                 children[parent] -= 1
-                if len(leaves) == most or stamps[parent] != stamp or kinds[parent] != queue:
+                if not most or stamps[parent] != stamp or kinds[parent] != queue:
                     self._unpark(parent)
                     break
                 slot = parent
-                queues.discard(slot)
+                discard(slot)
         return leaves
 
     def _cut(self, slots: Iterable[int]) -> None:

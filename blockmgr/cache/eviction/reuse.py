@@ -28,7 +28,9 @@ _NEGLIGIBLE = 0.25
 # Ages are pooled in spans that grow by a quarter.
 _STARTS = np.unique(np.round(np.append(0, 1.25 ** np.arange(28))).astype(np.intp))
 _WIDTHS = np.diff(_STARTS, append=HORIZON)
-_SPAN_OF_AGE: list[int] = np.repeat(np.arange(len(_STARTS)), _WIDTHS).tolist()
+_OLDEST = _STARTS + _WIDTHS - 1
+_SPANS = np.repeat(np.arange(len(_STARTS)), _WIDTHS)
+_SPAN_OF_AGE: list[int] = _SPANS.tolist()
 _GROUP_OF_KIND = np.arange(KINDS) // _SIZES
 
 Table = NDArray[np.float64]
@@ -53,6 +55,7 @@ class ReuseModel:
         self._blocks = 0
         self.now = 0
         self._watched = array("i", [0]) * (HORIZON * KINDS)  # by the tick that they began in, as a ring, and kind
+        self._by_span = array("i", [0]) * (len(_STARTS) * KINDS)  # the same, summed over each span of ages
         self._hits = np.zeros((KINDS, len(_STARTS)))
         self._survived = np.zeros((KINDS, len(_STARTS)))  # ticks that watched blocks went through unused
         self._runs = 0.0
@@ -60,14 +63,23 @@ class ReuseModel:
 
     def begin(self, kind: int, count: int) -> None:
         self._watched[self.now % HORIZON * KINDS + kind] += count
+        self._by_span[kind] += count
 
     def end(self, kind: int, tick: int, count: int, *, reused: bool) -> None:
         age = self.now - tick
         if age < HORIZON:
             self._watched[tick % HORIZON * KINDS + kind] -= count
+            self._by_span[_SPAN_OF_AGE[age] * KINDS + kind] -= count
             if reused:
                 self._hits[kind, _SPAN_OF_AGE[age]] += count
                 self._runs += 1
+
+    def lose(self, kinds: NDArray[np.intp], ticks: NDArray[np.intp]) -> None:
+        """`end` for many single blocks that were not reused."""
+        seen = self.now - ticks < HORIZON
+        kinds, ticks, one = kinds[seen], ticks[seen], np.intc(1)
+        np.subtract.at(np.frombuffer(self._watched, np.intc), ticks % HORIZON * KINDS + kinds, one)
+        np.subtract.at(np.frombuffer(self._by_span, np.intc), _SPANS[self.now - ticks] * KINDS + kinds, one)
 
     def worth(self, kind: int, tick: int) -> float:
         age = self.now - tick
@@ -78,8 +90,11 @@ class ReuseModel:
         fitted = self.now // _TICKS_PER_FIT
         while self.now < self._blocks // self._tick_blocks:
             watched = np.frombuffer(self._watched, np.intc).reshape(HORIZON, KINDS)
-            by_age = watched[(self.now - np.arange(HORIZON)) % HORIZON]
-            self._survived += np.add.reduceat(by_age, _STARTS).T
+            by_span = np.frombuffer(self._by_span, np.intc).reshape(-1, KINDS)
+            self._survived += by_span.T
+            leaving = watched.take((self.now - _OLDEST) % HORIZON, axis=0)
+            by_span -= leaving
+            by_span[1:] += leaving[:-1]
             self.now += 1
             watched[self.now % HORIZON] = 0
         if fits := self.now // _TICKS_PER_FIT - fitted:

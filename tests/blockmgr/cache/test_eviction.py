@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from blockmgr.cache.eviction import POLICIES, BlockIndex, reuse
+from blockmgr.cache.eviction import POLICIES, BlockIndex, ghosts, reuse
 from blockmgr.cache.simulate import Replay
 from blockmgr.errors import BlockIdError, ConfigError
 from tests.blockmgr.cache.workloads import generate
@@ -131,6 +131,17 @@ def test_a_loop_that_does_not_fit_still_hits():
     replay = Replay(requests := generate("epochs", 2400))
     assert textbook_lru(requests, 2000) == 0
     assert replay.hits(2000, "adaptive") > 0.5 * replay.optimal_hits(2000)
+
+
+def test_ghosts_give_the_same_evictions_key_by_key_and_many_at_once(monkeypatch):
+    monkeypatch.setattr(ghosts, "_FEWEST", 1)  # so that they overwrite each other
+    keys, requests, outcomes = many_keys(20_000), generate("documents", 800), []
+    for many in (1, 1 << 30):
+        monkeypatch.setattr(ghosts, "_MANY", many)
+        index = BlockIndex(100)
+        outcomes.append([store(index, [keys[block] for block in request]) for request in requests])
+        outcomes[-1].append(index._order._model._survived.tolist())
+    assert outcomes[0] == outcomes[1]
 
 
 def test_a_parent_never_leaves_before_its_children():
