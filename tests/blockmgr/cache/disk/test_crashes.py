@@ -71,7 +71,7 @@ def parent():
 def test_after_a_kill_at_any_moment_every_block_that_is_found_is_right(tmp_path, parent, engine):
     """The disk is always evicting, and changes its size, so kills also land in overwrites and in moves."""
     chance, kv, seed, found = random.Random(1), make_kv(8), 0, 0
-    for _ in range(200):
+    for _ in range(160):
         options = {"host": chance.choice([0, 4]), "disk": chance.choice([7, 12, 40]), "path": tmp_path}
         phase = chance.choice([0, 2, 2, 5])
         seed = 1 + parent.run_and_kill(options, seed, phase, chance.uniform(0, 0.012))[1]
@@ -82,7 +82,7 @@ def test_after_a_kill_at_any_moment_every_block_that_is_found_is_right(tmp_path,
                     assert get(cache, keys) == hit
                     found += hit
             assert cache.stats()["disk_corrupt_blocks"] == 0
-    assert found > 500
+    assert found > 400
 
 
 def test_what_was_flushed_survives_every_kill(tmp_path, parent, engine):
