@@ -1,5 +1,6 @@
 """Corrupt, late and failing tiers, and what happens to work in flight."""
 
+import inspect
 import itertools
 import os
 import sys
@@ -345,7 +346,8 @@ def test_ctrl_c_at_any_point_of_a_call_leaves_a_cache_that_flushes(tmp_path, eng
     def interrupt_at(count):
         def trace(frame, *_):
             nonlocal count
-            if "/blockmgr/cache/" in frame.f_code.co_filename and (count := count - 1) < 0:
+            plain = not frame.f_code.co_flags & inspect.CO_GENERATOR  # One that is being closed swallows errors.
+            if plain and "/blockmgr/cache/" in frame.f_code.co_filename and (count := count - 1) < 0:
                 raise KeyboardInterrupt
 
         return trace
