@@ -14,7 +14,8 @@ import psutil
 from blockmgr.bench import namespaces
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "pytest", "hypothesis", "blockmgr.transfer.engine"])
+_OURS = ("transfer.engine", "transfer.peers", "transfer.testing", "layouts.builder", "registry")
+_CONTEXT.set_forkserver_preload(["torch", "numpy.random", "pytest", "hypothesis", *(f"blockmgr.{m}" for m in _OURS)])
 _SECONDS = 120
 
 
