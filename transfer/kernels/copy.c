@@ -124,38 +124,42 @@ INLINE int has_heads_in_rows(const Box *box) {
            !(run & (run - 1)) && !(pos & (run - 1)) && 2 * axes[3].count * run <= ROW_BYTES;
 }
 
-/* V_MUL32 multiplies the low halves of each lane into a whole lane; V_MUL64 multiplies each lane by one number. */
+/* V_MUL32 multiplies the low halves of the numbers into whole ones. V_PAIR adds up neighbours, those of its first
+ * argument into the even places and those of its second into the odd. V_MUL64 multiplies even and odd places by a
+ * number each, and V_SUM adds them up apart. */
 
-INLINE uint64_t load64(const void *from) {
-    uint64_t value;
-    memcpy(&value, from, 8);
+typedef uint64_t Lanes __attribute__((vector_size(16)));
+
+INLINE Lanes load_lanes(const void *from) {
+    Lanes value;
+    memcpy(&value, from, sizeof value);
     return value;
 }
 #define NAME(name) name##_portable
 #define TARGET
-#define V uint64_t
-#define V_ZERO 0
-#define V_LOAD load64
-#define V_STORE(to, v) memcpy(to, &(v), 8)
-#define V_STREAM(to, v) memcpy(to, &(v), 8)
+#define V Lanes
+#define V_ZERO ((Lanes){0, 0})
+#define V_LOAD load_lanes
+#define V_STORE(to, v) memcpy(to, &(v), sizeof(V))
+#define V_STREAM(to, v) memcpy(to, &(v), sizeof(V))
 #define V_HIGH(v) ((v) >> 32)
 #define V_ADD(a, b) ((a) + (b))
-#define V_MUL32(a, b) ((uint64_t)(uint32_t)(a) * (uint32_t)(b))
-#define V_MUL64(v, m) ((v) * (m))
+#define V_PAIR(a, b) ((Lanes){a[0] + a[1], b[0] + b[1]})
+#define V_MUL32(a, b) ((Lanes){(a)[0] % (1ull << 32) * (uint32_t)(b)[0], (a)[1] % (1ull << 32) * (uint32_t)(b)[1]})
+#define V_MUL64(v, even, odd) ((v) * (Lanes){even, odd})
 #define V_SUM(v) (v)
 #include "walk.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-__attribute__((target("avx2"))) INLINE __m256i mul64_avx2(__m256i v, uint64_t m) {
-    __m256i low = _mm256_set1_epi64x(m), high = _mm256_set1_epi64x(m >> 32);
+__attribute__((target("avx2"))) INLINE __m256i mul64_avx2(__m256i v, uint64_t even, uint64_t odd) {
+    __m256i low = _mm256_set_epi64x(odd, even, odd, even), high = _mm256_srli_epi64(low, 32);
     __m256i cross = _mm256_add_epi64(_mm256_mul_epu32(_mm256_srli_epi64(v, 32), low), _mm256_mul_epu32(v, high));
     return _mm256_add_epi64(_mm256_mul_epu32(v, low), _mm256_slli_epi64(cross, 32));
 }
-__attribute__((target("avx2"))) INLINE uint64_t sum_avx2(__m256i v) {
-    __m128i half = _mm_add_epi64(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
-    return (uint64_t)half[0] + (uint64_t)half[1];
+__attribute__((target("avx2"))) INLINE Lanes sum_avx2(__m256i v) {
+    return (Lanes)_mm_add_epi64(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
 }
 #define NAME(name) name##_avx2
 #define TARGET __attribute__((target("avx2")))
@@ -166,6 +170,7 @@ __attribute__((target("avx2"))) INLINE uint64_t sum_avx2(__m256i v) {
 #define V_STREAM(to, v) _mm256_stream_si256((void *)(to), v)
 #define V_HIGH(v) _mm256_srli_epi64(v, 32)
 #define V_ADD _mm256_add_epi64
+#define V_PAIR(a, b) _mm256_add_epi64(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b))
 #define V_MUL32 _mm256_mul_epu32
 #define V_MUL64 mul64_avx2
 #define V_SUM sum_avx2
@@ -180,8 +185,9 @@ __attribute__((target("avx2"))) INLINE uint64_t sum_avx2(__m256i v) {
 #define V_STREAM(to, v) _mm512_stream_si512((void *)(to), v)
 #define V_HIGH(v) _mm512_srli_epi64(v, 32)
 #define V_ADD _mm512_add_epi64
+#define V_PAIR(a, b) _mm512_add_epi64(_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b))
 #define V_MUL32 _mm512_mul_epu32
-#define V_MUL64(v, m) _mm512_mullo_epi64(v, _mm512_set1_epi64(m))
+#define V_MUL64(v, even, odd) _mm512_mullo_epi64(v, _mm512_set_epi64(odd, even, odd, even, odd, even, odd, even))
 #define V_SUM(v) sum_avx2(_mm256_add_epi64(_mm512_castsi512_si256(v), _mm512_extracti64x4_epi64(v, 1)))
 #include "walk.h"
 
@@ -198,9 +204,10 @@ __attribute__((target("avx2"))) INLINE uint64_t sum_avx2(__m256i v) {
 #define V_STREAM(to, v) vst1q_u8(to, vreinterpretq_u8_u64(v))
 #define V_HIGH(v) vshrq_n_u64(v, 32)
 #define V_ADD vaddq_u64
+#define V_PAIR vpaddq_u64
 #define V_MUL32(a, b) vmull_u32(vmovn_u64(a), vmovn_u64(b))
-#define V_MUL64(v, m) vsetq_lane_u64(vaddvq_u64(v) * (m), vdupq_n_u64(0), 0)
-#define V_SUM vaddvq_u64
+#define V_MUL64(v, even, odd) ((v) * (uint64x2_t){even, odd})
+#define V_SUM(v) ((Lanes)(v))
 #include "walk.h"
 #endif
 
@@ -268,7 +275,7 @@ static void give_way(void) {
 static void *work(void *argument) {
     Work *shared = argument;
     const Call *call = shared->call;
-    void *scratch = aligned_alloc(LINE, 2 * LINE * shared->widest);
+    void *scratch = aligned_alloc(LINE, LINE * shared->widest);
     while (scratch && !__atomic_load_n(call->stop, __ATOMIC_RELAXED)) {
         if (call->flags & BACKGROUND) give_way();
         int64_t first = atomic_fetch_add(&shared->next, shared->batch);

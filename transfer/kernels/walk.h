@@ -1,11 +1,12 @@
 /* One box of one block pair. copy.c includes this once for each instruction set, after defining NAME, TARGET, the
- * vector type V of 64-bit lanes, and its operations. */
+ * vector type V of 64-bit numbers, and its operations. A part's products and sums each fill one vector, in which the
+ * digest's two lanes take turns. */
 
 /* Whole lines inside one row: adds each lane's word × key to `products`. */
 TARGET INLINE void NAME(products)(const uint8_t *src, uint8_t *dst, uint64_t pos, int64_t bytes, int64_t ahead,
                                   V *products, const int flags) {
     const uint8_t *keys = (const uint8_t *)KEYS + pos % ROW_BYTES;
-    V sum0 = products[0], sum1 = products[1];
+    V sum0 = V_ZERO, sum1 = V_ZERO;
 #pragma GCC unroll 4
     for (int64_t line = 0; line < bytes; line += LINE) {
         __builtin_prefetch((const void *)((uintptr_t)src + line + ahead), 0, PREFETCH_LOCALITY);
@@ -23,25 +24,24 @@ TARGET INLINE void NAME(products)(const uint8_t *src, uint8_t *dst, uint64_t pos
             }
         }
     }
-    products[0] = sum0, products[1] = sum1;
+    if (flags & DIGEST) *products = V_ADD(*products, V_PAIR(sum0, sum1));
 }
 
 /* Moves the products of one row into the sums, for `parts` parts. */
 TARGET INLINE void NAME(end_row)(V *products, const Row *row, V *sums, int64_t parts) {
-    for (int64_t lane = 0; lane < 2 * parts; lane += 2) {
-        sums[lane] = V_ADD(sums[lane], V_MUL64(products[lane], row->multiplier[0]));
-        sums[lane + 1] = V_ADD(sums[lane + 1], V_MUL64(products[lane + 1], row->multiplier[1]));
-        products[lane] = products[lane + 1] = V_ZERO;
+    for (int64_t part = 0; part < parts; part++) {
+        sums[part] = V_ADD(sums[part], V_MUL64(products[part], row->multiplier[0], row->multiplier[1]));
+        products[part] = V_ZERO;
     }
 }
 
 TARGET INLINE void NAME(lines)(const uint8_t *src, uint8_t *dst, uint64_t pos, int64_t bytes, int64_t ahead, Row *row,
                                V *sums, const int flags) {
-    V products[2] = {V_ZERO, V_ZERO};
-    NAME(products)(src, dst, pos, bytes, ahead, products, flags);
+    V products = V_ZERO;
+    NAME(products)(src, dst, pos, bytes, ahead, &products, flags);
     if (flags & DIGEST) {
         enter_row(row, pos);
-        NAME(end_row)(products, row, sums, 1);
+        NAME(end_row)(&products, row, sums, 1);
     }
 }
 
@@ -50,8 +50,8 @@ TARGET INLINE void NAME(heads)(const Unit *unit, V *sums, const int64_t bytes, c
     const Box *box = unit->box;
     const Axis b = box->axes[1], c = box->axes[2], d = box->axes[3];
     const int64_t ahead = unit->ahead;
-    V products[2 * MAX_HEADS_IN_ROW];
-    for (int64_t lane = 0; lane < 2 * d.count; lane++) products[lane] = V_ZERO;
+    V products[MAX_HEADS_IN_ROW];
+    for (int64_t head = 0; head < d.count; head++) products[head] = V_ZERO;
     Row row = {.index = UINT64_MAX};
     enter_row(&row, box->pos);
     for (int64_t j = 0; j < b.count; j++)
@@ -64,7 +64,7 @@ TARGET INLINE void NAME(heads)(const Unit *unit, V *sums, const int64_t bytes, c
                     NAME(end_row)(products, &row, sums, d.count);
                     enter_row(&row, pos);
                 }
-                NAME(products)(src, dst, pos, bytes, ahead, products + 2 * head, flags);
+                NAME(products)(src, dst, pos, bytes, ahead, products + head, flags);
             }
         }
     NAME(end_row)(products, &row, sums, d.count);
@@ -123,13 +123,13 @@ TARGET INLINE void NAME(axes)(const Unit *unit, V *sums, const int flags, const 
                 const uint8_t *src = unit->src + START(src);
                 uint8_t *dst = unit->dst + START(dst);
                 uint64_t pos = box->pos + START(pos);
-                int64_t lane = 2 * START(part);
+                int64_t part = START(part);
                 if (!whole && bytes <= 16 && d.pos == bytes && !d.part) {
-                    NAME(elements)(src, dst, pos, bytes, d, &row, sums + lane, unit->parts + lane, flags);
+                    NAME(elements)(src, dst, pos, bytes, d, &row, sums + part, unit->parts + 2 * part, flags);
                     continue;
                 }
-                for (int64_t left = d.count; left; left--, src += d.src, dst += d.dst, pos += d.pos, lane += 2 * d.part)
-                    NAME(run)(src, dst, pos, bytes, ahead, &row, sums + lane, unit->parts + lane, flags, whole);
+                for (int64_t left = d.count; left; left--, src += d.src, dst += d.dst, pos += d.pos, part += d.part)
+                    NAME(run)(src, dst, pos, bytes, ahead, &row, sums + part, unit->parts + 2 * part, flags, whole);
             }
 #undef START
         }
@@ -137,8 +137,8 @@ TARGET INLINE void NAME(axes)(const Unit *unit, V *sums, const int flags, const 
 
 TARGET static void NAME(walk)(const Unit *unit, void *scratch, int flags) {
     V *sums = scratch;
-    const int64_t lanes = flags & DIGEST ? 2 * parts_of(unit->box) : 0;
-    for (int64_t lane = 0; lane < lanes; lane++) sums[lane] = V_ZERO;
+    const int64_t parts = flags & DIGEST ? parts_of(unit->box) : 0;
+    for (int64_t part = 0; part < parts; part++) sums[part] = V_ZERO;
     const int whole = is_whole_lines(unit, flags);
     switch (flags) { /* Constant arguments, so that each case compiles to its own loop. */
 #define CASE(flags)                                                                \
@@ -148,7 +148,10 @@ TARGET static void NAME(walk)(const Unit *unit, void *scratch, int flags) {
         CASE(DIGEST) CASE(COPY) CASE(COPY | DIGEST) CASE(COPY | STREAM) CASE(COPY | DIGEST | STREAM)
 #undef CASE
     }
-    for (int64_t lane = 0; lane < lanes; lane++) unit->parts[lane] += V_SUM(sums[lane]);
+    for (int64_t part = 0; part < parts; part++) {
+        Lanes lanes = V_SUM(sums[part]);
+        unit->parts[2 * part] += lanes[0], unit->parts[2 * part + 1] += lanes[1];
+    }
 }
 
 #undef NAME
@@ -160,6 +163,7 @@ TARGET static void NAME(walk)(const Unit *unit, void *scratch, int flags) {
 #undef V_STREAM
 #undef V_HIGH
 #undef V_ADD
+#undef V_PAIR
 #undef V_MUL32
 #undef V_MUL64
 #undef V_SUM
