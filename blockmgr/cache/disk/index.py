@@ -114,6 +114,7 @@ class IndexFile:
         self._file = open_private(path)
         self._serial = 1
         self._position = 0
+        self._promised = True  # The journal may hold records that a flush made durable.
 
     def read(self) -> Entries:
         """The entries. A file that is damaged, or of another size, is written anew."""
@@ -132,7 +133,7 @@ class IndexFile:
         keys = np.concatenate([np.zeros((int(empty.sum()), 2), np.uint64), entries.keys])
         fd, end = self._file.fileno(), HEADER_BYTES + capacity * RECORD_BYTES
         allocate(fd, index_bytes(capacity))
-        self._capacity = capacity
+        self._capacity, self._promised = capacity, True
         self._write_table(self._records(slots, keys))
         write_at(fd, bytes(index_bytes(capacity) - end), end)
         os.ftruncate(fd, index_bytes(capacity))
@@ -161,6 +162,7 @@ class IndexFile:
         if not os.fstat(self._file.fileno()).st_nlink:
             raise StorageError(f"{self.path!r} was deleted while in use, so a restart will find no blocks")
         os.fdatasync(self._file.fileno())
+        self._promised = True
 
     def close(self) -> None:
         self._file.close()
@@ -178,8 +180,11 @@ class IndexFile:
         table[(records[:, 3] & _LOW).astype(np.int64)] = records
         write_at(fd, self._header, 0)
         write_at(fd, table, HEADER_BYTES)
-        os.fdatasync(fd)  # Only then may the journal be overwritten.
-        self._position = 0
+        # Flushed records must be safe in the table before the journal is overwritten. Others were never promised,
+        # and a sync would hold up every store while the device empties its cache.
+        if self._promised:
+            os.fdatasync(fd)
+        self._position, self._promised = 0, False
 
 
 def _as_records(body: bytes | bytearray) -> Records:

@@ -75,3 +75,22 @@ def test_a_key_whose_first_slot_was_never_emptied_is_in_its_last(tmp_path):
         file.read()
         file.append([([3, 4], [b"k" * 16, b"j" * 16]), ([7], [b"k" * 16])])
     assert read((tmp_path / "index").read_bytes()[index.HEADER_BYTES :]) == [(4, b"j" * 16), (7, b"k" * 16)]
+
+
+def test_a_full_journal_waits_for_the_disk_only_if_it_holds_flushed_records(tmp_path, monkeypatch):
+    syncs = []
+    with closing(index.IndexFile(str(tmp_path / "index"), FIELDS, CAPACITY)) as file:
+        file.read()
+        monkeypatch.setattr(index.os, "fdatasync", syncs.append)
+
+        def syncs_of_a_fold():
+            syncs.clear()
+            file.append([(range(CAPACITY), None)] * index.journal_records(CAPACITY))
+            return len(syncs)
+
+        assert syncs_of_a_fold() == 0
+        file.sync()
+        assert [syncs_of_a_fold(), syncs_of_a_fold()] == [1, 0]
+    with closing(index.IndexFile(str(tmp_path / "index"), FIELDS, CAPACITY)) as file:
+        file.read()
+        assert syncs_of_a_fold() == 1
