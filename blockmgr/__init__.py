@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from blockmgr import exits  # noqa: F401 - Now, so that exit handlers registered after this import run before ours.
 from blockmgr.errors import (
     BlockIdError,
     BlockmgrError,
@@ -26,18 +25,19 @@ from blockmgr.errors import (
     TransferTimeoutError,
     UnavailableError,
 )
+from blockmgr.runtime import exits  # noqa: F401 - Now, so that exit handlers registered after this import run before ours.
 
 if TYPE_CHECKING:
     from blockmgr.cache import BlockManager, BlockPool, CacheClient, CacheEvent, LayerGroup
     from blockmgr.layouts import LayoutConfig, PhysicalLayout
     from blockmgr.layouts.storage import Kind
     from blockmgr.registry import Registry
+    from blockmgr.runtime.handle import TransferHandle
+    from blockmgr.transfer.backends.ucx import Export, Notice, Peers
     from blockmgr.transfer.capabilities import Capabilities, probe
     from blockmgr.transfer.digests import BlockDigests, Digest
     from blockmgr.transfer.engine import TransferEngine
-    from blockmgr.transfer.handle import TransferHandle
     from blockmgr.transfer.job import TransferResult
-    from blockmgr.transfer.peers import Export, Notice, Peers
     from blockmgr.transfer.route import Hop, Route
     from blockmgr.transfer.tensors import digest
     from blockmgr.weights import Publisher, Receiver
@@ -96,20 +96,20 @@ _HOMES = {
     "CacheEvent": "cache",
     "Capabilities": "transfer.capabilities",
     "Digest": "transfer.digests",
-    "Export": "transfer.peers",
+    "Export": "transfer.backends.ucx",
     "Hop": "transfer.route",
     "Kind": "layouts.storage",
     "LayerGroup": "cache",
     "LayoutConfig": "layouts",
-    "Notice": "transfer.peers",
-    "Peers": "transfer.peers",
+    "Notice": "transfer.backends.ucx",
+    "Peers": "transfer.backends.ucx",
     "PhysicalLayout": "layouts",
     "Publisher": "weights",
     "Receiver": "weights",
     "Registry": "registry",
     "Route": "transfer.route",
     "TransferEngine": "transfer.engine",
-    "TransferHandle": "transfer.handle",
+    "TransferHandle": "runtime.handle",
     "TransferResult": "transfer.job",
     "digest": "transfer.tensors",
     "probe": "transfer.capabilities",

@@ -11,7 +11,7 @@ import torch
 from blockmgr import driver
 from blockmgr.driver import Gpu, numa
 from blockmgr.errors import BlockmgrError, LayoutError, UnavailableError
-from blockmgr.interrupts import uninterrupted
+from blockmgr.runtime.signals import uninterrupted
 
 _MADV_WIPEONFORK = 18
 

@@ -8,19 +8,19 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blockmgr.errors import BlockIdError, ConfigError, LayoutError, StorageError, TransferTimeoutError, UnavailableError
-from blockmgr.interrupts import uninterrupted
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Geometry
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
+from blockmgr.runtime.handle import TransferHandle, finished, seconds
+from blockmgr.runtime.signals import uninterrupted
 from blockmgr.sizes import parse_size
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.nixl import Agent, known_backends
 from blockmgr.transfer.capabilities import Capabilities, probe
 from blockmgr.transfer.deadlines import RELEASE_SECONDS, deadline_for
 from blockmgr.transfer.digests import BlockDigests, Digest
-from blockmgr.transfer.handle import TransferHandle, finished, seconds
 from blockmgr.transfer.job import Job, TransferResult
 from blockmgr.transfer.plan import Mode, Parts, plan_blocks
 from blockmgr.transfer.region import Region
@@ -39,8 +39,8 @@ from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.route import Hop, Route, route
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.peers import Peers
-    from blockmgr.transfer.peers.hub import Hub
+    from blockmgr.transfer.backends.ucx import Peers
+    from blockmgr.transfer.backends.ucx.hub import Hub
 
 _INLINE_BYTES = 1 << 20  # A smaller host copy is over before a worker would have woken.
 _MIN_STAGING_BYTES = 64 << 10
@@ -98,7 +98,7 @@ class TransferEngine:
     @property
     def peers(self) -> Peers:
         """This engine's exports and connections. The first use starts NIXL's UCX backend."""
-        from blockmgr.transfer.peers import Peers
+        from blockmgr.transfer.backends.ucx import Peers
 
         return Peers(self._hub())
 

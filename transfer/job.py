@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.errors import BlockmgrError, IntegrityError, TransferError
+from blockmgr.runtime.handle import Completion
 from blockmgr.transfer.digests import BlockDigests
-from blockmgr.transfer.handle import Completion
 from blockmgr.transfer.plan import Mode, Parts
 from blockmgr.transfer.region import Region, within
 from blockmgr.transfer.request import Request

@@ -9,19 +9,19 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from blockmgr import exits
 from blockmgr.errors import BlockmgrError, ClosedError, TransferCancelledError
-from blockmgr.interrupts import uninterrupted
+from blockmgr.runtime import exits
+from blockmgr.runtime.handle import TransferHandle
+from blockmgr.runtime.signals import uninterrupted
 from blockmgr.transfer.backends.host import HostKernel
 from blockmgr.transfer.capabilities import Capabilities
 from blockmgr.transfer.deadlines import RELEASE_SECONDS
-from blockmgr.transfer.handle import TransferHandle
 from blockmgr.transfer.staging import StagingPool
 from blockmgr.transfer.workers import Lane, RightOfWay, Watchdog
 
 if TYPE_CHECKING:
     from blockmgr.transfer.backends.cuda import CudaBackend
-    from blockmgr.transfer.peers.hub import Hub
+    from blockmgr.transfer.backends.ucx.hub import Hub
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Resources:
     def hub(self) -> Hub:
         with self._lock:
             if self._hub is None:
-                from blockmgr.transfer.peers.hub import Hub
+                from blockmgr.transfer.backends.ucx.hub import Hub
 
                 self.check_open()
                 self._hub = Hub(self)

@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from blockmgr.cache.client import CacheClient
     from blockmgr.cache.events import CacheEvent
     from blockmgr.cache.groups import LayerGroup
     from blockmgr.cache.manager import BlockManager
     from blockmgr.cache.pool import BlockPool
+    from blockmgr.cache.scheduler.client import CacheClient
 
 __all__ = ["BlockManager", "BlockPool", "CacheClient", "CacheEvent", "LayerGroup"]
 
@@ -18,7 +18,7 @@ __all__ = ["BlockManager", "BlockPool", "CacheClient", "CacheEvent", "LayerGroup
 _HOMES = {
     "BlockManager": "manager",
     "BlockPool": "pool",
-    "CacheClient": "client",
+    "CacheClient": "scheduler.client",
     "CacheEvent": "events",
     "LayerGroup": "groups",
 }

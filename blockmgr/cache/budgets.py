@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from blockmgr.cache.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT, CacheDirectory
 from blockmgr.cache.events import EventQueue
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups
 from blockmgr.cache.tier import DISK, HOST, Shelf, Tier
+from blockmgr.cache.tiers.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT, CacheDirectory
 from blockmgr.errors import DiskFullError
 from blockmgr.layouts.file import SEAL_BYTES, slot_bytes
 from blockmgr.layouts.layout import PhysicalLayout

@@ -13,10 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from blockmgr.cache.budgets import disk_shelves, host_shelves
-from blockmgr.cache.disk.directory import CacheDirectory, owner_fields, rank_path
 from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
-from blockmgr.cache.forks import check_process
 from blockmgr.cache.groups import Groups, LayerGroup, Mask
 from blockmgr.cache.keys import Field, KeySpace, Media, Tokens
 from blockmgr.cache.ledger import Ledger, Request
@@ -27,20 +25,22 @@ from blockmgr.cache.offload import Offloading
 from blockmgr.cache.onboard import Onboarding
 from blockmgr.cache.scribe import Scribe
 from blockmgr.cache.tier import PEERS, Shelf
+from blockmgr.cache.tiers.disk.directory import CacheDirectory, owner_fields, rank_path
 from blockmgr.errors import BlockmgrError, ClosedError, ConfigError
-from blockmgr.interrupts import uninterrupted
 from blockmgr.layouts import device
 from blockmgr.layouts.file import StrPath
 from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.runtime.forks import check_process
+from blockmgr.runtime.handle import TransferHandle, seconds
+from blockmgr.runtime.signals import uninterrupted
 from blockmgr.sizes import parse_size
 from blockmgr.transfer.engine import TransferEngine, resources_of
-from blockmgr.transfer.handle import TransferHandle, seconds
 
 if TYPE_CHECKING:
     from prometheus_client.registry import Collector
     from torch.distributed import ProcessGroup
 
-    from blockmgr.cache.peers import PeerTier
+    from blockmgr.cache.tiers.peer.tier import PeerTier
 
 _log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class BlockManager:
             self._mover = Mover(self._ledger, engine, self._scribe)
             parts.callback(self._mover.close)
             if registry is not None:
-                from blockmgr.cache.peers import PeerTier
+                from blockmgr.cache.tiers.peer.tier import PeerTier
 
                 self._peers = PeerTier(self._ledger, self._scribe, engine, registry, space.identity)
                 parts.callback(self._peers.close)
@@ -255,7 +255,7 @@ class BlockManager:
     @uninterrupted
     def serve(self, address: StrPath) -> str:
         """Answer a `CacheClient` at the path of a Unix socket, or at "tcp://host:port". Returns the address in use."""
-        from blockmgr.cache.server import CacheServer
+        from blockmgr.cache.scheduler.server import CacheServer
 
         self._check_open()
         server = CacheServer(self, self._ledger, lambda: self._naming.common, address)

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from blockmgr.cache.alarms import Alarms
 from blockmgr.cache.ledger import Ledger
 from blockmgr.cache.scribe import Scribe
 from blockmgr.cache.tier import DISK, HOST, Move
 from blockmgr.errors import ClosedError, IntegrityError, StorageError, TransferCancelledError, TransferTimeoutError
+from blockmgr.runtime.handle import Completion, TransferHandle, completion_of
+from blockmgr.runtime.timers import Alarms
 from blockmgr.transfer.deadlines import RELEASE_SECONDS, deadline_for
 from blockmgr.transfer.digests import BlockDigests
 from blockmgr.transfer.engine import TransferEngine
-from blockmgr.transfer.handle import Completion, TransferHandle, completion_of
 from blockmgr.transfer.job import TransferResult
 from blockmgr.transfer.region import Region
 

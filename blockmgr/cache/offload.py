@@ -13,8 +13,8 @@ from blockmgr.cache.operation import Operation, Step, Steps, launches
 from blockmgr.cache.scribe import Scribe
 from blockmgr.cache.tier import DISK, HOST, Move, Shelf
 from blockmgr.errors import StorageError, TransferTimeoutError
-from blockmgr.interrupts import uninterrupted
-from blockmgr.transfer.handle import TransferHandle
+from blockmgr.runtime.handle import TransferHandle
+from blockmgr.runtime.signals import uninterrupted
 
 
 class _Plan(NamedTuple):

@@ -14,11 +14,11 @@ from blockmgr.cache.mover import Mover
 from blockmgr.cache.operation import Operation, Step, Steps, launches
 from blockmgr.cache.tier import DISK, HOST, Loan, Move
 from blockmgr.errors import TransferCancelledError, TransferError, TransferTimeoutError
-from blockmgr.transfer.handle import Completion, TransferHandle, completion_of, seconds
+from blockmgr.runtime.handle import Completion, TransferHandle, completion_of, seconds
 from blockmgr.transfer.job import TransferResult
 
 if TYPE_CHECKING:
-    from blockmgr.cache.peers import PeerTier
+    from blockmgr.cache.tiers.peer.tier import PeerTier
 
 
 class Onboarding:

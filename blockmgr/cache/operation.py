@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias
 from blockmgr.cache.mover import Mover, after_all
 from blockmgr.cache.tier import Move
 from blockmgr.errors import TransferTimeoutError
-from blockmgr.interrupts import uninterrupted
+from blockmgr.runtime.handle import Completion, TransferHandle
+from blockmgr.runtime.signals import uninterrupted
 from blockmgr.transfer.deadlines import RELEASE_SECONDS
-from blockmgr.transfer.handle import Completion, TransferHandle
 
 P = ParamSpec("P")
 

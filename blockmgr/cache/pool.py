@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from blockmgr.bell import Bell
 from blockmgr.cache.eviction import BlockIndex
-from blockmgr.cache.forks import check_process
 from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferTimeoutError
-from blockmgr.interrupts import uninterrupted
-from blockmgr.transfer.handle import TransferHandle, finished, seconds
+from blockmgr.runtime.forks import check_process
+from blockmgr.runtime.handle import TransferHandle, finished, seconds
+from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.wakeup import Wakeup
 
 if TYPE_CHECKING:
     from blockmgr.cache.manager import BlockManager
@@ -42,7 +42,7 @@ class BlockPool:
         self._witness = cache.bind([0])  # a key that goes stale when the weights change
         self._pid = os.getpid()
         self._own_lock = threading.RLock()  # Never held across a call to the manager, whose callbacks take it.
-        self._waiters: list[Bell] = []
+        self._waiters: list[Wakeup] = []
 
     @property
     def available(self) -> int:
@@ -151,7 +151,7 @@ class BlockPool:
 
     def _allocate(self, count: int, ids: list[int], deadline: float) -> None:
         self._follow_weights()
-        woken = Bell()
+        woken = Wakeup()
         while (stores := self._take(count, ids, woken)) is None:
             if not woken.wait(deadline - time.monotonic()):
                 raise TransferTimeoutError("the free blocks are still being copied; try again, or wait longer")
@@ -159,7 +159,7 @@ class BlockPool:
             store.wait_released(max(deadline - time.monotonic(), 0))
 
     @uninterrupted
-    def _take(self, count: int, ids: list[int], woken: Bell) -> list[TransferHandle[int]] | None:
+    def _take(self, count: int, ids: list[int], woken: Wakeup) -> list[TransferHandle[int]] | None:
         """The stores of what was evicted. None while transfers hold too many blocks; `woken` then hears of a change."""
         with self._lock:
             if count > self.available:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from blockmgr.cache.disk.directory import CacheDirectory
 from blockmgr.cache.ledger import Ledger
 from blockmgr.cache.tier import DISK
+from blockmgr.cache.tiers.disk.directory import CacheDirectory
 from blockmgr.errors import ClosedError
-from blockmgr.interrupts import uninterrupted
-from blockmgr.transfer.handle import Completion, TransferHandle
+from blockmgr.runtime.handle import Completion, TransferHandle
+from blockmgr.runtime.signals import uninterrupted
 from blockmgr.transfer.workers import Lane
 
 

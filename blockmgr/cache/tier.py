@@ -15,7 +15,7 @@ from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Chain
 from blockmgr.cache.metrics import Tally
 from blockmgr.layouts.layout import PhysicalLayout
-from blockmgr.transfer.handle import Completion, TransferHandle
+from blockmgr.runtime.handle import Completion, TransferHandle
 from blockmgr.transfer.job import TransferResult
 from blockmgr.transfer.plan import Parts
 

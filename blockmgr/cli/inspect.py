@@ -10,7 +10,7 @@ from blockmgr.cli.terminal import console, table
 from blockmgr.sizes import format_size
 
 if TYPE_CHECKING:
-    from blockmgr.cache.disk.survey import Holding
+    from blockmgr.cache.tiers.disk.survey import Holding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from blockmgr.cache.disk.survey import rank_directories, survey
+    from blockmgr.cache.tiers.disk.survey import rank_directories, survey
 
     rows = [describe(holding) for directory in rank_directories(args.directory) for holding in survey(directory)]
     if args.json:

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from blockmgr.cache.simulate import Replay
-from blockmgr.cache.trace import read_trace
+from blockmgr.cache.simulation.replay import Replay
+from blockmgr.cache.simulation.trace import read_trace
 from blockmgr.errors import ConfigError, StorageError
 from blockmgr.sizes import format_size, parse_size
 

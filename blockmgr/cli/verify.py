@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from blockmgr.cache.disk.survey import rank_directories, scrub
+    from blockmgr.cache.tiers.disk.survey import rank_directories, scrub
     from blockmgr.transfer.engine import TransferEngine
 
     with TransferEngine() as engine:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from blockmgr.driver.nvrtc import Program, compile_for
 from blockmgr.driver.pool import Pool
 from blockmgr.driver.runtime import Stream
-from blockmgr.interrupts import uninterrupted
+from blockmgr.runtime.signals import uninterrupted
 
 if TYPE_CHECKING:
     from blockmgr.driver.api import Driver

@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from blockmgr.bell import Bell
 from blockmgr.errors import ClosedError, ConfigError
-from blockmgr.interrupts import uninterrupted
 from blockmgr.registry import entry as form
 from blockmgr.registry.directory import DirectoryStore
 from blockmgr.registry.keeper import Keeper
 from blockmgr.registry.server import ServerStore
 from blockmgr.registry.store import Store, UnreachableError
 from blockmgr.registry.url import parse
+from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Registry:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._closed = False
-        self._waiters: dict[Bell, bytes] = {}
+        self._waiters: dict[Wakeup, bytes] = {}
         self._listener: threading.Thread | None = None
 
     @property
@@ -111,7 +111,7 @@ class Registry:
         if not isinstance(timeout, numbers.Real) or math.isnan(timeout):
             raise ConfigError(f"timeout is {timeout!r:.80}; give a number of seconds")
         start = time.monotonic()
-        woken = Bell()
+        woken = Wakeup()
         try:
             self._subscribe(woken, _checked_prefix(prefix))
             while True:
@@ -170,7 +170,7 @@ class Registry:
             raise ClosedError(f"{self!r} belongs to the process that this one was forked from; open another")
 
     @uninterrupted
-    def _subscribe(self, woken: Bell, prefix: str) -> None:
+    def _subscribe(self, woken: Wakeup, prefix: str) -> None:
         self._check_open()  # before the lock, which a fork may have copied while it was held
         with self._lock:
             if self._listener is None and not self._closed:

@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Iterable
 
-from blockmgr.bell import Bell
 from blockmgr.errors import RegistryError
-from blockmgr.interrupts import uninterrupted
 from blockmgr.registry.entry import Entry, Header, encode
 from blockmgr.registry.store import Store
+from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.wakeup import Wakeup
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Keeper:
         self._replaced: dict[str, float | None] = {}  # By a successor; with the time since which its entry is gone.
         # Held across writes, so that a refill never lands on top of a newer value or after a delete.
         self._lock = threading.Lock()
-        self._wake = Bell()
+        self._wake = Wakeup()
         self._stopped = False
         self._pause = _LONGEST_PAUSE
         self._thread: threading.Thread | None = None

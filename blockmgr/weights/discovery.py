@@ -14,8 +14,8 @@ import numpy as np
 
 from blockmgr.errors import ConfigError, FormatError, PeerError, TransferTimeoutError
 from blockmgr.registry import Registry
+from blockmgr.runtime.handle import seconds
 from blockmgr.transfer.digests import Digest
-from blockmgr.transfer.handle import seconds
 from blockmgr.transfer.plan import Parts
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.table import Rendezvous, ShardedTensor, ShardTable, with_digests

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from blockmgr.errors import ConfigError, PeerError, RefitError, TransferTimeoutError
+from blockmgr.transfer.backends.ucx.public import hub_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
-from blockmgr.transfer.peers.public import hub_of
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.checkpoint import Checkpoint
 from blockmgr.weights.discovery import Board, Head, Version

@@ -16,7 +16,7 @@ from blockmgr.weights.passes import Pass, allocate, differing, select
 from blockmgr.weights.table import HOST
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.peers.hub import Hub
+    from blockmgr.transfer.backends.ucx.hub import Hub
 
 OrderKind = Literal["plain", "packed", "delta"]
 

@@ -17,8 +17,8 @@ from blockmgr.weights.orders import OrderKind, Orders
 from blockmgr.weights.staging import CHANGED, Stage
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.peers.hub import Hub
-    from blockmgr.transfer.peers.owner import Caller
+    from blockmgr.transfer.backends.ucx.hub import Hub
+    from blockmgr.transfer.backends.ucx.owner import Caller
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from blockmgr import env
 from blockmgr.errors import ClosedError, ConfigError, PeerError, RefitError, RegistryError, TransferTimeoutError
+from blockmgr.runtime.handle import seconds
+from blockmgr.transfer.backends.ucx.public import hub_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
-from blockmgr.transfer.handle import seconds
-from blockmgr.transfer.peers.public import hub_of
 from blockmgr.weights import delta
 from blockmgr.weights.binding import Local, StateDict, mesh_ranks, read_state_dict
 from blockmgr.weights.catalog import Catalog

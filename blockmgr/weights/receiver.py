@@ -23,8 +23,8 @@ from blockmgr.errors import (
     TransferCancelledError,
     TransferTimeoutError,
 )
+from blockmgr.runtime.handle import seconds
 from blockmgr.transfer.engine import TransferEngine, resources_of
-from blockmgr.transfer.handle import seconds
 from blockmgr.weights.binding import StateDict, mesh_ranks
 from blockmgr.weights.checkpoint import Checkpoint
 from blockmgr.weights.discovery import Board, Head, Presence, Version, checked_version

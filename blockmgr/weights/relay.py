@@ -11,14 +11,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from blockmgr.errors import ClosedError, TransferError
-from blockmgr.transfer.peers.boxes import TensorRead
+from blockmgr.transfer.backends.ucx.boxes import TensorRead
 from blockmgr.weights.discovery import PRESENCE_SECONDS, Board, Head, Twin, pack, unpack, unpack_digests
 from blockmgr.weights.landing import Landing
 from blockmgr.weights.table import HOST
 from blockmgr.weights.trainer import Clock, settle
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.peers.hub import Hub
+    from blockmgr.transfer.backends.ucx.hub import Hub
 
 log = logging.getLogger(__name__)
 

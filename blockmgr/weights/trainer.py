@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from blockmgr.errors import ClosedError, IntegrityError, PeerError, TransferError, TransferTimeoutError
 from blockmgr.layouts.geometry import Ints
-from blockmgr.transfer.handle import TransferHandle
-from blockmgr.transfer.peers.boxes import TensorRead
+from blockmgr.runtime.handle import TransferHandle
+from blockmgr.transfer.backends.ucx.boxes import TensorRead
 from blockmgr.transfer.plan import Mode, Moves, Parts
 from blockmgr.weights import boxes, snapshot
 from blockmgr.weights.discovery import Head, topic, unpack_digests
@@ -26,8 +26,8 @@ from blockmgr.weights.staging import CHANGED
 from blockmgr.weights.table import HOST
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.peers.hub import Hub
-    from blockmgr.transfer.peers.peer import Peer
+    from blockmgr.transfer.backends.ucx.hub import Hub
+    from blockmgr.transfer.backends.ucx.peer import Peer
 
 T = TypeVar("T")
 

@@ -22,9 +22,9 @@ from blockmgr import (
     TransferError,
     TransferTimeoutError,
 )
+from blockmgr.runtime.handle import Completion
 from blockmgr.transfer.backends import posix
 from blockmgr.transfer.engine import resources_of
-from blockmgr.transfer.handle import Completion
 from blockmgr.transfer.testing import Seeded, checksum, fill, guard_blocks
 from blockmgr.transfer.testing.strategies import LayoutSpec
 from tests.oracle import as_bytes

@@ -13,8 +13,8 @@ from blockmgr import driver
 from blockmgr.driver import Gpu, Program
 from blockmgr.errors import ConfigError
 from blockmgr.layouts.device import usable
+from blockmgr.runtime.handle import seconds as checked_seconds
 from blockmgr.transfer.backends.cuda.launch import KERNELS
-from blockmgr.transfer.handle import seconds as checked_seconds
 
 SLEEP_PROGRAM = Program(KERNELS / "sleep.cu")
 

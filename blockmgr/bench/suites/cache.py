@@ -19,7 +19,7 @@ from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.results import Measurement, Target
 from blockmgr.bench.shapes import Shape
 from blockmgr.cache import BlockManager
-from blockmgr.cache.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT
+from blockmgr.cache.tiers.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
 from blockmgr.layouts.file import SEAL_BYTES, slot_bytes
 from blockmgr.transfer.engine import TransferEngine

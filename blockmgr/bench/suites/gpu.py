@@ -18,8 +18,8 @@ from blockmgr.errors import IntegrityError, UnavailableError
 from blockmgr.layouts import PhysicalLayout
 from blockmgr.layouts.device import allocate, synchronize, usable
 from blockmgr.layouts.memory import allocate_host
+from blockmgr.runtime.handle import TransferHandle
 from blockmgr.transfer.engine import TransferEngine
-from blockmgr.transfer.handle import TransferHandle
 from blockmgr.transfer.job import TransferResult
 from blockmgr.transfer.testing.sleep import CudaSleep, measure_tick
 

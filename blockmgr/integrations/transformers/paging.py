@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from blockmgr.cache import BlockManager
-from blockmgr.interrupts import uninterrupted
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
-from blockmgr.transfer.handle import TransferHandle
+from blockmgr.runtime.handle import TransferHandle
+from blockmgr.runtime.signals import uninterrupted
 
 _BUFFER_BYTES = 64 << 20
 

@@ -23,7 +23,7 @@ from blockmgr.integrations.vllm import tickets
 from blockmgr.integrations.vllm.reload import rehearse, reloading
 from blockmgr.integrations.vllm.worker import LIVE
 from blockmgr.registry import Registry, exchange
-from blockmgr.transfer.handle import seconds
+from blockmgr.runtime.handle import seconds
 from blockmgr.weights import Receiver
 
 _log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from blockmgr.errors import ConfigError, RefitError
 from blockmgr.integrations.vllm import tickets
 from blockmgr.registry import Registry
-from blockmgr.transfer.handle import seconds
+from blockmgr.runtime.handle import seconds
 
 _MAX_REPLY = 1 << 16
 _GRACE_SECONDS = 30  # The server's own deadline passes first, and its error says more than ours would.

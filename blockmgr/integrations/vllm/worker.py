@@ -24,7 +24,7 @@ from blockmgr.integrations.vllm.identity import ReloadWatch, WeightNames
 from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
 from blockmgr.integrations.vllm.metrics import Stats
 from blockmgr.integrations.vllm.pages import wrap_groups, zero_blocks
-from blockmgr.transfer.handle import TransferHandle
+from blockmgr.runtime.handle import TransferHandle
 
 _IDLE_WAIT = 0.005
 _HANDOFF_WAIT = 10.0

@@ -11,8 +11,8 @@ import pytest
 import torch.distributed as dist
 
 from blockmgr import BlockManager, CacheClient, ClosedError, ConfigError, LayerGroup, PeerError
-from blockmgr.cache import client as client_module
-from blockmgr.cache import wire
+from blockmgr.cache.scheduler import client as client_module
+from blockmgr.cache.scheduler import wire
 from tests.blockmgr.cache.rig import PAGE, compute, get, holds, make_cache, make_kv, prompt, put, until
 from tests.processes import Child
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from blockmgr.cache.eviction import POLICIES, BlockIndex, ghosts, reuse
-from blockmgr.cache.simulate import Replay
+from blockmgr.cache.simulation.replay import Replay
 from blockmgr.errors import BlockIdError, ConfigError
 from tests.blockmgr.cache.workloads import generate
 

@@ -15,7 +15,7 @@ from blockmgr import (
     TransferTimeoutError,
 )
 from blockmgr.cache import mover, tier
-from blockmgr.cache.disk.index import IndexFile
+from blockmgr.cache.tiers.disk.index import IndexFile
 from blockmgr.transfer.backends import posix
 from tests.blockmgr.cache.rig import (
     BLOCK_BYTES,

@@ -3,7 +3,8 @@
 import pytest
 
 from blockmgr import BlockManager, LayerGroup, Registry, TransferEngine
-from blockmgr.cache import peers, tier
+from blockmgr.cache import tier
+from blockmgr.cache.tiers.peer import tier as peers
 from tests.blockmgr.cache.rig import (
     PAGE,
     compute,

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from blockmgr import BlockManager, BlockPool, LayoutConfig, PhysicalLayout
 from blockmgr.cache import LayerGroup
 from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferTimeoutError
-from blockmgr.transfer.handle import Completion, TransferHandle
+from blockmgr.runtime.handle import Completion, TransferHandle
 
 BLOCKS = 6
 CONFIG = LayoutConfig(num_blocks=BLOCKS, num_layers=2, outer_dim=2, page_size=1, inner_dim=4, dtype=torch.float32)

@@ -13,9 +13,9 @@ import pytest
 
 from blockmgr import BlockPool, CacheClient, ClosedError, Registry, StorageError, TransferEngine
 from blockmgr.cache.eviction import BlockIndex
-from blockmgr.cache.peers import PeerTier
+from blockmgr.cache.tiers.peer.tier import PeerTier
+from blockmgr.runtime.handle import TransferHandle
 from blockmgr.transfer.backends import posix
-from blockmgr.transfer.handle import TransferHandle
 from tests.blockmgr.cache.rig import compute, get, holds, make_cache, make_kv, prompt, put, until
 from tests.interrupting import at_every_step
 from tests.processes import Child

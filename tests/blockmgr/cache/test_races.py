@@ -1,9 +1,9 @@
 """Calls that something else cuts into."""
 
 from blockmgr import CapacityError, TransferEngine
-from blockmgr.cache import peers
 from blockmgr.cache.naming import Naming
-from blockmgr.transfer.peers.hub import Hub
+from blockmgr.cache.tiers.peer import tier as peers
+from blockmgr.transfer.backends.ucx.hub import Hub
 from tests.blockmgr.cache.rig import get, make_cache, make_kv, prompt, put
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockmgr.cache import trace
-from blockmgr.cache.simulate import Replay
-from blockmgr.cache.trace import read_trace
+from blockmgr.cache.simulation import trace
+from blockmgr.cache.simulation.replay import Replay
+from blockmgr.cache.simulation.trace import read_trace
 from blockmgr.cli.main import main
 from blockmgr.errors import FormatError
 from tests.api.output import assert_promised

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from blockmgr import TransferTimeoutError
-from blockmgr.transfer.handle import Completion, TransferHandle
+from blockmgr.runtime.handle import Completion, TransferHandle
 from blockmgr.weights.outlet import Outlet
 from blockmgr.weights.trainer import settle
 from tests.weights import blank, weights

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from blockmgr import ConfigError, IntegrityError
-from blockmgr.transfer.peers.peer import Peer
+from blockmgr.transfer.backends.ucx.peer import Peer
 from blockmgr.weights import snapshot
 from tests.weights import assert_same, blank, parts, weights
 

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 from blockmgr import driver, env
 from blockmgr.driver import Event
 from blockmgr.errors import ClosedError, TransferCancelledError
-from blockmgr.interrupts import uninterrupted
 from blockmgr.layouts import device as devices
 from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
+from blockmgr.runtime.signals import uninterrupted
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.cuda import gds, launch, scratch
 from blockmgr.transfer.backends.cuda.blocking import BOUNCE_BYTES, is_direct, run_between

@@ -11,8 +11,8 @@ import numpy as np
 from blockmgr import driver
 from blockmgr.driver import Driver
 from blockmgr.errors import LayoutError
-from blockmgr.interrupts import uninterrupted
 from blockmgr.layouts.device import synchronize
+from blockmgr.runtime.signals import uninterrupted
 from blockmgr.transfer.backends.cuda import launch
 from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, way_between
 from blockmgr.transfer.backends.host import ONE_PAIR, HostKernel

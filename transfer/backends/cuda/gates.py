@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.driver import Driver, Event, Gpu
-from blockmgr.interrupts import uninterrupted
-from blockmgr.transfer.handle import Completion
+from blockmgr.runtime.handle import Completion
+from blockmgr.runtime.signals import uninterrupted
 
 _FLAG_BYTES = 128
 

@@ -1,0 +1,1 @@
+"""Lookups from a scheduler that runs in a process of its own."""

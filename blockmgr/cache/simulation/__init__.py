@@ -1,0 +1,1 @@
+"""Replay a trace of requests against an eviction policy."""

@@ -1,0 +1,70 @@
+"""Private files, whole reads and writes, and the writer's lock."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import os
+import stat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.errors import StorageError
+from blockmgr.runtime.forks import parent_only
+
+
+def open_private(path: str, *, write: bool = True) -> io.FileIO:
+    """A regular file. One that is opened for writing is created if need be, for its owner alone."""
+    fd = os.open(path, (os.O_RDWR | os.O_CREAT if write else os.O_RDONLY) | os.O_NONBLOCK, 0o600)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise StorageError(f"{path!r} is not a regular file; move it away, or choose another disk_dir")
+    return io.FileIO(fd, "r+" if write else "r")
+
+
+def read_start(path: str, count: int) -> bytes:
+    """Up to `count` bytes of a file, and none if it is missing."""
+    try:
+        with open_private(path, write=False) as file:
+            return bytes(read_at(file.fileno(), count, 0))
+    except FileNotFoundError:
+        return b""
+
+
+def read_at(fd: int, count: int, offset: int) -> bytearray:
+    """Short only at the end of the file."""
+    data, done = bytearray(max(min(count, os.fstat(fd).st_size - offset), 0)), 0
+    while done < len(data) and (more := os.preadv(fd, [memoryview(data)[done:]], offset + done)):
+        done += more
+    del data[done:]
+    return data
+
+
+def write_at(fd: int, data: bytes | bytearray | NDArray[np.uint64], offset: int) -> None:
+    view, done = (data.data if isinstance(data, np.ndarray) else memoryview(data)).cast("B"), 0
+    while done < len(view):
+        done += os.pwrite(fd, view[done:], offset + done)
+
+
+class WriterLock:
+    """One holder for a directory. The kernel lets go when the holder dies."""
+
+    def __init__(self, directory: str) -> None:
+        self._file = parent_only(open_private(os.path.join(directory, "lock")))
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self._file.close()
+            if not isinstance(error, BlockingIOError):
+                raise
+            raise StorageError(
+                f"{directory!r} is in use by another BlockManager, and was left as it is; close that one, "
+                "give each rank of an engine its own rank=, or choose another disk_dir"
+            ) from None
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError):  # It is closed already.
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+        self._file.close()

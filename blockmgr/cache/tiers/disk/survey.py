@@ -1,0 +1,140 @@
+"""Looking at a cache directory from outside: what it holds, and whether its blocks are sound."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from blockmgr.cache.tiers.disk import blocks, index
+from blockmgr.cache.tiers.disk.directory import group_paths, indexed_slots
+from blockmgr.cache.tiers.disk.files import WriterLock, read_start
+from blockmgr.cache.tiers.disk.index import Entries, IndexFile
+from blockmgr.errors import FormatError, IntegrityError, StorageError
+from blockmgr.layouts.config import LayoutConfig
+from blockmgr.layouts.file import BlockFile, storage_error
+from blockmgr.layouts.framing import HEADER_BYTES
+from blockmgr.layouts.geometry import Geometry
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.transfer.engine import TransferEngine
+
+_BATCH_BYTES = 64 << 20
+_BATCH_BLOCKS = 8192
+_TAG_SHIFT = 40  # A key's last three bytes are the tag of its key space.
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One layer group of one rank. `problems` says what is wrong with its files, as far as a look can tell."""
+
+    directory: str
+    group: int
+    owner: dict[str, Any] | None
+    config: LayoutConfig | None
+    entries: Entries
+    problems: tuple[str, ...]
+    file_bytes: int
+
+    def weight_versions(self) -> int:
+        """How many sets of weights the blocks were computed with."""
+        return len(np.unique(self.entries.keys[:, 1] >> np.uint64(_TAG_SHIFT)))
+
+
+def rank_directories(path: str) -> list[str]:
+    """Those under a `disk_dir`, or `path` itself if it is one of them."""
+    with _reading(path):
+        if _groups_in(path):
+            return [path]
+        names = [name for name in os.listdir(path) if re.fullmatch(r"rank-\d+", name)]
+        directories = [os.path.join(path, name) for name in sorted(names, key=lambda name: (len(name), name))]
+        if holding := [directory for directory in directories if os.path.isdir(directory) and _groups_in(directory)]:
+            return holding
+    raise FormatError(f"{path!r} holds no cache; pass the disk_dir of a BlockManager")
+
+
+def survey(directory: str) -> list[Holding]:
+    """Reads only, so it works beside a running engine."""
+    with _reading(directory):
+        return [_holding(directory, group) for group in _groups_in(directory)]
+
+
+def scrub(directory: str, engine: TransferEngine, *, repair: bool) -> Iterator[tuple[Holding, int]]:
+    """Each holding with the number of its corrupt blocks. `repair` takes those out of the index."""
+    with _reading(directory), contextlib.closing(WriterLock(directory)):
+        for holding in survey(directory):
+            index_path, blocks_path = group_paths(directory, holding.group)
+            if repair and holding.config is not None:
+                blocks.fit(blocks_path, holding.config)
+            bad = _corrupt(holding, engine)
+            if repair and holding.owner is not None and holding.config is not None and (bad.any() or holding.problems):
+                with contextlib.closing(IndexFile(index_path, holding.owner, holding.config.num_blocks)) as file:
+                    file.read()
+                    file.rewrite(holding.entries.where(~bad), holding.config.num_blocks)
+            yield holding, int(bad.sum())
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise storage_error(error, f"read {path!r}") from error.__cause__
+
+
+def _groups_in(directory: str) -> list[int]:
+    found = (re.fullmatch(r"group-(0|[1-9]\d{0,2})\.(index|blocks)", name) for name in os.listdir(directory))
+    return sorted({int(name[1]) for name in found if name})
+
+
+def _holding(directory: str, group: int) -> Holding:
+    paths = index_path, blocks_path = group_paths(directory, group)
+    owner = index.decode_header(read_start(index_path, HEADER_BYTES), index_path)
+    config, problems = blocks.recorded_config(blocks_path), []
+    entries = Entries(np.zeros((0, 2), np.uint64), np.zeros(0, np.int64))
+    if owner is None:
+        problems.append("the index is missing, or its header is damaged")
+    if config is None:
+        problems.append("the block file is missing, or its header is damaged")
+    if owner is not None and config is not None:
+        capacity = min(config.num_blocks, max(indexed_slots(index_path), 1))
+        body = read_start(index_path, index.index_bytes(capacity))[HEADER_BYTES:]
+        entries, damaged, _, _ = index.scan(body, owner["identity"], capacity)
+        if damaged:
+            problems.append(f"{damaged:,} index records are damaged")
+        if os.path.getsize(index_path) != index.index_bytes(config.num_blocks):
+            problems.append("the index has the wrong size")
+        if blocks.whole_slots(blocks_path, config) < config.num_blocks:
+            problems.append("the block file is truncated")
+    size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
+    return Holding(directory, group, owner, config, entries, tuple(problems), size)
+
+
+def _corrupt(holding: Holding, engine: TransferEngine) -> np.typing.NDArray[np.bool_]:
+    config, (keys, slots) = holding.config, holding.entries
+    if config is None or not len(slots):
+        return np.zeros(len(slots), np.bool_)
+    path = group_paths(holding.directory, holding.group)[1]
+    bad = slots >= (whole := blocks.whole_slots(path, config))
+    if whole < config.num_blocks:
+        return bad  # The engine reads no truncated file. The rest is checked once a repair has given it its size.
+    step, order = max(min(_BATCH_BYTES // config.block_bytes, _BATCH_BLOCKS, len(slots)), 1), np.argsort(slots)
+    scratch = PhysicalLayout.builder(replace(config, num_blocks=step)).fully_contiguous().allocate_system().build()
+    with contextlib.closing(PhysicalLayout(Geometry.packed(config), BlockFile(path, config, read_only=True))) as disk:
+        batches = [order[start : start + step] for start in range(0, len(order), step)][::-1]
+        while batches:
+            rows = batches.pop()
+            try:
+                engine.copy(disk, slots[rows], scratch, range(len(rows)), _tags=keys[rows]).wait()
+            except IntegrityError as error:
+                bad[rows[error.blocks]] = True
+            except StorageError:  # A bad sector fails its whole batch.
+                if len(rows) > 1:
+                    batches += np.array_split(rows, 2)
+                else:
+                    bad[rows] = True
+    return bad

@@ -1,0 +1,1 @@
+"""The tier of blocks that other managers hold."""

@@ -1,0 +1,25 @@
+"""A wake-up for one waiting thread, whose timeout holds and which Ctrl-C cannot jam.
+
+Ctrl-C inside an Event or a Condition can leave its lock held. Before Python 3.13, a timed `SimpleQueue.get` waits for
+ever if its thread is held up past the deadline, as by a signal handler or a busy machine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+
+
+class Wakeup:
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        """End the wait, or the next one. Several rings count as one."""
+        with contextlib.suppress(RuntimeError):
+            self._silent.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has rung since the last wait ended."""
+        return self._silent.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
