@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from blockmgr.transfer.route import Hop, Route
     from blockmgr.transfer.tensors import digest
     from blockmgr.weights import Publisher, Receiver
+    from blockmgr.weights.fingerprint import fingerprint
 
 __all__ = [
     "BlockDigests",
@@ -84,6 +85,7 @@ __all__ = [
     "TransferTimeoutError",
     "UnavailableError",
     "digest",
+    "fingerprint",
     "probe",
 ]
 
@@ -112,6 +114,7 @@ _HOMES = {
     "TransferHandle": "runtime.handle",
     "TransferResult": "transfer.job",
     "digest": "transfer.tensors",
+    "fingerprint": "weights.fingerprint",
     "probe": "transfer.capabilities",
 }
 
