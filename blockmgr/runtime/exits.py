@@ -19,7 +19,7 @@ from collections.abc import Callable
 _LOOK_SECONDS = 0.02  # A thread that waits for the GIL wakes more often than this.
 _GRACE_SECONDS = 0.5  # For threads in their own code, which may never rest.
 _LONGEST_SECONDS = 5.0
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _closers: dict[object, Callable[[], object]] = {}
 _in_use = False

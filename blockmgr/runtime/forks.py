@@ -1,18 +1,26 @@
-"""A forked child has none of the cache's threads, and may be born with its locks held. So it gets nothing of it."""
+"""The one fork hook. A child has none of our threads and may be born with our locks held, so it inherits nothing."""
 
 from __future__ import annotations
 
-import io
+import ctypes
 import os
-import socket
 import weakref
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 from blockmgr.errors import ClosedError
 
-Open = TypeVar("Open", io.FileIO, socket.socket)
 
-_parents_own: weakref.WeakSet[io.FileIO | socket.socket] = weakref.WeakSet()
+class _Closable(Protocol):
+    def close(self) -> object: ...
+
+
+Opened = TypeVar("Opened", bound=_Closable)
+T = TypeVar("T")
+
+_closed_in_child: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_kept_in_child: weakref.WeakSet[Any] = weakref.WeakSet()
+_resets: list[Callable[[], object]] = []
 
 
 def check_process(pid: int, owner: str) -> None:
@@ -20,15 +28,36 @@ def check_process(pid: int, owner: str) -> None:
         raise ClosedError(f"the {owner} belongs to the process that this one was forked from; make one here")
 
 
-def parent_only(opened: Open) -> Open:
-    """Closed in every child. Or one that outlived its parent would keep a lock, an address or a client's pins."""
-    _parents_own.add(opened)
+def parent_only(opened: Opened) -> Opened:
+    """Close this file or socket in every child, which would otherwise keep a lock or hide its parent's death."""
+    _closed_in_child.add(opened)
     return opened
 
 
-def _close_in_child() -> None:
-    for opened in _parents_own:
+def keep_in_child(thing: T) -> T:
+    """Never free this in a child. It is for objects whose clean-up would harm the parent, as through an epoll set."""
+    _kept_in_child.add(thing)
+    return thing
+
+
+def keep_for_ever(thing: object) -> None:
+    """Not even the interpreter's exit frees it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def on_fork(reset: Callable[[], object]) -> Callable[[], object]:
+    """Run this in every child, to reset a module's own state."""
+    _resets.append(reset)
+    return reset
+
+
+def _start_child() -> None:
+    for thing in _kept_in_child:
+        keep_for_ever(thing)
+    for reset in _resets:
+        reset()
+    for opened in _closed_in_child:
         opened.close()
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+os.register_at_fork(after_in_child=_start_child)

@@ -13,11 +13,14 @@ from collections.abc import Callable, Generator
 from numbers import Real
 from typing import Any, Generic, TypeVar, cast
 
-from blockmgr.errors import ClosedError, ConfigError, TransferCancelledError, TransferTimeoutError
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.errors import ConfigError, TransferCancelledError, TransferTimeoutError
+from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.forks import check_process
 from blockmgr.runtime.wakeup import Wakeup
 
 T = TypeVar("T")
+
+RELEASE_SECONDS = 5  # How long closing or withdrawing waits for hardware to let go.
 
 _log = logging.getLogger(__name__)
 _MAX_SECONDS = 1e9  # Locks refuse much longer waits.
@@ -69,30 +72,26 @@ class Completion(Generic[T]):
         self._announce()
         return first
 
-    @uninterrupted
+    @entry_point
     def cancel(self) -> bool:
-        if self.ended:
-            return False
-        self._check_process()
         if not self.end(error=TransferCancelledError("the transfer was cancelled"), released=False):
             return False
         if (on_cancel := self.on_cancel) is not None:
             on_cancel()
         return True
 
-    @uninterrupted
+    @entry_point
     def when(self, condition: Callable[[], bool], callback: Callable[[], object]) -> None:
         """Call back once, as soon as a condition on this object holds, on whichever thread made it so."""
-        self._check_process()
         with self._lock:
             self._watchers.append((condition, callback))
         self._announce()
 
     def _announce(self) -> None:
         with self._lock:
-            for bell in self._sleepers.copy():
-                bell.ring()
-                self._sleepers.discard(bell)
+            for wakeup in self._sleepers.copy():
+                wakeup.ring()
+                self._sleepers.discard(wakeup)
             if self.released:
                 self.on_cancel = None  # A handle that is kept must not keep the layouts alive.
             due = [watcher for watcher in self._watchers if watcher[0]()]
@@ -113,18 +112,14 @@ class Completion(Generic[T]):
     def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> None:
         deadline = time.monotonic() + (_MAX_SECONDS if timeout is None else seconds(timeout))
         while not condition():
-            self._check_process()
-            bell = Wakeup()
+            check_process(self._pid, "transfer")
+            wakeup = Wakeup()
             # No lock is taken: on Python 3.14, Ctrl-C at the start of a `with` can leave it held.
-            self._sleepers.add(bell)
-            woken = condition() or bell.wait(deadline - time.monotonic())
-            self._sleepers.discard(bell)
+            self._sleepers.add(wakeup)
+            woken = condition() or wakeup.wait(deadline - time.monotonic())
+            self._sleepers.discard(wakeup)
             if not woken and not condition():
                 raise TransferTimeoutError(f"still running after a wait of {timeout} s; wait again, or cancel it")
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise ClosedError("this transfer runs in the process that this one was forked from; use it there")
 
 
 class _Finished(Completion[T]):
@@ -166,7 +161,7 @@ class TransferHandle(Generic[T]):
 
     def cancel(self) -> bool:
         """End it now, unless it has ended. Its blocks are in use until `wait_released` returns."""
-        return self._completion.cancel()
+        return not self.done() and self._completion.cancel()
 
     def wait_layer(self, layer: int, timeout: float | None = None) -> None:
         """Wait until this layer and those before it have arrived and verified, or raise what kept them from it."""
@@ -232,6 +227,13 @@ class TransferHandle(Generic[T]):
 
 def finished(result: T, layers: range = range(0)) -> TransferHandle[T]:
     return TransferHandle(_Finished(result, layers))
+
+
+def withdraw(handle: TransferHandle[Any]) -> None:
+    """The `undo` of an entry point that returns a handle: a caller who never got it takes its blocks to be free."""
+    handle.cancel()
+    with contextlib.suppress(TransferTimeoutError):
+        handle.wait_released(RELEASE_SECONDS)
 
 
 def completion_of(handle: TransferHandle[T]) -> Completion[T]:

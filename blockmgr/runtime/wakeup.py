@@ -9,8 +9,12 @@ from __future__ import annotations
 import contextlib
 import threading
 
+from blockmgr.runtime.signals import interruptible
+
 
 class Wakeup:
+    """One thread waits on it, and any thread rings it."""
+
     def __init__(self) -> None:
         self._silent = threading.Lock()
         self._silent.acquire()
@@ -21,5 +25,5 @@ class Wakeup:
             self._silent.release()
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has rung since the last wait ended."""
-        return self._silent.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+        """Whether it has rung since the last wait ended. Ctrl-C ends the wait, inside an entry point too."""
+        return interruptible(self._silent.acquire, True, min(max(seconds, 0), threading.TIMEOUT_MAX))
