@@ -19,6 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from blockmgr.errors import UnavailableError
 
+# What `vllm serve` runs. The CPU wheel has no working `vllm` command.
+_SERVER = "vllm.entrypoints.launchers.api_server.entry"
 _START_SECONDS = 600
 _STOP_SECONDS = 30
 _ENVIRONMENT = {
@@ -99,7 +101,7 @@ class VllmServer(Daemon):
     def __init__(self, model: str, flags: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        arguments = ["vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1", "--port", str(port)]
+        arguments = [_SERVER, "--model", model, "--host", "127.0.0.1", "--port", str(port)]
         super().__init__([*arguments, "--enforce-eager", "--skip-tokenizer-init", *flags], port, log, env)
 
     def _knock(self) -> None:
