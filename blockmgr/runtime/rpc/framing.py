@@ -1,0 +1,163 @@
+"""Frames on a stream socket: a header, a name and a message.
+
+A request is named for its service and class, and its id is 0 if it wants no reply. A reply has its request's id, and
+either no name or that of an error.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from blockmgr import errors
+from blockmgr.errors import BlockmgrError, PeerError
+from blockmgr.runtime.rpc import sockets
+from blockmgr.runtime.rpc.messages import MAX_MESSAGE_BYTES, Call, decode, encode, reply_type
+
+VERSION = 2
+FOREIGN = "does not speak this release's protocol"
+
+_log = logging.getLogger(__name__)
+_PREFIX = b"bmkv" + struct.pack("<I", VERSION)
+_HEADER = struct.Struct("<8sQHI")  # The prefix, the id, and the sizes of the name and of the message.
+_GONE = "died or closed its engine"
+_MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE_BYTES
+_READ_BYTES = 64 << 10  # Python allocates this much for each read, and more would take a system call.
+
+
+def method(service: str, kind: type) -> bytes:
+    return f"{service}/{kind.__name__}".encode(errors="surrogatepass")
+
+
+class FramedSocket:
+    """Owns a socket, what is still to be written to it, and the calls that await replies. One thread at a time uses it.
+
+    Nothing here blocks: a subclass calls `_flush` and `_receive` when the socket is ready. `who` names the other end
+    in errors, and `why_closed` is None while it can be used.
+    """
+
+    def __init__(self, end: socket.socket | sockets.Where, who: str) -> None:
+        self.who = who
+        self.why_closed: str | None = None
+        self._socket: socket.socket | None = None
+        self._received = bytearray()
+        self._backlog = bytearray()
+        self._ids = itertools.count(1)
+        self._awaited: dict[int, tuple[type, Callable[[Any, BlockmgrError | None], object]]] = {}
+        try:
+            self._socket = sockets.prepared(end) if isinstance(end, socket.socket) else sockets.connect(end)
+        except OSError as error:
+            self.why_closed = _reason(error)
+
+    def send(self, message: object, service: str = "") -> None:
+        """A message that has no reply. It is lost if the connection is closed."""
+        self._write(0, method(service, type(message)), encode(message))
+
+    def error(self) -> PeerError:
+        return PeerError(f"{self.who} {self.why_closed}")
+
+    def check(self) -> None:
+        if self.why_closed is not None:
+            raise self.error()
+
+    def close(self, why: str = "was left") -> None:
+        """Calls that await replies fail with a `PeerError` that says `why`."""
+        if self.why_closed is None:
+            self.why_closed = why
+            self._release()
+            self._received, self._backlog = bytearray(), bytearray()
+            while self._awaited:
+                self._awaited.popitem()[1][1](None, self.error())
+
+    def _release(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+
+    def _ask(self, call: Call[Any], service: str, on_reply: Callable[[Any, BlockmgrError | None], object]) -> int:
+        body, id = encode(call), next(self._ids)
+        if self.why_closed is not None:
+            on_reply(None, self.error())
+        else:
+            self._awaited[id] = reply_type(call), on_reply
+            self._write(id, method(service, type(call)), body)
+        return id
+
+    def _write(self, id: int, name: bytes, body: bytes) -> None:
+        if self.why_closed is None:
+            idle = not self._backlog
+            self._backlog += b"".join((_HEADER.pack(_PREFIX, id, len(name), len(body)), name, body))
+            if len(self._backlog) > _MAX_BACKLOG_BYTES:
+                self.close("has stopped reading")
+            elif idle:
+                self._flush()
+
+    def _flush(self) -> None:
+        assert self._socket is not None
+        try:
+            del self._backlog[: self._socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._receive()  # Its last words may explain it.
+            self.close(_reason(error))
+
+    def _receive(self) -> None:
+        assert self._socket is not None
+        try:
+            while self.why_closed is None:
+                if not (data := self._socket.recv(_READ_BYTES)):
+                    return self.close(_GONE)
+                self._received += data
+                if self._take_frames() or len(data) < _READ_BYTES:
+                    return
+        except BlockingIOError:
+            pass
+        except (OSError, MemoryError) as error:
+            self.close(_reason(error))
+
+    def _take_frames(self) -> bool:
+        """Whether there were any."""
+        any_taken = False
+        while received := self._received:
+            whole_header = len(received) >= _HEADER.size
+            _, id, name_bytes, body_bytes = _HEADER.unpack_from(received) if whole_header else (0, 0, 0, 0)
+            if not _PREFIX.startswith(received[: len(_PREFIX)]) or body_bytes > MAX_MESSAGE_BYTES:
+                _log.warning("%s %s", self.who, FOREIGN)
+                self.close(FOREIGN)
+                break
+            start = _HEADER.size + name_bytes
+            if len(received) < start + body_bytes:
+                break
+            name, body = bytes(received[_HEADER.size : start]), received[start : start + body_bytes]
+            del received[: start + body_bytes]
+            self._on_frame(id, name, body)
+            any_taken = True
+        return any_taken
+
+    def _on_frame(self, id: int, name: bytes, body: bytearray) -> None:
+        if (awaited := self._awaited.pop(id, None)) is None:
+            return
+        kind, on_reply = awaited
+        reply: object = None
+        error = None
+        try:
+            if name:
+                error = _error_type(name)(f"{self.who}: {decode(str, body)}")
+            else:
+                reply = decode(kind, body)
+        except BlockmgrError as malformed:
+            error = PeerError(f"{self.who} {FOREIGN}: {malformed}")
+        on_reply(reply, error)
+
+
+def _error_type(name: bytes) -> type[BlockmgrError]:
+    kind = vars(errors).get(name.decode(errors="replace"))
+    return kind if isinstance(kind, type) and issubclass(kind, BlockmgrError) else PeerError
+
+
+def _reason(error: Exception) -> str:
+    return _GONE if isinstance(error, ConnectionError) else f"cannot be reached ({str(error) or 'out of memory'})"

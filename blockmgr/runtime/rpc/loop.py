@@ -1,0 +1,126 @@
+"""One thread that waits for many connections. Waiting costs a coroutine, so a frozen peer ties up no worker."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+from blockmgr.errors import BlockmgrError, CapacityError, ClosedError
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+_CLOSE_SECONDS = 5.0
+
+
+class Workers(Protocol):
+    def put(self, task: Callable[[], object], /) -> None: ...
+
+
+def resolve(future: asyncio.Future[T], result: T | None, error: BaseException | None = None) -> None:
+    if not future.done():
+        future.set_result(result) if error is None else future.set_exception(error)  # type: ignore[arg-type]
+
+
+class EventLoop:
+    """Owns an asyncio loop, `raw`, and the thread that runs it. `spawn` and `on` are for that thread alone.
+
+    A forked child never frees it, nor what it refers to, since the vanished thread's frame still holds it. That
+    matters: cleaning up there would empty the epoll set that the parent uses.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self._lock = threading.RLock()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name=f"blockmgr-{name}", daemon=True)
+        try:
+            self.raw = asyncio.SelectorEventLoop()
+        except OSError as error:
+            raise CapacityError(f"cannot start the {name} loop: {error.strerror}; see `ulimit -n`") from error
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self.raw.close()
+            raise CapacityError(f"cannot start the {name} thread: {error}; see `ulimit -u`") from error
+
+    def _run(self) -> None:
+        try:
+            self.raw.run_forever()
+        finally:
+            self.raw.close()
+
+    def soon(self, callback: Callable[..., object], *args: object) -> None:
+        """Call it on the loop's thread. After the loop has closed, nothing is left to tell."""
+        with contextlib.suppress(RuntimeError):
+            self.raw.call_soon_threadsafe(callback, *args)
+
+    def here(self, callback: Callable[[], object]) -> None:
+        """As `soon`, but at once if this is the loop's thread."""
+        callback() if threading.get_ident() == self._thread.ident else self.soon(callback)
+
+    def start(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """The work is certain to begin, or this raises."""
+        with self._lock:
+            if self._closing:
+                raise ClosedError("the engine is closed; make a new one")
+            self.soon(lambda: self.spawn(work()))
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self.raw.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self.tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, BlockmgrError):
+            _log.error("a task of %s failed", self._thread.name, exc_info=error)
+
+    def on(self, pool: Workers, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
+        """Run blocking work on a pool."""
+        future: asyncio.Future[T] = self.raw.create_future()
+
+        def task() -> None:
+            try:
+                self.soon(resolve, future, work(*args))
+            except BaseException as error:
+                # A future refuses StopIteration, and SystemExit would end the loop.
+                fit = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                self.soon(resolve, future, None, error if fit else RuntimeError(repr(error)))
+
+        pool.put(task)
+        return future
+
+    async def drain(self, seconds: float) -> None:
+        """Wait for the other tasks, at most so long."""
+        if others := self.tasks - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=seconds)
+
+    async def cancel_tasks(self) -> None:
+        for task in self.tasks - {asyncio.current_task()}:
+            task.cancel()
+        await self.drain(_CLOSE_SECONDS / 10)
+
+    def close(self, last: Callable[[], Awaitable[None]] | None = None, deadline: float | None = None) -> None:
+        """Run `last`, cancel the tasks that are left, and wait for the thread to end."""
+
+        async def stop() -> None:
+            try:
+                if last is not None:
+                    await last()
+                await self.cancel_tasks()
+            finally:
+                self.raw.call_soon(self.raw.stop)
+
+        with self._lock:
+            if not self._closing:
+                self.start(stop)
+            self._closing = True
+        if self._thread is not threading.current_thread():
+            self._thread.join(_CLOSE_SECONDS if deadline is None else max(deadline - time.monotonic(), 0))
