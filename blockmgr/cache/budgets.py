@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups
 from blockmgr.cache.tier import DISK, HOST, Shelf, Tier
 from blockmgr.cache.tiers.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT, CacheDirectory
+from blockmgr.cache.tiers.disk.setups import Setup, open_directory
 from blockmgr.errors import DiskFullError
 from blockmgr.layouts.file import SEAL_BYTES, slot_bytes
 from blockmgr.layouts.layout import PhysicalLayout
@@ -38,19 +37,19 @@ def host_shelves(groups: Groups, budget: int, eviction: str, events: EventQueue 
 def disk_shelves(
     groups: Groups,
     path: str,
-    owners: Sequence[Mapping[str, Any]],
+    setup: Setup,
     budget: int,
     eviction: str,
     events: EventQueue | None,
-) -> tuple[CacheDirectory, list[Shelf]]:
-    """The budget covers every file."""
+) -> tuple[CacheDirectory, list[Shelf], str | None]:
+    """The budget covers every file. The text says why the tier starts cold beside other directories."""
     configs = [layout.config for layout in groups.layouts]
     sizes = [slot_bytes(config) + INDEX_BYTES_PER_SLOT for config in configs]
     counts = groups.split(budget, sizes, FIXED_BYTES * len(sizes), "disk_bytes")
     _check_room(path, budget)
     indexes = [BlockIndex(slots, eviction) for slots in counts]
     sized = [replace(config, num_blocks=slots) for config, slots in zip(configs, counts, strict=True)]
-    directory, tier = CacheDirectory(path, owners, sized), Tier(DISK)
+    (directory, cold), tier = open_directory(path, setup, sized), Tier(DISK)
     try:
         for index in indexes:
             entries = directory.found.pop(0)
@@ -59,7 +58,8 @@ def disk_shelves(
         directory.close()
         raise
     pairs = enumerate(zip(directory.layouts, indexes, strict=True))
-    return directory, [Shelf(tier, group, layout, index, events, journal=deque()) for group, (layout, index) in pairs]
+    shelves = [Shelf(tier, group, layout, index, events, journal=deque()) for group, (layout, index) in pairs]
+    return directory, shelves, cold
 
 
 def _check_room(path: str, budget: int) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from itertools import pairwise
 from secrets import randbits
-from typing import Any, SupportsIndex, TypeAlias, overload
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,14 +33,32 @@ Media: TypeAlias = "str | bytes | Sequence[MediaItem] | None"
 Tokens: TypeAlias = Any  # a sequence of ints, a NumPy array or a tensor; naming the last would import torch
 
 
+class Hashed(NamedTuple):
+    """What one call hashed, and its keys, one a row. A later call for the same request goes on from here."""
+
+    root: bytes
+    tokens: NDArray[np.int32]
+    media: dict[int, list[tuple[int, str | bytes]]]
+    keys: NDArray[np.uint8]
+
+    def is_start_of(self, later: Hashed) -> bool:
+        blocks = len(self.keys)
+        return (
+            self.root == later.root
+            and self.media == {block: items for block, items in later.media.items() if block < blocks}
+            and np.array_equal(self.tokens, later.tokens[:blocks])
+        )
+
+
 class Keys(list[bytes]):
-    """A list of keys that remembers, through slices and sums, the key space that made it."""
+    """A list of keys that remembers, through slices and sums, the key space that made it and what was hashed."""
 
-    __slots__ = ("space",)
+    __slots__ = ("hashed", "space")
 
-    def __init__(self, keys: Iterable[bytes] = (), space: KeySpace | None = None) -> None:
+    def __init__(self, keys: Iterable[bytes] = (), space: KeySpace | None = None, hashed: Hashed | None = None) -> None:
         super().__init__(keys)
         self.space = space
+        self.hashed = hashed
 
     @overload
     def __getitem__(self, index: SupportsIndex, /) -> bytes: ...
@@ -48,14 +66,14 @@ class Keys(list[bytes]):
     def __getitem__(self, index: slice, /) -> Keys: ...
     def __getitem__(self, index: SupportsIndex | slice, /) -> bytes | Keys:
         if isinstance(index, slice):
-            return Keys(super().__getitem__(index), self.space)
+            return Keys(super().__getitem__(index), self.space, self.hashed)
         return super().__getitem__(index)
 
     def __add__(self, other: list[bytes], /) -> Keys:  # type: ignore[override]
-        return Keys(super().__add__(other), self.space)
+        return Keys(super().__add__(other), self.space, self.hashed)
 
     def copy(self) -> Keys:
-        return Keys(self, self.space)
+        return Keys(self, self.space, self.hashed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +86,7 @@ class KeySpace:
     geometry: Field = None
     shard: Field = None
     weights: Field = None
+    private: bytes | None = None  # Random, where the weights have no name. No other space then equals this one.
     identity: bytes = field(init=False, repr=False)
     # Weights can go from A to B and back to A. Keys repeat then, so the spaces of one history are numbered.
     _history: int = field(default_factory=lambda: randbits(64), repr=False, compare=False)
@@ -86,7 +105,7 @@ class KeySpace:
             page_size=self.page_size,
             geometry=self.geometry,
             shard=self.shard,
-            weights=self.weights,
+            weights=self.weights if self.private is None else (self.weights, self.private),
         )
         object.__setattr__(self, "identity", identity)
 
@@ -95,9 +114,9 @@ class KeySpace:
         """The bytes that every key of this space ends with."""
         return self.identity[_HASH_BYTES:]
 
-    def with_weights(self, weights: Field) -> KeySpace:
+    def with_weights(self, weights: Field, private: bytes | None = None) -> KeySpace:
         """The space that follows a weight update: this one, if the identity is the same."""
-        updated = replace(self, weights=weights, _updates=self._updates + 1)
+        updated = replace(self, weights=weights, private=private, _updates=self._updates + 1)
         return self if updated.identity == self.identity else updated
 
     def keys(
@@ -120,23 +139,39 @@ class KeySpace:
             if maker is None or not maker.owns(known):
                 raise ConfigError("known holds keys of another model or of other weights; pass what keys() returned")
             return maker.keys(tokens, salt=salt, lora=lora, media=media, known=known)
-        return Keys([*known, *unpack_keys(self.hash_blocks(tokens, salt, lora, media, len(known), known[-1:]))], self)
+        hashed = self.hash_blocks(tokens, salt, lora, media, known)
+        return continuing(known, Keys(unpack_keys(hashed.keys), self, hashed))
 
-    def hash_blocks(
-        self, tokens: Tokens, salt: Field, lora: Field, media: Media, first: int, parent: Sequence[bytes]
-    ) -> NDArray[np.uint8]:
-        """The keys from block `first` on, one a row. `parent` holds the key before them, if there is one."""
-        ids, count = _token_ids(tokens, first * self.page_size)
-        if first * self.page_size > count:
-            raise ConfigError(f"known holds {first} keys, but {count} tokens fill fewer blocks; pass all the tokens")
-        marks = {block - first: items for block, items in _media_by_block(media, self.page_size).items()}
-        blocks, tag = count // self.page_size - first, np.frombuffer(self.tag, np.uint8)
+    def hash_blocks(self, tokens: Tokens, salt: Field, lora: Field, media: Media, known: Sequence[bytes]) -> Hashed:
+        """All full blocks. Those that `known` came from are not hashed again, if this request starts with them."""
+        ids = _token_ids(tokens)
+        count = len(ids) // self.page_size
+        request = Hashed(
+            self._root(b"tokens", salt, lora),
+            ids[: count * self.page_size].reshape(count, self.page_size),
+            {
+                block: items
+                for block, items in _media_by_block(media, len(ids), self.page_size).items()
+                if block < count
+            },
+            np.empty((count, KEY_BYTES), np.uint8),
+        )
+        earlier, first = known.hashed if isinstance(known, Keys) else None, 0
+        if earlier is not None and earlier.is_start_of(request):
+            first = len(earlier.keys)
+            request.keys[:first] = earlier.keys
+        self._hash_from(first, request)
+        return request
+
+    def _hash_from(self, first: int, request: Hashed) -> None:
+        marks = {block - first: items for block, items in request.media.items()}
+        keys, blocks, tag = request.keys[first:], len(request.keys) - first, np.frombuffer(self.tag, np.uint8)
         # A block's input is its parent's hash and tag, and its tokens. Only the hash has to be added one by one.
         rest = np.empty((blocks, len(tag) + self.page_size * _TOKEN_BYTES), np.uint8)
         rest[:, : len(tag)] = tag
-        rest[:, len(tag) :] = ids[: blocks * self.page_size].reshape(blocks, self.page_size).view(np.uint8)
+        rest[:, len(tag) :] = request.tokens[first:].view(np.uint8)
         pages = np.frombuffer(rest, f"V{rest.shape[1]}").tolist()
-        key, hashes = parent[0] if parent else self._root(b"tokens", salt, lora), []
+        key, hashes = request.keys[first - 1].tobytes() if first else request.root, []
         fresh = blake2b(digest_size=_HASH_BYTES).copy  # faster than making a new one
         for start, stop in pairwise(sorted({0, blocks, *(block for block in marks if 0 < block < blocks)})):
             if start in marks:
@@ -147,10 +182,8 @@ class KeySpace:
                 state.update(key + page)
                 hashes.append(key := state.digest())
             key += self.tag
-        keys = np.empty((blocks, KEY_BYTES), np.uint8)
         keys[:, :_HASH_BYTES] = np.frombuffer(b"".join(hashes), np.uint8).reshape(blocks, _HASH_BYTES)
         keys[:, _HASH_BYTES:] = tag
-        return keys
 
     def bind(self, hashes: Iterable[int | str | bytes], *, salt: Field = None, lora: Field = None) -> Keys:
         """Keys for an engine that hashes for itself. Each of its hashes must cover its block's whole prefix."""
@@ -185,6 +218,19 @@ class KeySpace:
         return _hash(kind, space=self.identity, salt=salt, lora=lora)
 
 
+def continuing(known: Sequence[bytes], keys: Keys) -> Keys:
+    """`keys`, if they start with `known`."""
+    if len(known) > len(keys):
+        raise ConfigError(f"known holds {len(known)} keys, but the tokens fill {len(keys)} blocks; pass all the tokens")
+    if keys[: len(known)] != list(known):
+        block = next(block for block, key in enumerate(known) if key != keys[block])
+        raise ConfigError(
+            f"known was made from other tokens, salt, lora or media, from block {block} on; pass the same ones to each "
+            f"call for a request, or keep only known[:{block}]"
+        )
+    return keys
+
+
 def unpack_keys(packed: bytes | NDArray[Any]) -> list[bytes]:
     keys: list[bytes] = np.frombuffer(packed, f"V{KEY_BYTES}").tolist()
     return keys
@@ -216,22 +262,21 @@ def _encode(value: object, name: str) -> bytes:
     return kind + len(body).to_bytes(8, "little") + body
 
 
-def _token_ids(tokens: Tokens, skip: int) -> tuple[NDArray[np.int32], int]:
-    """The tokens after the first `skip` as little-endian int32, and the number of all tokens."""
+def _token_ids(tokens: Tokens) -> NDArray[np.int32]:
+    """A copy of the tokens, as little-endian int32."""
     rule = "give one sequence of token ids, whole numbers that fit in 32 signed bits"
     if isinstance(tokens, list | tuple | range):
-        rest = tokens[skip:] if skip else tokens
         with suppress(TypeError, OverflowError):
             unsigned = array.array("I")  # the fastest way out of a list
-            unsigned.fromlist(rest)  # type: ignore[arg-type]
+            unsigned.fromlist(tokens)  # type: ignore[arg-type]
             signed = np.frombuffer(unsigned, np.int32)
             if signed.min(initial=0) == 0:
-                return signed.astype("<i4", copy=False), len(tokens)
+                return signed.astype("<i4", copy=False)
         try:
-            return np.frombuffer(struct.pack(f"<{len(rest)}i", *rest), "<i4"), len(tokens)
+            return np.frombuffer(struct.pack(f"<{len(tokens)}i", *tokens), "<i4")
         except (struct.error, TypeError, OverflowError):
-            at = next(at for at, token in enumerate(rest) if not _is_int(token) or not -(2**31) <= token < 2**31)
-            raise ConfigError(f"token {skip + at} is {rest[at]!r:.80}; {rule}") from None
+            at = next(at for at, token in enumerate(tokens) if not _is_int(token) or not -(2**31) <= token < 2**31)
+            raise ConfigError(f"token {at} is {tokens[at]!r:.80}; {rule}") from None
     try:
         ids = np.asarray(tokens.detach().cpu() if hasattr(tokens, "detach") else tokens)
     except (TypeError, ValueError) as error:
@@ -240,14 +285,14 @@ def _token_ids(tokens: Tokens, skip: int) -> tuple[NDArray[np.int32], int]:
         ids = ids[0]
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ConfigError(f"tokens is a {type(tokens).__name__} of shape {ids.shape} and type {ids.dtype}; {rule}")
-    narrow = ids[skip:].astype("<i4")
-    wrong = np.flatnonzero(narrow != ids[skip:])
+    narrow = ids.astype("<i4")
+    wrong = np.flatnonzero(narrow != ids)
     if wrong.size:
-        raise ConfigError(f"token {skip + wrong[0]} is {ids[skip + wrong[0]]}; {rule}")
-    return narrow, len(ids)
+        raise ConfigError(f"token {wrong[0]} is {ids[wrong[0]]}; {rule}")
+    return narrow
 
 
-def _media_by_block(media: Media, page_size: int) -> dict[int, list[tuple[int, str | bytes]]]:
+def _media_by_block(media: Media, tokens: int, page_size: int) -> dict[int, list[tuple[int, str | bytes]]]:
     """Each item goes into the block where it starts, and the chain carries it on. Text before it stays shared."""
     rule = "give a list of (token offset, content hash) pairs, each hash a str or bytes"
     items = () if media is None else [media] if isinstance(media, str | bytes) else media
@@ -256,9 +301,9 @@ def _media_by_block(media: Media, page_size: int) -> dict[int, list[tuple[int, s
     marks: dict[int, list[tuple[int, str | bytes]]] = {}
     for item in items:
         pair = (0, item) if isinstance(item, str | bytes) else item
-        if not (isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], str | bytes)):
+        if not (isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], str | bytes) and pair[1]):
             raise ConfigError(f"media holds {item!r:.80}; {rule}")
-        if not _is_int(pair[0]) or pair[0] < 0:
-            raise ConfigError(f"media holds the offset {pair[0]!r:.80}, which is not a token's position; {rule}")
+        if not _is_int(pair[0]) or not 0 <= pair[0] < max(tokens, 1):
+            raise ConfigError(f"media holds the offset {pair[0]!r:.80}, which is none of the {tokens} tokens; {rule}")
         marks.setdefault(pair[0] // page_size, []).append((pair[0], pair[1]))
     return {block: sorted(pairs, key=lambda pair: pair[0]) for block, pairs in marks.items()}

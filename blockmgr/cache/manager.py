@@ -7,7 +7,6 @@ import logging
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,16 +19,19 @@ from blockmgr.cache.keys import Field, KeySpace, Media, Tokens
 from blockmgr.cache.ledger import Ledger, Request
 from blockmgr.cache.metrics import Scraper, Snapshot
 from blockmgr.cache.mover import Mover
-from blockmgr.cache.naming import AnyKeys, Naming, Version, checked_pin, weights_name
+from blockmgr.cache.naming import UNNAMED_BY_0_1, AnyKeys, Naming, Version, checked_pin
 from blockmgr.cache.offload import Offloading
 from blockmgr.cache.onboard import Onboarding
+from blockmgr.cache.ranks import check_still_alone, shard_of
 from blockmgr.cache.scribe import Scribe
 from blockmgr.cache.tier import PEERS, Shelf
-from blockmgr.cache.tiers.disk.directory import CacheDirectory, owner_fields, rank_path
+from blockmgr.cache.tiers.disk.directory import CacheDirectory, owner_fields
+from blockmgr.cache.tiers.disk.setups import Setup
 from blockmgr.errors import BlockmgrError, ClosedError, ConfigError
 from blockmgr.layouts import device
 from blockmgr.layouts.file import StrPath
 from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.paths import local_path
 from blockmgr.runtime.forks import check_process
 from blockmgr.runtime.handle import TransferHandle, seconds
 from blockmgr.runtime.signals import uninterrupted
@@ -48,7 +50,8 @@ _log = logging.getLogger(__name__)
 class BlockManager:
     """A prefix cache below an engine's blocks `kv`: host memory, then disk, then peers. Any thread may use it.
 
-    `model` goes into every key and marks the directory. `weight_version` names the weights that the engine starts with.
+    `model` goes into every key and marks the directory. `weight_version` names the weights that the engine starts with;
+    without one, blocks are private to this manager. `rank` and `world_size` default to those of the process group.
     `host_bytes` and `disk_bytes` (with `disk_dir`) are hard budgets per `rank`, in bytes or as text such as "8GiB";
     a tier without one is left out. With a `registry` URL, equal managers load from each other. `eviction` is "adaptive"
     or "lru". Stores are dropped while those in flight hold `queue_bytes` of the engine's blocks. `events` keeps what
@@ -65,8 +68,8 @@ class BlockManager:
         disk_dir: StrPath | None = None,
         disk_bytes: int | str = 0,
         registry: StrPath | None = None,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         eviction: str = "adaptive",
         queue_bytes: int | str = 2 << 30,
         events: bool = False,
@@ -75,7 +78,11 @@ class BlockManager:
         groups = Groups(kv)
         host_bytes, disk_bytes = parse_size(host_bytes, "host_bytes"), parse_size(disk_bytes, "disk_bytes")
         queue_bytes = parse_size(queue_bytes, "queue_bytes")
-        _check_options(disk_dir, disk_bytes, rank, world_size, queue_bytes, engine)
+        guessed = world_size is None and (disk_dir is not None or registry is not None)
+        rank, world_size = shard_of(rank, world_size)
+        self._assumed_alone = guessed and world_size == 1
+        _check_options(disk_dir, disk_bytes, queue_bytes, engine)
+        disk_dir = None if disk_dir is None else local_path(disk_dir, "disk_dir")
         BlockIndex(0, eviction)  # It checks the name, before any file is made.
         geometry = [sorted(group.items()) for group in groups.describe()]
         space = KeySpace(
@@ -85,7 +92,7 @@ class BlockManager:
             geometry=geometry,
             shard=(rank, world_size),
         )
-        self._naming = Naming(replace(space, weights=weights_name(weight_version)))
+        self._naming = Naming(space).with_weights(weight_version)
         self.groups: tuple[LayerGroup, ...] = groups.members
         """The layer groups, in the order given. A plain layout is one group."""
         self.block_tokens: int = groups.block_tokens
@@ -99,9 +106,11 @@ class BlockManager:
             tiers: list[list[Shelf]] = [host_shelves(groups, host_bytes, eviction, queue)] if host_bytes else []
             directory: CacheDirectory | None = None
             if disk_dir is not None:
-                path = rank_path(os.path.expanduser(disk_dir), rank)
                 owners = owner_fields(model, rank, world_size, groups.describe())
-                directory, shelves = disk_shelves(groups, path, owners, disk_bytes, eviction, queue)
+                setup = Setup(rank, owners, self._naming.own.tag, self._naming.with_weights(UNNAMED_BY_0_1).own.tag)
+                directory, shelves, cold = disk_shelves(groups, disk_dir, setup, disk_bytes, eviction, queue)
+                if cold is not None:
+                    _log.warning("the disk tier starts cold in %r, because %s", directory.path, cold)
                 parts.callback(directory.close)
                 tiers.append(shelves)
             if engine is None:
@@ -121,6 +130,12 @@ class BlockManager:
             self._offloading = Offloading(self._mover, self._scribe, queue_bytes)
             self._onboarding = Onboarding(self._mover, self._peers)
             self._parts = parts.pop_all()
+        if self._naming.private:
+            _log.log(
+                logging.INFO if disk_dir is None and registry is None else logging.WARNING,
+                "blocks are private to this manager, since its weights have no name; to share them with peers and the "
+                "next start, pass weight_version=, such as blockmgr.fingerprint(model)",
+            )
 
     def keys(
         self,
@@ -217,14 +232,15 @@ class BlockManager:
         self._offloading.flush(None if timeout is None else seconds(timeout))
 
     @uninterrupted
-    def set_weight_version(self, version: int | str) -> None:
+    def set_weight_version(self, version: int | str, *, partial: bool = False) -> None:
         """From now on, nothing computed with other weights matches or is stored. Their blocks are dropped.
 
         Equal versions must mean equal weights, across restarts and peers too: prefer a revision or digest to a count.
+        With `partial`, `version` names only the weights that changed, and the new name builds on the present one.
         """
         self._check_open()
         with self._ledger.lock:
-            if (naming := self._naming.with_weights(version)) is not self._naming:
+            if (naming := self._naming.with_weights(version, partial=partial)) is not self._naming:
                 self._naming = naming
                 self._ledger.clear(keep_tag=naming.own.tag)
         self._scribe.write_soon()
@@ -313,6 +329,8 @@ class BlockManager:
 
     def _request(self, keys: AnyKeys) -> tuple[Request, int]:
         self._check_open()
+        if self._assumed_alone:
+            check_still_alone()
         epoch = self._ledger.epoch  # Read first, so that an update during this call voids the request.
         own, current = self._naming.resolve(keys)
         return Request(self._ledger.groups.chains(own), epoch if current else -1), len(own)
@@ -362,14 +380,9 @@ class BlockManager:
             return now
 
 
-def _check_options(disk_dir: object, disk_bytes: int, rank: int, world_size: int, queue: int, engine: object) -> None:
+def _check_options(disk_dir: object, disk_bytes: int, queue: int, engine: object) -> None:
     if (disk_dir is None) != (not disk_bytes):
         raise ConfigError(f"disk_dir is {disk_dir!r} and disk_bytes is {disk_bytes}; give both, or neither")
-    path = os.fspath(disk_dir) if isinstance(disk_dir, os.PathLike) else disk_dir
-    if path is not None and (not isinstance(path, str) or not path or "\0" in path):
-        raise ConfigError(f"disk_dir is {disk_dir!r:.80}; pass the path of a directory to create or reopen")
-    if type(rank) is not int or type(world_size) is not int or not 0 <= rank < world_size < 1 << 31:
-        raise ConfigError(f"rank is {rank!r} and world_size {world_size!r}; ranks are 0 to world_size - 1")
     if not queue:
         raise ConfigError("queue_bytes is 0, which would drop every store; raise it")
     if engine is not None and not isinstance(engine, TransferEngine):

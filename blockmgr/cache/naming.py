@@ -6,7 +6,9 @@ masked with the identity of its dtype, geometry and shard, so they differ from e
 
 from __future__ import annotations
 
+import hashlib
 import numbers
+import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -14,19 +16,23 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens, unpack_keys
+from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens, continuing, unpack_keys
 from blockmgr.errors import ConfigError
 
 AnyKeys: TypeAlias = Iterable[int | str | bytes]
 Version: TypeAlias = int | str | bytes | None
 
 MAX_VERSION_LENGTH = 4096
+UNNAMED_BY_0_1 = "blockmgr-0.1:unnamed"
+"""The weight version that opens the blocks which release 0.1 stored without one."""
 
 
-def weights_name(version: Version) -> str:
+def _weights_name(version: int | str | bytes) -> str:
     if isinstance(version, numbers.Integral) and not isinstance(version, bool):
         return str(int(version))
-    if version is None or (isinstance(version, str | bytes) and len(version) <= MAX_VERSION_LENGTH):
+    if isinstance(version, str) and version == UNNAMED_BY_0_1:
+        return "None"
+    if isinstance(version, str | bytes) and len(version) <= MAX_VERSION_LENGTH:
         return ascii(str.__str__(version) if isinstance(version, str) else version)
     raise ConfigError(f"the weight version is {version!r:.80}; pass an int, or a string such as a revision or digest")
 
@@ -49,19 +55,30 @@ def void_space(page_size: int) -> KeySpace:
 
 
 class Naming:
-    """The keys under one set of weights."""
+    """The keys under one set of weights. It never changes, so any thread may use it; an update makes a new one."""
 
     def __init__(self, own: KeySpace, tags: set[bytes] | None = None) -> None:
         self.own = own
-        self.common = replace(own, dtype="", geometry=None, shard=None)
+        self.common = replace(own, dtype="", geometry=None, shard=None, private=None)
         # The tags of all spaces so far tell stale keys from an engine's own hashes.
         self._tags = {void_space(own.page_size).tag} if tags is None else tags
         self._tags.update((own.tag, self.common.tag))
         tags_differ = bytes(ours ^ theirs for ours, theirs in zip(own.tag, self.common.tag, strict=True))
         self._mask = own.identity[: -len(own.tag)] + tags_differ
 
-    def with_weights(self, version: Version) -> Naming:
-        own = self.own.with_weights(weights_name(version))
+    @property
+    def private(self) -> bool:
+        """Whether the weights have no name, so that no other manager has these keys."""
+        return self.own.private is not None
+
+    def with_weights(self, version: Version, *, partial: bool = False) -> Naming:
+        """The naming after an update. A `partial` one leaves some weights as they were, so it builds on this name."""
+        name = "unnamed" if version is None else _weights_name(version)
+        # An engine's ranks must agree on the common chain, so only the mask is random.
+        if partial or version is None:
+            name = "after " + hashlib.sha256(f"{name} {self.own.weights}".encode()).hexdigest()
+        private = version is None or (partial and self.private)
+        own = self.own.with_weights(name, secrets.token_bytes(16) if private else None)
         return self if own is self.own else Naming(own, self._tags)
 
     def keys(self, tokens: Tokens, salt: Field, lora: Field, media: Media, known: Sequence[bytes]) -> Keys:
@@ -71,10 +88,8 @@ class Naming:
                 raise ConfigError("known holds keys of another model or of other weights; pass what keys() returned")
             # The request began under other weights. Its later blocks must not pass for current ones.
             return Naming(maker).keys(tokens, salt, lora, media, known)
-        common = self.common.hash_blocks(tokens, salt, lora, media, len(known), self._flip(known[-1:]))
-        keys = Keys(known, self.own)
-        keys += self._masked(common)
-        return keys
+        hashed = self.common.hash_blocks(tokens, salt, lora, media, known)
+        return continuing(known, Keys(self._masked(hashed.keys), self.own, hashed))
 
     def bind(self, hashes: AnyKeys, salt: Field = None, lora: Field = None) -> Keys:
         """Own keys for any spelling. Stale keys stay stale."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from typing import TYPE_CHECKING, Any
 
 from blockmgr.cli.terminal import console, table
+from blockmgr.paths import local_path
 from blockmgr.sizes import format_size
 
 if TYPE_CHECKING:
@@ -14,20 +16,25 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("directory", help="a BlockManager's disk_dir, or one rank's directory in it")
+    parser.add_argument("directory", type=_directory, help="a BlockManager's disk_dir, or one rank's directory in it")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
-def run(args: argparse.Namespace) -> int:
-    from blockmgr.cache.tiers.disk.survey import rank_directories, survey
+def _directory(text: str) -> str:
+    return local_path(text, "the directory") if "://" in text else text
 
-    rows = [describe(holding) for directory in rank_directories(args.directory) for holding in survey(directory)]
+
+def run(args: argparse.Namespace) -> int:
+    from blockmgr.cache.tiers.disk.survey import cache_directories, survey
+
+    rows = [describe(holding) for directory in cache_directories(args.directory) for holding in survey(directory)]
     if args.json:
         print(json.dumps(rows, indent=2))
         return 0
-    shown = table(args.directory, "model", "rank", "group", "block", "held", "files", "weight versions")
+    shown = table(args.directory, "directory", "model", "rank", "group", "block", "held", "files", "weight versions")
     for row in rows:
         shown.add_row(
+            os.path.basename(row["directory"]),
             "?" if row["model"] is None else repr(row["model"])[1:-1],
             f"{row['rank']} of {row['world_size']}" if row["model"] else "?",
             str(row["group"]),
@@ -58,6 +65,6 @@ def describe(holding: Holding) -> dict[str, Any]:
         "blocks": len(holding.entries.slots),
         "capacity": config.num_blocks if config else 0,
         "file_bytes": holding.file_bytes,
-        "weight_versions": holding.weight_versions(),
+        "weight_versions": len(holding.blocks_by_tag()),
         "problems": list(holding.problems),
     }

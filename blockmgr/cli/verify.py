@@ -17,13 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from blockmgr.cache.tiers.disk.survey import rank_directories, scrub
+    from blockmgr.cache.tiers.disk.survey import cache_directories, scrub
     from blockmgr.transfer.engine import TransferEngine
 
     with TransferEngine() as engine:
         rows: list[dict[str, Any]] = [
             inspect.describe(holding) | {"corrupt": corrupt}
-            for directory in rank_directories(args.directory)
+            for directory in cache_directories(args.directory)
             for holding, corrupt in scrub(directory, engine, repair=args.repair)
         ]
     corrupt = sum(row["corrupt"] for row in rows)

@@ -71,7 +71,7 @@ def _copies(bench: Bench, shape: Shape, tier: str) -> None:
     ids, slots, last = np.random.default_rng(0).permutation(count).tolist(), list(range(count)), [count - 1]
     with (
         TransferEngine() as engine,
-        BlockManager(kv, model="bench", **_budget(config, tier, count, directory)) as cache,
+        BlockManager(kv, model="bench", weight_version=1, **_budget(config, tier, count, directory)) as cache,
     ):
         keys, digests = _fresh_keys(cache, count), engine.copy(kv, ids, bare, slots).wait().digests
         expect, before = digests if tier == "host" else None, checksum(kv, last)
@@ -108,7 +108,7 @@ def _copies(bench: Bench, shape: Shape, tier: str) -> None:
 def _tiny_cache(tier: str, blocks: int, directory: Path) -> BlockManager:
     """Blocks of 16 bytes, so that only the bookkeeping counts."""
     kv = PhysicalLayout.builder(_TINY).fully_contiguous().allocate_system().build()
-    return BlockManager(kv, model="bench", **_budget(_TINY, tier, blocks, directory))
+    return BlockManager(kv, model="bench", weight_version=1, **_budget(_TINY, tier, blocks, directory))
 
 
 def _fill(cache: BlockManager, blocks: int, step: int = _PROMPT_BLOCKS) -> list[bytes]:

@@ -34,6 +34,7 @@ class Hybrid:
             BlockManager(
                 self._groups,
                 model="hybrid",
+                weight_version="fixed",
                 host_bytes=rng.choice((0, "500kB")),
                 disk_dir=stage.directory / f"{self._worker.role.name}-hybrid",
                 disk_bytes=rng.choice(("1.5MB", "2MB")),

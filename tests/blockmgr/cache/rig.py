@@ -32,6 +32,7 @@ def make_kv(blocks=64, *, device=False, **changes):
 def make_cache(kv, *, host=0, disk=0, path=None, model="org/model", **options):
     """Budgets are in blocks."""
     on_disk = {"disk_dir": path, "disk_bytes": disk_bytes(disk)} if disk else {}
+    options.setdefault("weight_version", "base")
     return BlockManager(kv, model=model, host_bytes=host * HOST_SLOT, **on_disk, **options)
 
 

@@ -59,7 +59,7 @@ def hybrid():
 
 
 def test_unlike_groups_survive_a_restart_and_one_bad_block_falls_back_to_a_whole_hit(tmp_path):
-    options = {"model": "m", "disk_dir": tmp_path, "disk_bytes": "1MiB"}
+    options = {"model": "m", "weight_version": 1, "disk_dir": tmp_path, "disk_bytes": "1MiB"}
     with BlockManager(hybrid(), host_bytes="1MiB", **options) as cache:
         keys = cache.keys(prompt(1, 9))
         chains, ids = [keys, keys, keys[1::2]], [range(9), range(9), range(4)]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockmgr.cache.keys import KeySpace
@@ -72,10 +72,40 @@ def test_text_before_an_image_is_shared_and_nothing_after_it():
     assert not set(cat[2:]) & set(dog[2:])
 
 
-@given(st.integers(0, len(TOKENS)), st.integers(0, len(TOKENS)))
+@st.composite
+def requests(draw):
+    tokens = list(TOKENS[: draw(st.integers(1, len(TOKENS)))])
+    if draw(st.booleans()):
+        tokens[draw(st.integers(0, len(tokens) - 1))] = 7
+    media = draw(st.lists(st.tuples(st.sampled_from([0, 5, 13]), st.sampled_from("ab")), max_size=1))
+    extras = {name: draw(st.sampled_from([None, None, None, "a"])) for name in ("salt", "lora")}
+    return {"tokens": tokens, "media": [item for item in media if item[0] < len(tokens)], **extras}
+
+
+@settings(max_examples=400)
+@given(requests(), requests(), st.integers(0, 4), st.sampled_from([lambda keys: keys, list]))
+def test_known_keys_change_nothing_or_are_refused(earlier, later, cut, form):
+    known, fresh = form(SPACE.keys(**earlier)[:cut]), SPACE.keys(**later)
+    if fresh[: len(known)] == known:
+        assert SPACE.keys(**later, known=known) == fresh
+    else:
+        with pytest.raises(ConfigError, match="known"):
+            SPACE.keys(**later, known=known)
+
+
+@given(st.integers(1, len(TOKENS)), st.integers(0, len(TOKENS) - 1))
 def test_keys_can_be_extended_as_a_request_grows(cut, offset):
-    extras = {"salt": "tenant", "media": [(offset, "image")]}
-    assert SPACE.keys(TOKENS, known=SPACE.keys(TOKENS[:cut], **extras), **extras) == SPACE.keys(TOKENS, **extras)
+    media = [(offset, "image")]
+    known = SPACE.keys(TOKENS[:cut], salt="tenant", media=media if offset < cut else None)
+    assert SPACE.keys(TOKENS, salt="tenant", media=media, known=known) == SPACE.keys(TOKENS, salt="tenant", media=media)
+
+
+def test_tokens_that_are_edited_in_place_no_longer_fit_their_keys():
+    tokens = np.array(TOKENS, np.int32)
+    known = SPACE.keys(tokens)
+    tokens[5] = 7
+    with pytest.raises(ConfigError, match="from block 1 on"):
+        SPACE.keys(tokens, known=known)
 
 
 def test_keys_from_before_an_update_are_recognised_however_they_are_cut():
@@ -109,6 +139,8 @@ def test_a_request_that_spans_an_update_and_its_rollback_is_recognised():
         (lambda: SPACE.keys(torch.ones(8)), "float32"),
         (lambda: SPACE.keys(TOKENS, salt=object()), "salt holds"),
         (lambda: SPACE.keys(TOKENS, media=[(-1, "a")]), "offset -1"),
+        (lambda: SPACE.keys(TOKENS, media=[(18, "a")]), "offset 18, which is none of the 18 tokens"),
+        (lambda: SPACE.keys(TOKENS, media=[(3, "")]), "content hash"),
         (lambda: SPACE.keys(TOKENS, media=[np.zeros(2)]), "content hash"),
         (lambda: SPACE.keys(TOKENS[:4], known=SPACE.keys(TOKENS)), "pass all the tokens"),
         (lambda: SPACE.bind([1, None]), "key 1 is None"),

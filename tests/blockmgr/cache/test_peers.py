@@ -112,7 +112,7 @@ def test_layer_groups_come_from_a_peer(tmp_path, engines, monkeypatch):
 
     def hybrid(side, **options):
         groups = [make_kv(), LayerGroup(make_kv(num_layers=1), window=PAGE + 1)]
-        return BlockManager(groups, model="m", registry=tmp_path, engine=engines[side], **options)
+        return BlockManager(groups, model="m", weight_version=1, registry=tmp_path, engine=engines[side], **options)
 
     with hybrid(0, host_bytes="1MiB") as owner, hybrid(1) as reader:
         keys, ids = owner.keys(prompt(1, 5)), [range(5), [None, None, None, 3, None]]

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from blockmgr import BlockPool, CacheClient, ClosedError, Registry, StorageError, TransferEngine
+from blockmgr import BlockPool, CacheClient, ClosedError, Registry, TransferEngine
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.tiers.peer.tier import PeerTier
 from blockmgr.runtime.handle import TransferHandle
@@ -182,8 +182,8 @@ class Forker:
                     os._exit(1)
             forked.set(), thawed.set()
             assert os.waitpid(child, 0)[1] == 0 and handle.wait() == 2
-            with pytest.raises(StorageError, match="in use"):
-                make_cache(kv, disk=8, path=path)
+            make_cache(kv, disk=8, path=path).close()
+            assert (path / "rank-0.1").exists(), "the child gave up its parent's lock"
         with make_cache(kv, disk=8, path=path) as cache:
             return get(cache, keys)
 

@@ -32,12 +32,16 @@ def whole_slots(path: str, config: LayoutConfig) -> int:
 def fit(path: str, config: LayoutConfig) -> None:
     """Give the file this config's header and size, and keep the slots that remain."""
     with open_private(path) as file:
-        fd, header = file.fileno(), encode_header(config, allocated=True)
-        if os.fstat(fd).st_size != file_bytes(config) or os.pread(fd, HEADER_BYTES, 0) != header:
-            allocate(fd, file_bytes(config))
-            write_at(fd, header, 0)
-            os.ftruncate(fd, file_bytes(config))
-            os.fsync(fd)
+        fit_open(file.fileno(), config)
+
+
+def fit_open(fd: int, config: LayoutConfig) -> None:
+    header = encode_header(config, allocated=True)
+    if os.fstat(fd).st_size != file_bytes(config) or os.pread(fd, HEADER_BYTES, 0) != header:
+        allocate(fd, file_bytes(config))
+        write_at(fd, header, 0)
+        os.ftruncate(fd, file_bytes(config))
+        os.fsync(fd)
 
 
 def move_slots(path: str, config: LayoutConfig, moves: Iterable[tuple[int, int]]) -> None:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import io
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from blockmgr.cache.tiers.disk import blocks, index
-from blockmgr.cache.tiers.disk.files import WriterLock, read_start
+from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start
 from blockmgr.cache.tiers.disk.index import Entries, IndexFile
-from blockmgr.errors import ConfigError, FormatError
+from blockmgr.errors import FormatError
 from blockmgr.layouts import file as block_file
 from blockmgr.layouts.config import LayoutConfig, encode_config, first_difference
 from blockmgr.layouts.framing import HEADER_BYTES
@@ -27,8 +30,16 @@ INDEX_BYTES_PER_SLOT = index.RECORD_BYTES * 5 // 4
 _SHOWN_NAME = 200  # The header has room for this much of a model's name. Its identity covers all of it.
 
 
-def rank_path(disk_dir: str, rank: int) -> str:
-    return os.path.join(disk_dir, f"rank-{rank}")
+def rank_directories(disk_dir: str, rank: int | None = None) -> list[str]:
+    """Those of one rank, or of all, in order."""
+    found = filter(None, (re.fullmatch(r"rank-(\d+)(?:\.(\d+))?", name) for name in os.listdir(disk_dir)))
+    numbered = sorted((int(name[1]), int(name[2] or 0), os.path.join(disk_dir, name[0])) for name in found)
+    return [path for own, _, path in numbered if rank in (None, own) and os.path.isdir(path)]
+
+
+def groups_in(directory: str) -> list[int]:
+    found = (re.fullmatch(r"group-(0|[1-9]\d{0,2})\.(index|blocks)", name) for name in os.listdir(directory))
+    return sorted({int(name[1]) for name in found if name})
 
 
 def group_paths(directory: str, group: int) -> tuple[str, str]:
@@ -44,60 +55,78 @@ def owner_fields(model: str, rank: int, world_size: int, groups: Sequence[Mappin
 
 
 class CacheDirectory:
-    """Locked and open. `found` has what each group held; the caller takes it."""
+    """The lock and the open files of one rank. `found` has what each group held; the caller takes it.
+
+    Once it is open, it writes only through its descriptors, and only the thread that writes the index calls it.
+    """
 
     def __init__(self, path: str, owners: Sequence[Mapping[str, Any]], configs: Sequence[LayoutConfig]) -> None:
         self.path = os.path.abspath(path)
         self.indexes: list[IndexFile] = []
         self.layouts: list[PhysicalLayout] = []
         self.found: list[Entries] = []
-        self._lock: WriterLock | None = None
-        try:
-            try:
-                os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
-                os.makedirs(self.path, 0o700, exist_ok=True)
-                self._lock = WriterLock(self.path)
-                for group, (owner, config) in enumerate(zip(owners, configs, strict=True)):
-                    self._check_owner(group, owner, config)
-                for group, (owner, config) in enumerate(zip(owners, configs, strict=True)):
-                    self._open(group, owner, config)
-                block_file.sync_directory(self.path)
-                block_file.sync_directory(os.path.dirname(self.path))
-            except OSError as error:
-                raise block_file.storage_error(error, f"use {self.path!r} for the disk tier") from error.__cause__
-        except BaseException:
-            self.close()
-            raise
+        self._block_files: list[io.FileIO] = []
+        with contextlib.ExitStack() as self._opened, self._failing_to("use"):
+            os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+            os.makedirs(self.path, 0o700, exist_ok=True)
+            self._lock = self._opened.enter_context(contextlib.closing(WriterLock(self.path)))
+            for group, (owner, config) in enumerate(zip(owners, configs, strict=True)):
+                self._check_owner(group, owner, config)
+            for group, (owner, config) in enumerate(zip(owners, configs, strict=True)):
+                self._open(group, owner, config)
+            self._lock.mark_used()
+            block_file.sync_directory(self.path)
+            block_file.sync_directory(os.path.dirname(self.path))
+            self._opened = self._opened.pop_all()
+
+    def check_owned(self) -> None:
+        """Call it before each write: the path may have gone to a successor."""
+        with self._failing_to("use"):
+            self._lock.check()
 
     def sync(self) -> None:
-        try:
+        self.check_owned()
+        with self._failing_to("flush"):
             for layout, file in zip(self.layouts, self.indexes, strict=True):
                 layout.flush()
                 file.sync()
-        except OSError as error:
-            raise block_file.storage_error(error, f"flush {self.path!r}") from error.__cause__
 
     def mend(self) -> None:
         """Give a truncated block file its size back. The slots that it lost read as corrupt."""
-        try:
-            for group, layout in enumerate(self.layouts):
-                if os.path.exists(path := group_paths(self.path, group)[1]):
-                    blocks.fit(path, layout.config)
-        except OSError as error:
-            raise block_file.storage_error(error, f"mend {self.path!r}") from error.__cause__
+        self.check_owned()
+        with self._failing_to("mend"):
+            for file, layout in zip(self._block_files, self.layouts, strict=True):
+                if os.fstat(file.fileno()).st_nlink:
+                    blocks.fit_open(file.fileno(), layout.config)
+
+    def erase(self) -> None:
+        """Zero every slot, durably. No transfer may be under way.
+
+        A seal names only its key. If that key were stored again, and the write lost, the old bytes would verify.
+        """
+        self.check_owned()
+        with self._failing_to("clear"):
+            for file in self._block_files:
+                os.ftruncate(file.fileno(), HEADER_BYTES)
+        self.mend()
 
     def close(self) -> None:
-        for layout in self.layouts:
-            layout.close()
-        for file in self.indexes:
-            file.close()
-        if self._lock is not None:
-            self._lock.close()
+        self._opened.close()
+
+    @contextlib.contextmanager
+    def _failing_to(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise block_file.storage_error(error, f"{action} {self.path!r} for the disk tier") from error.__cause__
 
     def _check_owner(self, group: int, owner: Mapping[str, Any], config: LayoutConfig) -> None:
         index_path, blocks_path = group_paths(self.path, group)
         header = read_start(index_path, HEADER_BYTES)
-        theirs, stored = index.decode_header(header, index_path), blocks.recorded_config(blocks_path)
+        try:
+            theirs, stored = index.decode_header(header, index_path), blocks.recorded_config(blocks_path)
+        except FormatError as error:
+            raise Occupied(str(error)) from None
         if theirs is not None:
             difference = first_difference(owner, dict.fromkeys(owner) | theirs)
         elif stored is not None:
@@ -106,13 +135,10 @@ class CacheDirectory:
             difference = None
             starts = header[: len(index.MAGIC)], read_start(blocks_path, len(block_file.MAGIC))
             if any(any(start) for start in starts) and not {index.MAGIC, block_file.MAGIC}.intersection(starts):
-                raise FormatError(f"{self.path!r} holds files that are not blockmgr's; choose another disk_dir")
+                raise Occupied(f"{self.path!r} holds files that are not blockmgr's")
         if difference is not None:
             name, ours, found = difference
-            raise ConfigError(
-                f"{self.path!r} holds the cache of another model or layout, with {name} {found!r:.210} and not "
-                f"{ours!r}, and was left as it is; choose another disk_dir, or delete it"
-            )
+            raise Occupied(f"{self.path!r} holds another setup, with {name} {found!r:.210} and not {ours!r}")
 
     def _open(self, group: int, owner: Mapping[str, Any], config: LayoutConfig) -> None:
         index_path, blocks_path = group_paths(self.path, group)
@@ -120,7 +146,7 @@ class CacheDirectory:
         stored = blocks.recorded_config(blocks_path)
         # A truncated block file has fewer slots than its index was laid out for.
         recorded = min(stored.num_blocks if stored else 0, indexed_slots(index_path))
-        file = IndexFile(index_path, owner, max(before, recorded, 1))
+        file = self._opened.enter_context(contextlib.closing(IndexFile(index_path, owner, max(before, recorded, 1))))
         self.indexes.append(file)
         entries = file.read()
         if before != capacity or recorded > before:
@@ -135,8 +161,10 @@ class CacheDirectory:
                 file.rewrite(entries, max(before, 1))
                 blocks.fit(blocks_path, config)
             file.rewrite(entries, capacity)
-        blocks.fit(blocks_path, config)
+        self._block_files.append(self._opened.enter_context(open_private(blocks_path)))
+        blocks.fit_open(self._block_files[-1].fileno(), config)
         self.layouts.append(PhysicalLayout.builder(config).fully_contiguous().allocate_disk(blocks_path).build())
+        self._opened.callback(self.layouts[-1].close)
         self.found.append(entries)
 
 

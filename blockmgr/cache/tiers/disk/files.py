@@ -48,21 +48,37 @@ def write_at(fd: int, data: bytes | bytearray | NDArray[np.uint64], offset: int)
         done += os.pwrite(fd, view[done:], offset + done)
 
 
+class Occupied(StorageError):
+    """The directory is in use, or holds something else. It was left as it is."""
+
+
 class WriterLock:
-    """One holder for a directory. The kernel lets go when the holder dies."""
+    """The lock file of a directory's one writer, for any thread. The kernel lets go when the holder dies."""
 
     def __init__(self, directory: str) -> None:
-        self._file = parent_only(open_private(os.path.join(directory, "lock")))
+        self._path = os.path.join(directory, "lock")
+        self._file = parent_only(open_private(self._path))
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.check()
         except OSError as error:
             self._file.close()
             if not isinstance(error, BlockingIOError):
                 raise
-            raise StorageError(
-                f"{directory!r} is in use by another BlockManager, and was left as it is; close that one, "
-                "give each rank of an engine its own rank=, or choose another disk_dir"
-            ) from None
+            raise Occupied(f"{directory!r} is in use by another BlockManager") from None
+
+    def check(self) -> None:
+        """Once the lock file has left its path, another manager can take the directory."""
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path)):
+                return
+        raise Occupied(f"{os.path.dirname(self._path)!r} was deleted or replaced while in use")
+
+    def mark_used(self) -> None:
+        os.utime(self._file.fileno())
+
+    def last_used(self) -> float:
+        return os.fstat(self._file.fileno()).st_mtime
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):  # It is closed already.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from blockmgr.cache.tiers.disk import blocks, index
-from blockmgr.cache.tiers.disk.directory import group_paths, indexed_slots
+from blockmgr.cache.tiers.disk.directory import group_paths, groups_in, indexed_slots, rank_directories
 from blockmgr.cache.tiers.disk.files import WriterLock, read_start
 from blockmgr.cache.tiers.disk.index import Entries, IndexFile
 from blockmgr.errors import FormatError, IntegrityError, StorageError
@@ -40,19 +40,16 @@ class Holding:
     problems: tuple[str, ...]
     file_bytes: int
 
-    def weight_versions(self) -> int:
-        """How many sets of weights the blocks were computed with."""
-        return len(np.unique(self.entries.keys[:, 1] >> np.uint64(_TAG_SHIFT)))
+    def blocks_by_tag(self) -> Counter[bytes]:
+        """How many blocks each set of weights has, by the last bytes of their keys."""
+        tags, counts = np.unique(self.entries.keys[:, 1] >> np.uint64(_TAG_SHIFT), return_counts=True)
+        return Counter({int(tag).to_bytes(3, "little"): int(count) for tag, count in zip(tags, counts, strict=True)})
 
 
-def rank_directories(path: str) -> list[str]:
-    """Those under a `disk_dir`, or `path` itself if it is one of them."""
+def cache_directories(path: str) -> list[str]:
+    """The ranks' directories under a `disk_dir`, or `path` itself if it is one of them."""
     with _reading(path):
-        if _groups_in(path):
-            return [path]
-        names = [name for name in os.listdir(path) if re.fullmatch(r"rank-\d+", name)]
-        directories = [os.path.join(path, name) for name in sorted(names, key=lambda name: (len(name), name))]
-        if holding := [directory for directory in directories if os.path.isdir(directory) and _groups_in(directory)]:
+        if holding := [path] if groups_in(path) else list(filter(groups_in, rank_directories(path))):
             return holding
     raise FormatError(f"{path!r} holds no cache; pass the disk_dir of a BlockManager")
 
@@ -60,7 +57,7 @@ def rank_directories(path: str) -> list[str]:
 def survey(directory: str) -> list[Holding]:
     """Reads only, so it works beside a running engine."""
     with _reading(directory):
-        return [_holding(directory, group) for group in _groups_in(directory)]
+        return [holding_of(directory, group) for group in groups_in(directory)]
 
 
 def scrub(directory: str, engine: TransferEngine, *, repair: bool) -> Iterator[tuple[Holding, int]]:
@@ -86,12 +83,7 @@ def _reading(path: str) -> Iterator[None]:
         raise storage_error(error, f"read {path!r}") from error.__cause__
 
 
-def _groups_in(directory: str) -> list[int]:
-    found = (re.fullmatch(r"group-(0|[1-9]\d{0,2})\.(index|blocks)", name) for name in os.listdir(directory))
-    return sorted({int(name[1]) for name in found if name})
-
-
-def _holding(directory: str, group: int) -> Holding:
+def holding_of(directory: str, group: int) -> Holding:
     paths = index_path, blocks_path = group_paths(directory, group)
     owner = index.decode_header(read_start(index_path, HEADER_BYTES), index_path)
     config, problems = blocks.recorded_config(blocks_path), []

@@ -5,9 +5,7 @@ import stat
 from pathlib import Path
 
 import pytest
-import torch
 
-from blockmgr import ConfigError, FormatError, StorageError
 from tests.blockmgr.cache.rig import flip, get, make_cache, make_kv, prompt, put, unpack_golden
 
 FILES = ["group-0.index", "group-0.blocks"]
@@ -64,56 +62,6 @@ def test_the_index_stays_right_over_many_laps_of_its_journal(reopen):
             prompts = [cache.keys(prompt(seed, 4)) for seed in range(lap * 7 + 7)]
             assert [cache.match(keys) for keys in prompts[:-7]] == ([0] * (lap * 7 - 4) + [4] * 4) * bool(lap)
             [put(cache, keys) for keys in prompts[-7:]]
-
-
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"model": "org/other"}, "model 'org/model' and not 'org/other'"),
-        ({"kv": make_kv(dtype=torch.float16)}, "dtype"),
-        ({"kv": make_kv(num_layers=2)}, "num_layers 3 and not 2"),
-        ({"world_size": 2}, "world_size 1 and not 2"),
-        ({"kv": [make_kv(), make_kv()]}, "groups 1 and not 2"),
-    ],
-)
-def test_another_models_directory_is_refused_and_untouched(tmp_path, prompts, options, words):
-    before = contents(tmp_path)
-    with pytest.raises(ConfigError, match=words):
-        make_cache(**{"kv": make_kv(), "disk": 8, "path": tmp_path, **options})
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_a_newer_format_is_refused_and_untouched(tmp_path, reopen, prompts, name):
-    flip(tmp_path / "rank-0" / name, 16, bit=1)
-    before = contents(tmp_path)
-    with pytest.raises(FormatError, match=r"format 3 .* upgrade blockmgr"):
-        reopen(8)
-    assert contents(tmp_path) == before
-
-
-def test_a_second_writer_is_refused_and_other_ranks_are_not(tmp_path, reopen):
-    with reopen(world_size=2) as first, reopen(rank=1, world_size=2) as second:
-        keys = first.keys(prompt(1, 4))
-        put(first, keys), first.flush()
-        before = contents(tmp_path)
-        with pytest.raises(StorageError, match="in use by another BlockManager"):
-            reopen(8, world_size=2)
-        assert contents(tmp_path) == before
-        assert (get(first, keys), second.match(second.keys(prompt(1, 4)))) == (4, 0)
-
-
-def test_other_files_are_never_overwritten(tmp_path, reopen):
-    (tmp_path / "rank-0").mkdir()
-    (notes := tmp_path / "rank-0" / FILES[1]).write_text("somebody's notes")
-    with pytest.raises(FormatError, match="not blockmgr's"):
-        reopen()
-    with pytest.raises(StorageError, match="disk tier"):
-        make_cache(make_kv(), disk=4, path=notes)
-    assert notes.read_text() == "somebody's notes"
-    notes.unlink(), os.mkfifo(notes)
-    with pytest.raises(StorageError, match="not a regular file"):
-        reopen()
 
 
 def zero(path, count=None):
