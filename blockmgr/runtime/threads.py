@@ -21,9 +21,9 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-def start_thread(name: str, work: Callable[..., object], *args: object) -> threading.Thread:
-    """A running thread called `blockmgr-<name>`, or CapacityError and no thread."""
-    thread = threading.Thread(target=work, args=args, name=f"blockmgr-{name}", daemon=True)
+def start_thread(name: str, work: Callable[..., object], *args: object, daemon: bool = True) -> threading.Thread:
+    """A running thread called `blockmgr-<name>`, or CapacityError and no thread. Exit waits for a non-daemon."""
+    thread = threading.Thread(target=work, args=args, name=f"blockmgr-{name}", daemon=daemon)
     try:
         thread.start()
     except (RuntimeError, MemoryError) as error:

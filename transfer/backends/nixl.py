@@ -17,6 +17,8 @@ from blockmgr.errors import ConfigError, UnavailableError
 
 BACKENDS = ("POSIX", "UCX", "GDS")
 
+_SYSTEM_CONFIG = "/etc/nixl.cfg"
+
 _loading = threading.Lock()
 _bindings: Any = None
 _changing: dict[str, threading.Lock] = {}
@@ -142,6 +144,7 @@ def known_backends(names: Iterable[str]) -> list[str]:
 
 def _new_agent(name: str, *, serves_peers: bool) -> Any:
     nixl = bindings()
+    _avoid_an_unreadable_home()
     config = nixl.nixlAgentConfig()
     # A passive peer needs the progress thread; with no delay that thread takes a whole core.
     config.useProgThread = serves_peers
@@ -150,4 +153,17 @@ def _new_agent(name: str, *, serves_peers: bool) -> Any:
     config.syncMode = nixl.NIXL_THREAD_SYNC_RW
     # It is meant for the engine's own agents. Each of ours, one a disk thread, would connect to etcd and leave a key.
     with variable("NIXL_ETCD_ENDPOINTS", None):
-        return nixl.nixlAgent(name, config)
+        try:
+            return nixl.nixlAgent(name, config)
+        except Exception as error:  # NIXL's exception classes share no base of their own.
+            raise UnavailableError(f"NIXL could not start an agent: {error}") from error
+
+
+def _avoid_an_unreadable_home() -> None:
+    """NIXL looks for its settings there, and gives up if it cannot look."""
+    try:
+        os.stat(os.path.expanduser("~/.nixl.cfg"))
+    except FileNotFoundError:
+        pass
+    except OSError:
+        os.environ.setdefault("NIXL_CONFIG_FILE", _SYSTEM_CONFIG if os.path.exists(_SYSTEM_CONFIG) else os.devnull)
