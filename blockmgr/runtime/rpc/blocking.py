@@ -12,6 +12,7 @@ from blockmgr.errors import BlockmgrError, TransferTimeoutError
 from blockmgr.runtime.rpc import sockets
 from blockmgr.runtime.rpc.framing import FramedSocket
 from blockmgr.runtime.rpc.messages import Call
+from blockmgr.runtime.signals import interruptible
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ _LONGEST_POLL_SECONDS = 3600
 class BlockingConnection(FramedSocket):
     """A connection that its caller's thread drives, while it waits for a reply. Callers take turns under a lock.
 
-    An absent server shows as a closed connection. So does Ctrl-C, after which nobody knows what was sent or read.
+    An absent server shows as a closed connection. So does an exception that leaves a frame half sent or read.
     """
 
     def __init__(self, address: str | os.PathLike[str]) -> None:
@@ -31,7 +32,7 @@ class BlockingConnection(FramedSocket):
     def call(self, call: Call[T], service: str = "") -> PendingReply[T]:
         """Send it, without waiting. Several calls may be outstanding."""
         reply: PendingReply[T] = PendingReply(self)
-        self._ask(call, service, reply._settle)
+        self.ask(call, service, reply._settle)
         return reply
 
     def _flush(self) -> None:
@@ -41,7 +42,7 @@ class BlockingConnection(FramedSocket):
         assert self._socket is not None
         ready = select.poll()
         ready.register(self._socket, select.POLLIN | (select.POLLOUT if self._backlog else 0))
-        if ready.poll(1000 * min(max(seconds, 0), _LONGEST_POLL_SECONDS)):
+        if interruptible(ready.poll, 1000 * min(max(seconds, 0), _LONGEST_POLL_SECONDS)):
             self._whole(self._receive)
             if self._backlog:
                 self._flush()

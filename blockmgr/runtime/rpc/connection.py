@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import select
 import socket
 from collections.abc import Callable
 from typing import TypeVar
 
-from blockmgr.errors import BlockmgrError
 from blockmgr.runtime.rpc import sockets
 from blockmgr.runtime.rpc.framing import FramedSocket
 from blockmgr.runtime.rpc.loop import EventLoop, resolve
@@ -29,16 +29,10 @@ class Connection(FramedSocket):
         if self._socket is not None:
             loop.raw.add_reader(self._socket, self._receive)
 
-    def call(self, call: Call[T], service: str = "", on_late: Callable[[T], object] | None = None) -> asyncio.Future[T]:
-        """Send it now. If the future is cancelled, as at a deadline, `on_late` gets the reply when that comes."""
+    def call(self, call: Call[T], service: str = "") -> asyncio.Future[T]:
+        """Send it now. The future ends with the reply or with the connection; `asyncio.wait_for` sets a deadline."""
         future: asyncio.Future[T] = self._loop.raw.create_future()
-
-        def on_reply(reply: T, error: BlockmgrError | None) -> None:
-            if future.cancelled() and on_late is not None and error is None:
-                self._loop.raw.call_soon(on_late, reply)
-            resolve(future, reply, error)
-
-        self._ask(call, service, on_reply)
+        self.ask(call, service, functools.partial(resolve, future))
         return future
 
     def on_close(self, callback: Callable[[], object]) -> None:

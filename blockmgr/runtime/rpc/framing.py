@@ -6,17 +6,20 @@ either no name or that of an error.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from blockmgr import errors
 from blockmgr.errors import BlockmgrError, PeerError
 from blockmgr.runtime.rpc import sockets
 from blockmgr.runtime.rpc.messages import MAX_MESSAGE_BYTES, Call, decode, encode, reply_type
+
+T = TypeVar("T")
 
 VERSION = 2
 FOREIGN = "does not speak this release's protocol"
@@ -44,6 +47,7 @@ class FramedSocket:
         self.who = who
         self.why_closed: str | None = None
         self._socket: socket.socket | None = None
+        self._why_unwritable: str | None = None
         self._received = bytearray()
         self._backlog = bytearray()
         self._ids = itertools.count(1)
@@ -52,6 +56,15 @@ class FramedSocket:
             self._socket = sockets.prepared(end) if isinstance(end, socket.socket) else sockets.connect(end)
         except OSError as error:
             self.why_closed = _reason(error)
+
+    def ask(self, call: Call[T], service: str, on_reply: Callable[[T, BlockmgrError | None], object]) -> None:
+        """Send a call. Unless this raises, `on_reply` is called once, with the reply or with an error."""
+        body, id = encode(call), next(self._ids)
+        if self.why_closed is not None:
+            on_reply(cast(T, None), self.error())
+        else:
+            self._awaited[id] = reply_type(call), on_reply
+            self._write(id, method(service, type(call)), body)
 
     def send(self, message: object, service: str = "") -> None:
         """A message that has no reply. It is lost if the connection is closed."""
@@ -77,23 +90,14 @@ class FramedSocket:
         if self._socket is not None:
             self._socket.close()
 
-    def _ask(self, call: Call[Any], service: str, on_reply: Callable[[Any, BlockmgrError | None], object]) -> int:
-        body, id = encode(call), next(self._ids)
-        if self.why_closed is not None:
-            on_reply(None, self.error())
-        else:
-            self._awaited[id] = reply_type(call), on_reply
-            self._write(id, method(service, type(call)), body)
-        return id
-
     def _write(self, id: int, name: bytes, body: bytes) -> None:
         if self.why_closed is None:
             idle = not self._backlog
-            self._backlog += b"".join((_HEADER.pack(_PREFIX, id, len(name), len(body)), name, body))
-            if len(self._backlog) > _MAX_BACKLOG_BYTES:
-                self.close("has stopped reading")
-            elif idle:
+            self._backlog += _HEADER.pack(_PREFIX, id, len(name), len(body)) + name + body
+            if idle:
                 self._flush()
+            elif len(self._backlog) > _MAX_BACKLOG_BYTES:
+                self.close("has stopped reading")
 
     def _flush(self) -> None:
         assert self._socket is not None
@@ -102,41 +106,45 @@ class FramedSocket:
         except BlockingIOError:
             pass
         except OSError as error:
-            self._receive()  # Its last words may explain it.
-            self.close(_reason(error))
+            # What the other end sent before it left still counts, so it is reading that closes the connection.
+            self._why_unwritable = self._why_unwritable or _reason(error)
+            self._backlog.clear()
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
 
     def _receive(self) -> None:
         assert self._socket is not None
         try:
-            while self.why_closed is None:
-                if not (data := self._socket.recv(_READ_BYTES)):
-                    return self.close(_GONE)
+            while data := self._socket.recv(_READ_BYTES):
                 self._received += data
                 if self._take_frames() or len(data) < _READ_BYTES:
                     return
+            self.close(self._why_unwritable or _GONE)
         except BlockingIOError:
             pass
         except (OSError, MemoryError) as error:
-            self.close(_reason(error))
+            self.close(self._why_unwritable or _reason(error))
 
     def _take_frames(self) -> bool:
-        """Whether there were any."""
+        """False if the first frame is not whole yet."""
         any_taken = False
-        while received := self._received:
-            whole_header = len(received) >= _HEADER.size
-            _, id, name_bytes, body_bytes = _HEADER.unpack_from(received) if whole_header else (0, 0, 0, 0)
-            if not _PREFIX.startswith(received[: len(_PREFIX)]) or body_bytes > MAX_MESSAGE_BYTES:
-                _log.warning("%s %s", self.who, FOREIGN)
-                self.close(FOREIGN)
-                break
+        while len(received := self._received) >= _HEADER.size:
+            prefix, id, name_bytes, body_bytes = _HEADER.unpack_from(received)
+            if prefix != _PREFIX or body_bytes > MAX_MESSAGE_BYTES:
+                return self._refuse_protocol()
             start = _HEADER.size + name_bytes
-            if len(received) < start + body_bytes:
-                break
-            name, body = bytes(received[_HEADER.size : start]), received[start : start + body_bytes]
-            del received[: start + body_bytes]
+            if len(received) < (end := start + body_bytes):
+                return any_taken
+            name, body = bytes(received[_HEADER.size : start]), received[start:end]
+            del received[:end]
             self._on_frame(id, name, body)
             any_taken = True
-        return any_taken
+        return any_taken if not received or _PREFIX.startswith(received[: len(_PREFIX)]) else self._refuse_protocol()
+
+    def _refuse_protocol(self) -> bool:
+        _log.warning("%s %s", self.who, FOREIGN)
+        self.close(FOREIGN)
+        return True
 
     def _on_frame(self, id: int, name: bytes, body: bytearray) -> None:
         if (awaited := self._awaited.pop(id, None)) is None:

@@ -8,18 +8,16 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from blockmgr.errors import BlockmgrError, CapacityError, ClosedError
+from blockmgr.runtime.handle import RELEASE_SECONDS
+from blockmgr.runtime.threads import WorkerPool, join, start_thread
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
-_CLOSE_SECONDS = 5.0
-
-
-class Workers(Protocol):
-    def put(self, task: Callable[[], object], /) -> None: ...
+_CANCEL_SECONDS = 0.5
 
 
 def resolve(future: asyncio.Future[T], result: T | None, error: BaseException | None = None) -> None:
@@ -38,16 +36,15 @@ class EventLoop:
         self.tasks: set[asyncio.Task[Any]] = set()
         self._lock = threading.RLock()
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name=f"blockmgr-{name}", daemon=True)
         try:
             self.raw = asyncio.SelectorEventLoop()
         except OSError as error:
             raise CapacityError(f"cannot start the {name} loop: {error.strerror}; see `ulimit -n`") from error
         try:
-            self._thread.start()
-        except RuntimeError as error:
+            self._thread = start_thread(name, self._run)
+        except CapacityError:
             self.raw.close()
-            raise CapacityError(f"cannot start the {name} thread: {error}; see `ulimit -u`") from error
+            raise
 
     def _run(self) -> None:
         try:
@@ -64,12 +61,12 @@ class EventLoop:
         """As `soon`, but at once if this is the loop's thread."""
         callback() if threading.get_ident() == self._thread.ident else self.soon(callback)
 
-    def start(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        """The work is certain to begin, or this raises."""
+    def start(self, work: Callable[[], object]) -> None:
+        """As `soon`, but the work is certain to begin, or this raises. If it returns a coroutine, that is spawned."""
         with self._lock:
             if self._closing:
                 raise ClosedError("the engine is closed; make a new one")
-            self.soon(lambda: self.spawn(work()))
+            self.soon(lambda: asyncio.iscoroutine(begun := work()) and self.spawn(begun))
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = self.raw.create_task(work)
@@ -82,7 +79,7 @@ class EventLoop:
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, BlockmgrError):
             _log.error("a task of %s failed", self._thread.name, exc_info=error)
 
-    def on(self, pool: Workers, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
+    def on(self, pool: WorkerPool, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
         """Run blocking work on a pool."""
         future: asyncio.Future[T] = self.raw.create_future()
 
@@ -94,7 +91,7 @@ class EventLoop:
                 fit = isinstance(error, Exception) and not isinstance(error, StopIteration)
                 self.soon(resolve, future, None, error if fit else RuntimeError(repr(error)))
 
-        pool.put(task)
+        pool.submit(task)
         return future
 
     async def drain(self, seconds: float) -> None:
@@ -105,7 +102,7 @@ class EventLoop:
     async def cancel_tasks(self) -> None:
         for task in self.tasks - {asyncio.current_task()}:
             task.cancel()
-        await self.drain(_CLOSE_SECONDS / 10)
+        await self.drain(_CANCEL_SECONDS)
 
     def close(self, last: Callable[[], Awaitable[None]] | None = None, deadline: float | None = None) -> None:
         """Run `last`, cancel the tasks that are left, and wait for the thread to end."""
@@ -122,5 +119,4 @@ class EventLoop:
             if not self._closing:
                 self.start(stop)
             self._closing = True
-        if self._thread is not threading.current_thread():
-            self._thread.join(_CLOSE_SECONDS if deadline is None else max(deadline - time.monotonic(), 0))
+        join(self._thread, deadline or time.monotonic() + RELEASE_SECONDS)

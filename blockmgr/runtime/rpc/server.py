@@ -13,8 +13,9 @@ from blockmgr.errors import BlockmgrError, CapacityError, PeerError
 from blockmgr.runtime.rpc import sockets
 from blockmgr.runtime.rpc.connection import Connection
 from blockmgr.runtime.rpc.framing import method
-from blockmgr.runtime.rpc.loop import EventLoop, Workers
+from blockmgr.runtime.rpc.loop import EventLoop
 from blockmgr.runtime.rpc.messages import decode, encode
+from blockmgr.runtime.threads import WorkerPool
 
 M = TypeVar("M")
 
@@ -28,7 +29,7 @@ class _Handler(NamedTuple):
     service: str
     kind: type
     handle: Callable[[Any, Connection], object]
-    pool: Workers | None
+    pool: WorkerPool | None
 
 
 class RpcServer:
@@ -43,13 +44,18 @@ class RpcServer:
         self._listener = sockets.listen(where)
         self.where: sockets.Where = where if isinstance(where, str) else self._listener.getsockname()[:2]
         self.address = sockets.spelt(self.where)
+        self._file = os.stat(where) if isinstance(where, str) else None
         self._handlers: dict[bytes, _Handler] = {}
         self._connections: set[Connection] = set()
         self._closed = False
         loop.soon(self._listen)
 
     def serve(
-        self, kind: type[M], handler: Callable[[M, Connection], object], service: str = "", pool: Workers | None = None
+        self,
+        kind: type[M],
+        handler: Callable[[M, Connection], object],
+        service: str = "",
+        pool: WorkerPool | None = None,
     ) -> None:
         """Answer each `kind` with what the handler returns, or what that gives when it is awaited.
 
@@ -65,9 +71,10 @@ class RpcServer:
 
     def close(self) -> None:
         """Closing the loop then waits until the connections have closed."""
-        if not self._closed and isinstance(self.where, str):
-            with contextlib.suppress(OSError):
-                os.unlink(self.where)
+        with contextlib.suppress(OSError):
+            # Another server may have taken the path since.
+            if not self._closed and self._file is not None and os.path.samestat(self._file, os.stat(self.address)):
+                os.unlink(self.address)
         self._closed = True
         self._loop.here(self._shut_down)
 

@@ -22,6 +22,7 @@ from blockmgr.errors import CapacityError, ConfigError, FormatError, PeerError, 
 from blockmgr.runtime import rpc
 from blockmgr.runtime.handle import Completion, TransferHandle
 from blockmgr.runtime.rpc import server as server_module
+from blockmgr.runtime.threads import WorkerPool
 
 LONG = 60
 
@@ -56,9 +57,11 @@ class News:
     text: str
 
 
-class Threads:
-    def put(self, task):
-        threading.Thread(target=task).start()
+@pytest.fixture
+def pool():
+    pool = WorkerPool("test", 1)
+    yield pool
+    pool.close(time.monotonic() + LONG)
 
 
 @pytest.fixture
@@ -173,9 +176,9 @@ def test_calls_of_any_size_get_their_own_replies(loop, server, client):
     assert on_loop(loop, ask) == sent
 
 
-def test_a_late_reply_holds_up_no_other_and_can_still_be_had(server, client):
+def test_a_late_reply_holds_up_no_other_and_can_still_be_had(server, client, pool):
     completion = Completion()
-    server.serve(Later, lambda *_: TransferHandle(completion), pool=Threads())
+    server.serve(Later, lambda *_: TransferHandle(completion), pool=pool)
     late = client.call(Later())
     with pytest.raises(TransferTimeoutError):
         late.wait(0.01)
@@ -184,18 +187,9 @@ def test_a_late_reply_holds_up_no_other_and_can_still_be_had(server, client):
     assert late.wait(LONG) == 7
 
 
-def test_the_reply_to_a_cancelled_call_goes_to_on_late(loop, server):
-    async def ask():
-        with contextlib.closing(rpc.Connection(loop, server.where, "the server")) as connection:
-            late = asyncio.Queue()
-            connection.call(Echo(b"lease"), on_late=late.put_nowait).cancel()
-            return await late.get()
-
-    assert on_loop(loop, ask) == b"lease"
-
-
-@pytest.mark.parametrize("pool", [None, Threads()], ids=["loop", "pool"])
-def test_a_handlers_failure_is_a_typed_error(server, client, pool):
+@pytest.mark.parametrize("inline", [True, False], ids=["loop", "pool"])
+def test_a_handlers_failure_is_a_typed_error(server, client, pool, inline):
+    pool = None if inline else pool
     for raised, seen, text in (
         (CapacityError("no room"), CapacityError, "no room"),
         (KeyError("a bug"), PeerError, "KeyError"),
@@ -256,6 +250,15 @@ def test_a_dead_servers_socket_file_is_replaced(loop, tmp_path, monkeypatch):
         dead.bind("socket")
     rpc.RpcServer(loop, "socket").close()
     assert not os.listdir()
+
+
+def test_a_server_leaves_its_successors_socket_file_alone(loop, tmp_path):
+    first = rpc.RpcServer(loop, tmp_path / "socket")
+    os.unlink(first.address)
+    second = rpc.RpcServer(loop, first.address)
+    first.close()
+    assert os.path.exists(second.address)
+    second.close()
 
 
 @pytest.mark.parametrize("address", ["", "tcp://127.0.0.1", "http://127.0.0.1:1", "x" * 200, "a\0", 5])
