@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from blockmgr.cache.budgets import disk_shelves, host_shelves
+from blockmgr.cache.description import Description, describe
 from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups, LayerGroup, Mask
@@ -33,7 +34,7 @@ from blockmgr.layouts.file import StrPath
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.paths import local_path
 from blockmgr.runtime.forks import check_process
-from blockmgr.runtime.handle import TransferHandle, seconds
+from blockmgr.runtime.handle import TransferHandle, finished, seconds
 from blockmgr.runtime.signals import uninterrupted
 from blockmgr.sizes import parse_size
 from blockmgr.transfer.engine import TransferEngine, resources_of
@@ -92,7 +93,8 @@ class BlockManager:
             geometry=geometry,
             shard=(rank, world_size),
         )
-        self._naming = Naming(space).with_weights(weight_version)
+        self._naming, self._version = Naming(space).with_weights(weight_version), weight_version
+        self._setup = model, (rank, world_size), groups.describe()
         self.groups: tuple[LayerGroup, ...] = groups.members
         """The layer groups, in the order given. A plain layout is one group."""
         self.block_tokens: int = groups.block_tokens
@@ -125,7 +127,15 @@ class BlockManager:
             if registry is not None:
                 from blockmgr.cache.tiers.peer.tier import PeerTier
 
-                self._peers = PeerTier(self._ledger, self._scribe, engine, registry, space.identity)
+                self._peers = PeerTier(
+                    self._ledger,
+                    self._scribe,
+                    engine,
+                    registry,
+                    space.identity,
+                    self._describe,
+                    lambda: self._naming.private,
+                )
                 parts.callback(self._peers.close)
             self._offloading = Offloading(self._mover, self._scribe, queue_bytes)
             self._onboarding = Onboarding(self._mover, self._peers)
@@ -241,7 +251,7 @@ class BlockManager:
         self._check_open()
         with self._ledger.lock:
             if (naming := self._naming.with_weights(version, partial=partial)) is not self._naming:
-                self._naming = naming
+                self._naming, self._version = naming, version
                 self._ledger.clear(keep_tag=naming.own.tag)
         self._scribe.write_soon()
 
@@ -271,10 +281,17 @@ class BlockManager:
     @uninterrupted
     def serve(self, address: StrPath) -> str:
         """Answer a `CacheClient` at the path of a Unix socket, or at "tcp://host:port". Returns the address in use."""
-        from blockmgr.cache.scheduler.server import CacheServer
+        from blockmgr.cache.scheduler.server import CacheServer, ServedCache
 
         self._check_open()
-        server = CacheServer(self, self._ledger, lambda: self._naming.common, address)
+        served = ServedCache(
+            lambda keys, pin, counted, patient: finished(self._match(keys, pin, count=counted)),
+            self.unpin,
+            lambda: self._ledger.pins,
+            self.clear,
+            lambda: self._naming.common,
+        )
+        server = CacheServer(served, address)
         self._parts.callback(server.close)
         return server.address
 
@@ -317,6 +334,11 @@ class BlockManager:
     def _drop_all(self) -> None:
         with self._ledger.lock:
             self._ledger.clear()
+
+    def _describe(self) -> Description:
+        with self._ledger.lock:
+            weights, version = None if self._naming.private else str(self._naming.own.weights), self._version
+        return describe(*self._setup, weights, version)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -376,6 +398,7 @@ class BlockManager:
         with self._ledger.lock:
             now = self._ledger.snapshot()
             if self._peers is not None:
+                now = now._replace(cache={**now.cache, "registry_away": int(self._peers.membership.away)})
                 now.tiers[PEERS] = self._peers.tally.read(self._peers.available)
             return now
 

@@ -20,7 +20,10 @@ CACHE_COUNTERS = {
     "dropped_blocks": "Blocks that were not stored because the queue or the tiers had no room.",
     "merged_blocks": "Blocks that were not copied because an equal store was in flight.",
 }
-CACHE_GAUGES = {"queued_bytes": "Bytes of the engine's blocks that stores are holding."}
+CACHE_GAUGES = {
+    "queued_bytes": "Bytes of the engine's blocks that stores are holding.",
+    "registry_away": "1 while the registry cannot be used, so that no new peers are found.",
+}
 TIER_COUNTERS = {
     "hit_blocks": "Blocks loaded from the tier into the engine.",
     "loaded_bytes": "Bytes loaded or prefetched from the tier.",

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from blockmgr.errors import ConfigError
+from blockmgr.paths import local_path
 
 DEFAULT_SOCKET_TIMEOUT = 5.0
 _FORMS = "file:///absolute/path, redis://[[user]:password@]host[:port][/db], or rediss:// for TLS"
@@ -29,28 +30,13 @@ class ServerAddress:
 
 
 def parse(url: str | os.PathLike[str]) -> Path | ServerAddress:
-    if isinstance(url, os.PathLike):
-        return _directory(os.fspath(url))
-    if not isinstance(url, str):
+    if not isinstance(url, str | os.PathLike):
         raise ConfigError(f"the registry is a {type(url).__name__}; give {_FORMS}")
-    text = url.strip()
-    if text.startswith(("/", "./", "../", "~")):
-        return _directory(text)
-    scheme, _, rest = text.partition("://")
-    if scheme.lower() == "file":
-        path = rest.removeprefix("localhost")
-        if not path.startswith("/"):
-            raise ConfigError("a file:// registry needs an absolute path, so three slashes: file:///run/job")
-        return _directory(unquote(path, errors="surrogateescape"))
-    if scheme.lower() in ("redis", "rediss", "valkey", "valkeys"):
-        return _server(text, tls=scheme.lower() in ("rediss", "valkeys"))
+    if not isinstance(url, str) or url.strip().lower().startswith(("/", "./", "../", "~", "file:")):
+        return Path(local_path(url.strip() if isinstance(url, str) else url, "registry"))
+    if (scheme := url.strip().partition("://")[0].lower()) in ("redis", "rediss", "valkey", "valkeys"):
+        return _server(url.strip(), tls=scheme in ("rediss", "valkeys"))
     raise ConfigError(f"the registry's address has no known scheme; give {_FORMS}")
-
-
-def _directory(path: str) -> Path:
-    if "\0" in path:
-        raise ConfigError("the registry's path holds a NUL character; remove it")
-    return Path(os.path.expanduser(path)).absolute()
 
 
 def _server(text: str, *, tls: bool) -> ServerAddress:

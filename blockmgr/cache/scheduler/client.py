@@ -2,102 +2,99 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
 import os
-import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from blockmgr.cache.keys import Field, Keys, KeySpace, Media, Tokens
+from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens
 from blockmgr.cache.naming import AnyKeys, checked_pin, listed_keys, void_space
-from blockmgr.cache.scheduler.wire import Channel, encode, parse_address
-from blockmgr.errors import ClosedError, ConfigError, FormatError, PeerError
-from blockmgr.runtime.forks import check_process, parent_only
+from blockmgr.cache.scheduler.messages import MAX_KEYS, Clear, GetWeights, Match, RankReply, Unpin
+from blockmgr.errors import BlockmgrError, ClosedError, ConfigError, PeerError, TransferTimeoutError
+from blockmgr.runtime import rpc, signals
+from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import seconds
-
-T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
 _RECONNECT_SECONDS = 0.5
 _CLEAR_SECONDS = 60.0
+_GLANCE_SECONDS = 0.002  # Enough for ranks to answer from their own tiers, so that such a hit takes no second call.
 
 
-class _Reply(NamedTuple):
-    result: int
-    refusal: str | None
-    space: KeySpace
-
-
-class _Rank:
-    """A connection that comes back by itself. While a reply is overdue, the rank is not asked again."""
+class _RankConnection:
+    """Owns the connection to one rank, which comes back by itself. It is used under its client's lock."""
 
     def __init__(self, address: str | os.PathLike[str]) -> None:
-        self.address = parse_address(address)
-        self.trouble: Exception | None = None
+        self.connection = rpc.BlockingConnection(address)
+        self.trouble: BlockmgrError | None = None
         self.retry_at = 0.0
-        self._channel: Channel | None = None
-        self._overdue = False
+        self._address = address
+        self._overdue: rpc.PendingReply[RankReply] | None = None
 
-    def ask(self, message: bytes, deadline: float) -> bool:
-        if self._overdue and self.reply(0) is None and self._overdue:
-            return False
-        if self._channel is None and time.monotonic() >= self.retry_at:
-            connection = parent_only(socket.socket(self.address.family))
-            try:
-                connection.settimeout(max(deadline - time.monotonic(), 1e-3))
-                connection.connect(self.address.where)
-                self._channel = Channel(connection)
-            except OSError as error:
-                connection.close()
-                self._lose(error)
-        self._overdue = self._channel is not None
-        return self.tell(message, deadline)
+    def ask(self, call: rpc.Call[RankReply]) -> rpc.PendingReply[RankReply] | None:
+        """While a reply is overdue, the rank is not asked again."""
+        if self._overdue is not None and not self._overdue.done():
+            return None
+        if self.connection.why_closed is not None and time.monotonic() >= self.retry_at:
+            self.connection = rpc.BlockingConnection(self._address)
+            self.retry_at = time.monotonic() + _RECONNECT_SECONDS
+        return self.connection.call(call)
 
-    def tell(self, message: bytes, deadline: float) -> bool:
+    def take(self, pending: rpc.PendingReply[RankReply] | None, *, quiet: bool) -> RankReply | None:
+        if pending is None:
+            return None
         try:
-            if self._channel is not None:
-                self._channel.send(message, deadline)
-        except OSError as error:
-            self._lose(error)
-        return self._channel is not None
-
-    def reply(self, deadline: float) -> _Reply | None:
-        assert self._channel is not None
-        try:
-            result, refusal, (model, page_size, weights, history, updates) = self._channel.receive(deadline)
-            space = KeySpace(
-                model=model, dtype="", page_size=page_size, weights=weights, _history=history, _updates=updates
-            )
-            self._overdue, self.trouble = False, None
-            return _Reply(int(result), refusal, space)
-        except TimeoutError as error:
+            reply, self.trouble = pending.wait(0), None
+        except BlockmgrError as error:
+            if self.trouble is None and not quiet:
+                _log.warning("nothing matches until a rank's cache answers again: %s", error)
+            if isinstance(error, TransferTimeoutError):
+                self._overdue = pending
             self.trouble = error
-        except (OSError, ValueError, TypeError) as error:
-            self._lose(error)
-        return None
+            return None
+        return reply
 
-    def close(self) -> None:
-        if self._channel is not None:
-            self._channel.socket.close()
-        self._channel, self._overdue = None, False
 
-    def _lose(self, error: Exception) -> None:
-        if self._channel is not None:
-            _log.warning("lost the cache at %s, so nothing matches until it is back: %s", self.address.where, error)
-        self.close()
-        self.trouble, self.retry_at = error, time.monotonic() + _RECONNECT_SECONDS
+class _Round:
+    """Owns the replies to one call to all ranks. It is used under its client's lock."""
+
+    def __init__(self, ranks: list[_RankConnection], call: rpc.Call[RankReply], limit: float) -> None:
+        self._pending = {rank: rank.ask(call) for rank in ranks}
+        self._deadline = time.monotonic() + limit
+
+    def wait(self, seconds: float = math.inf, *, quiet: bool = False) -> list[RankReply] | None:
+        """Every rank's reply; an empty list if one has failed or is overdue; None if the seconds pass first."""
+        until = min(time.monotonic() + seconds, self._deadline)
+        for pending in filter(None, self._pending.values()):
+            if not signals.interruptible(pending.done, until - time.monotonic()) and until < self._deadline:
+                return None
+        replies = [rank.take(pending, quiet=quiet) for rank, pending in self._pending.items()]
+        return [] if None in replies else list(filter(None, replies))
+
+
+@dataclass
+class _PendingMatch:
+    """The keys that the caller gave, and the latest round for them. It is used under its client's lock."""
+
+    keys: list[Any]
+    call: Match
+    round: _Round
 
 
 class CacheClient:
     """Matches and pins on all ranks of an engine, whose managers `serve` at `addresses`. Any thread may use it.
 
     Its keys are valid on every rank. A rank that does not answer in `timeout` seconds makes a match a miss. The
-    constructor waits up to `connect_timeout` seconds for the ranks to start.
+    constructor waits up to `connect_timeout` seconds for the ranks to start. It owns their connections, and no thread.
     """
 
+    @entry_point
     def __init__(
         self,
         addresses: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
@@ -108,16 +105,17 @@ class CacheClient:
         listed: Sequence[Any] = addresses if isinstance(addresses, list | tuple) else [addresses]
         if not listed:
             raise ConfigError("addresses is empty; pass what serve() returned on each rank")
-        self._ranks = [_Rank(address) for address in listed]
-        self._timeout = seconds(timeout)
+        self._timeout, limit = seconds(timeout), seconds(connect_timeout, "connect_timeout")
         self._lock = threading.RLock()
-        self._pid, self._closed = os.getpid(), False
+        self._lookups: dict[str, _PendingMatch] = {}
+        self._ranks: list[_RankConnection] = []
+        self._closed = False
         try:
-            spaces = self._connect(seconds(connect_timeout, "connect_timeout"))
+            self._ranks += map(_RankConnection, listed)
+            self._space = self._connect(time.monotonic() + limit)
         except BaseException:
             self.close()
             raise
-        self._space = _agreed(spaces)
         self.block_tokens: int = self._space.page_size
         """How many tokens a key stands for."""
 
@@ -132,55 +130,60 @@ class CacheClient:
     ) -> list[bytes]:
         """As `BlockManager.keys`. Without `known`, the ranks are first asked which weights they have."""
         if not known:
-            self._ask("hello")
+            self._ask(GetWeights(), self._timeout)
         return self._space.keys(tokens, salt=salt, lora=lora, media=media, known=known)
 
     def bind(self, hashes: AnyKeys, *, salt: Field = None, lora: Field = None) -> list[bytes]:
         """Keys for an engine's own hashes, under the weights that the ranks have now."""
-        self._ask("hello")
+        self._ask(GetWeights(), self._timeout)
         return self._space.bind(hashes, salt=salt, lora=lora)
 
     def is_current(self, keys: Sequence[bytes]) -> bool:
         """Whether this client's keys were made under the weights that the ranks last reported."""
         return self._space.owns(keys)
 
+    @entry_point
     def match(self, keys: AnyKeys, *, pin: str | None = None) -> int:
         """The longest hit that all ranks have. Under the name `pin`, each keeps it until its `load`, or `unpin`."""
-        listed, pin = listed_keys(keys), None if pin is None else checked_pin(pin)
-        hits, verb = {len(listed), -1}, "match"
-        check_process(self._pid, "CacheClient")
-        with self._lock:
-            # With a window, a rank may lack a hit that is shorter than its own, so this can take several rounds.
-            while len(hits) > 1:
-                asked = listed if -1 in hits else listed[: min(hits)]
-                replies, verb = self._ask(verb, list(asked), pin), "rematch"
-                hits = {0} if replies is None else {reply.result for reply in replies}
-            hit = 0 if isinstance(keys, Keys) and not self.is_current(keys) else hits.pop()
-            if not hit and pin is not None:
-                self.unpin(pin)
-        return hit
+        with self._turn():
+            if pin is not None:
+                self._lookups.pop(checked_pin(pin), None)
+            return self._agree(self._begin(listed_keys(keys), pin, patient=False), math.inf) or 0
 
+    @entry_point
+    def lookup(self, keys: AnyKeys, *, pin: str) -> int | None:
+        """`match` for a scheduler that must not wait. None means "not yet": call again with the same arguments.
+
+        Since nobody waits, it gives slow peers more time than `match` does. `unpin` abandons it.
+        """
+        listed, glance = listed_keys(keys), 0.0 if self._lookups else _GLANCE_SECONDS
+        with self._turn():
+            if checked_pin(pin) not in self._lookups or self._lookups[pin].keys != listed:
+                self._lookups[pin] = self._begin(listed[:], pin, patient=True)
+            if (hit := self._agree(self._lookups[pin], glance)) is not None:
+                self._lookups.pop(pin, None)
+            return hit
+
+    @entry_point
     def unpin(self, pin: str) -> None:
         """Let go of a hit on all ranks, as when its request is aborted. This does not wait for them."""
-        message = encode(["unpin", None, checked_pin(pin)])
-        check_process(self._pid, "CacheClient")
-        with self._lock:
-            self._talk(lambda: [rank.tell(message, time.monotonic() + self._timeout) for rank in self._ranks])
+        with signals.locked(self._lock):
+            self._lookups.pop(checked_pin(pin), None)
+            for rank in self._ranks:
+                rank.connection.send(Unpin(pin))
 
     def clear(self) -> None:
         """`BlockManager.clear` on all ranks. Raises if one of them cannot be reached."""
-        check_process(self._pid, "CacheClient")
-        with self._lock:
-            if self._ask("clear", timeout=_CLEAR_SECONDS) is None:
-                raise PeerError(f"{self._trouble()}, so it may still hold blocks; try again")
+        if not self._ask(Clear(), _CLEAR_SECONDS):
+            raise PeerError(f"{self._trouble()}, so it may still hold blocks; try again")
 
+    @entry_point(closes=True)
     def close(self) -> None:
         """The ranks let go of this client's pins."""
-        if self._pid == os.getpid():
-            with self._lock:
-                self._closed = True
-                for rank in self._ranks:
-                    rank.close()
+        with signals.locked(self._lock):
+            self._closed = True
+            for rank in self._ranks:
+                rank.connection.close()
 
     def __enter__(self) -> CacheClient:
         return self
@@ -188,55 +191,60 @@ class CacheClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _connect(self, limit: float) -> list[KeySpace]:
-        deadline = time.monotonic() + limit
-        while (replies := self._ask("hello", timeout=max(deadline - time.monotonic(), self._timeout))) is None:
-            if time.monotonic() >= deadline or any(isinstance(rank.trouble, FormatError) for rank in self._ranks):
-                raise PeerError(f"{self._trouble()}; call serve() with that address on the rank's BlockManager")
-            time.sleep(0.02)
-            for rank in self._ranks:
-                rank.retry_at = 0.0
-        if len(kinds := {(reply.space.model, reply.space.page_size) for reply in replies}) > 1:
-            raise ConfigError(f"the ranks differ in model or block size: {sorted(kinds)}; pass those of one engine")
-        return [reply.space for reply in replies]
-
-    def _ask(
-        self, verb: str, keys: Any = None, pin: str | None = None, timeout: float | None = None
-    ) -> list[_Reply] | None:
-        """Every rank's reply, or None if one is missing."""
-        check_process(self._pid, "CacheClient")
-        message = encode([verb, keys, pin])
-        with self._lock:
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with signals.locked(self._lock):
             if self._closed:
                 raise ClosedError("the CacheClient is closed; make a new one")
-            deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
+            yield
 
-            def exchange() -> list[_Reply]:
-                asked = [rank for rank in self._ranks if rank.ask(message, deadline)]
-                return [reply for rank in asked if (reply := rank.reply(deadline)) is not None]
-
-            replies = self._talk(exchange)
-            if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
-                raise (PeerError if verb == "clear" else ConfigError)(refusal)
-            if len(replies) < len(self._ranks):
-                return None
-            self._space = _agreed([reply.space for reply in replies])
-            return replies
-
-    def _talk(self, exchange: Callable[[], T]) -> T:
-        """After Ctrl-C nobody knows what was sent or taken, so the connections start afresh."""
-        try:
-            return exchange()
-        except BaseException:
+    def _connect(self, deadline: float) -> KeySpace:
+        while not (replies := self._ask(GetWeights(), max(deadline - time.monotonic(), self._timeout), quiet=True)):
+            if time.monotonic() >= deadline or any(rank.connection.why_closed == rpc.FOREIGN for rank in self._ranks):
+                raise PeerError(f"{self._trouble()}; call serve() with that address on the rank's BlockManager")
+            signals.interruptible(time.sleep, 0.02)
             for rank in self._ranks:
-                rank.close()
-            raise
+                rank.retry_at = 0.0
+        if len(kinds := {(reply.weights.model, reply.weights.page_size) for reply in replies}) > 1:
+            raise ConfigError(f"the ranks differ in model or block size: {sorted(kinds)}; pass those of one engine")
+        return _agreed(replies)
+
+    @entry_point
+    def _ask(self, call: rpc.Call[RankReply], limit: float, *, quiet: bool = False) -> list[RankReply]:
+        with self._turn():
+            if replies := _Round(self._ranks, call, limit).wait(quiet=quiet):
+                self._space = _agreed(replies)
+            return replies or []
+
+    def _begin(self, keys: list[Any], pin: str | None, *, patient: bool) -> _PendingMatch:
+        """A hit is a prefix, so the answer for the keys that fit in a message holds for a longer list too."""
+        sent = keys[:MAX_KEYS]
+        if set(map(type, sent)) - {bytes} or set(map(len, sent)) - {KEY_BYTES}:
+            sent = self.bind(sent)
+        call = Match(b"".join(sent), pin, counted=True, patient=patient)
+        return _PendingMatch(keys, call, _Round(self._ranks, call, self._timeout))
+
+    def _agree(self, match: _PendingMatch, seconds: float) -> int | None:
+        """The hit, unless a round takes more than so many seconds."""
+        # With a window, a rank may lack a hit that is shorter than its own, so this can take several rounds.
+        while (replies := match.round.wait(seconds)) and len(hits := {reply.hit for reply in replies}) > 1:
+            match.call = replace(match.call, keys=match.call.keys[: min(hits) * KEY_BYTES], counted=False)
+            match.round = _Round(self._ranks, match.call, self._timeout)
+        if replies is None:
+            return None
+        if replies and not match.call.patient:  # A lookup's replies may be older than what is known by now.
+            self._space = _agreed(replies)
+        stale = not replies or (isinstance(match.keys, Keys) and not _agreed(replies).owns(match.keys))
+        hit = 0 if stale else replies[0].hit
+        if not hit and match.call.pin is not None:
+            self.unpin(match.call.pin)
+        return hit
 
     def _trouble(self) -> str:
-        rank = next((rank for rank in self._ranks if rank.trouble is not None), self._ranks[0])
-        return f"the cache at {rank.address.where!r} does not answer ({rank.trouble})"
+        return f"a rank's cache does not answer ({next(rank.trouble for rank in self._ranks if rank.trouble)})"
 
 
-def _agreed(spaces: Sequence[KeySpace]) -> KeySpace:
+def _agreed(replies: Sequence[RankReply]) -> KeySpace:
     """A request that begins while the ranks have different weights must be stored by none of them."""
-    return spaces[0] if len({space.identity for space in spaces}) == 1 else void_space(spaces[0].page_size)
+    first = replies[0].weights
+    return first.space() if all(reply.weights.name == first.name for reply in replies) else void_space(first.page_size)

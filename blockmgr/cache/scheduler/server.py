@@ -3,135 +3,85 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import logging
 import os
-import socket
-import stat
-import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
+from typing import NamedTuple
 
-from blockmgr.cache.keys import KeySpace
-from blockmgr.cache.ledger import Ledger
-from blockmgr.cache.scheduler.wire import Address, Channel, encode, parse_address
-from blockmgr.errors import BlockmgrError, ConfigError
-from blockmgr.runtime.forks import parent_only
+from blockmgr.cache.keys import KEY_BYTES, KeySpace, unpack_keys
+from blockmgr.cache.scheduler.messages import Clear, GetWeights, Match, RankReply, Unpin, Weights
+from blockmgr.errors import FormatError
+from blockmgr.runtime import rpc
+from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle
+from blockmgr.runtime.threads import WorkerPool
 
-if TYPE_CHECKING:
-    from blockmgr.cache.manager import BlockManager
 
-_log = logging.getLogger(__name__)
+class ServedCache(NamedTuple):
+    """What the server calls in its manager. Only `clear` may block."""
 
-MAX_CLIENTS = 64
-_JOIN_SECONDS = 5
+    lookup: Callable[[list[bytes], str | None, bool, bool], TransferHandle[int]]  # As the fields of a `Match`.
+    unpin: Callable[[str], object]
+    pinned: Callable[[], Collection[object]]
+    clear: Callable[[], object]
+    space: Callable[[], KeySpace]
 
 
 class CacheServer:
-    """One thread accepts, and each client has one of its own. A client's pins end with its connection."""
+    """Owns a listening socket, and the loop on which all requests run. A client's pins end with its connection."""
 
-    def __init__(
-        self, manager: BlockManager, ledger: Ledger, space: Callable[[], KeySpace], address: str | os.PathLike[str]
-    ) -> None:
-        self._manager, self._ledger, self._space = manager, ledger, space
-        self._listener = _listen(parse_address(address))
-        where = self._listener.getsockname()
-        self._path: str | None = where if isinstance(where, str) else None
-        self.address = self._path or f"tcp://{f'[{where[0]}]' if ':' in where[0] else where[0]}:{where[1]}"
-        self._clients: dict[socket.socket, threading.Thread] = {}
-        self._closed = threading.Event()
-        self._acceptor = threading.Thread(target=self._accept, name="blockmgr-cache-listener", daemon=True)
-        self._acceptor.start()
+    def __init__(self, cache: ServedCache, address: str | os.PathLike[str]) -> None:
+        self._cache = cache
+        self._pins: dict[rpc.Connection, dict[str, TransferHandle[int]]] = {}
+        self._clearing = WorkerPool("cache-clear", 1)
+        with contextlib.ExitStack() as parts:
+            parts.callback(lambda: self._clearing.close(time.monotonic() + RELEASE_SECONDS))
+            parts.callback((loop := rpc.EventLoop("cache-server")).close)
+            parts.callback((server := rpc.RpcServer(loop, address)).close)
+            server.serve(Match, self._match)
+            server.serve(Unpin, lambda message, client: self._unpin(client, message.pin))
+            server.serve(Clear, self._clear)
+            server.serve(GetWeights, lambda *_: self._reply(0))
+            self.address = server.address
+            self.close = parts.pop_all().close
 
-    def close(self) -> None:
-        self._closed.set()
-        if self._path is not None:
-            with contextlib.suppress(OSError):
-                os.unlink(self._path)
-        _interrupt(self._listener, self._acceptor)
-        self._listener.close()
-        for connection, thread in self._clients.copy().items():
-            _interrupt(connection, thread)
+    def _reply(self, hit: int) -> RankReply:
+        return RankReply(hit, Weights.of(self._cache.space()))
 
-    def _accept(self) -> None:
-        while not self._closed.is_set():
-            try:
-                connection = parent_only(self._listener.accept()[0])
-            except OSError:
-                self._closed.wait(0.1)  # Out of descriptors, perhaps.
-                continue
-            if len(self._clients) >= MAX_CLIENTS:
-                connection.close()
-                continue
-            thread = threading.Thread(target=self._talk, args=(connection,), name="blockmgr-cache-client", daemon=True)
-            self._clients[connection] = thread
-            thread.start()
+    def _match(self, message: Match, client: rpc.Connection) -> RankReply | Awaitable[RankReply]:
+        if len(message.keys) % KEY_BYTES:
+            raise FormatError(f"a key has {KEY_BYTES} bytes, and {len(message.keys)} bytes are no number of keys")
+        pins = self._pins_of(client)
+        if message.pin in pins:
+            pins[message.pin].cancel()
+        lookup = self._cache.lookup(unpack_keys(message.keys), message.pin, message.counted, message.patient)
+        if message.pin is not None:
+            pins[message.pin] = lookup
 
-    def _talk(self, connection: socket.socket) -> None:
-        pins: set[str] = set()
-        try:
-            channel = Channel(connection)
-            while True:
-                verb, keys, pin = channel.receive(None)
-                if verb == "unpin":
-                    self._manager.unpin(pin)
-                else:
-                    channel.send(encode(self._answer(verb, keys, pin, pins)), None)
-        except (OSError, ValueError, TypeError, BlockmgrError) as error:
-            _log.debug("a cache client left: %s", error)
-        finally:
-            for pin in pins:
-                self._manager.unpin(pin)
-            connection.close()
-            del self._clients[connection]
+        async def later() -> RankReply:
+            return self._reply(await lookup)
 
-    def _answer(self, verb: str, keys: Any, pin: Any, pins: set[str]) -> list[Any]:
-        """The result, why there is none, and the key space."""
-        result, refusal = 0, None
-        try:
-            if verb in ("match", "rematch"):
-                result = self._manager._match(keys, pin, count=verb == "match")
-                self._remember(pins, pin)
-            elif verb == "clear":
-                self._manager.clear()
-        except (ConfigError, OSError) as error:
-            refusal = str(error)
-        space = self._space()
-        return [result, refusal, [space.model, space.page_size, space.weights, space._history, space._updates]]
+        return self._reply(lookup.wait()) if lookup.done() else later()
 
-    def _remember(self, pins: set[str], pin: str | None) -> None:
-        with self._ledger.lock:
-            if pin is not None:
-                pins.add(pin)
-            if len(pins) > 2 * len(self._ledger.pins) + 64:  # Loads have let go of the others.
-                pins.intersection_update(self._ledger.pins)
+    def _pins_of(self, client: rpc.Connection) -> dict[str, TransferHandle[int]]:
+        if client not in self._pins:
+            self._pins[client] = {}
+            client.on_close(partial(self._leave, client))
+        pins = self._pins[client]
+        if len(pins) > 64 and len(pins) > 2 * len(live := self._cache.pinned()):  # Loads have let go of the others.
+            pins = self._pins[client] = {pin: made for pin, made in pins.items() if pin in live or not made.done()}
+        return pins
 
+    def _unpin(self, client: rpc.Connection, pin: str) -> None:
+        if (lookup := self._pins.get(client, {}).pop(pin, None)) is not None:
+            lookup.cancel()  # Or it would pin its hit later.
+        self._cache.unpin(pin)
 
-def _listen(address: Address) -> socket.socket:
-    listener = parent_only(socket.socket(address.family))
-    try:
-        if address.family == socket.AF_UNIX:
-            _remove_if_dead(address.where)
-            os.fchmod(listener.fileno(), 0o600)  # The file that `bind` makes takes this mode.
-        else:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address.where)
-        listener.listen(MAX_CLIENTS)
-    except OSError as error:
-        listener.close()
-        raise ConfigError(f"cannot listen at {address.where!r}: {error.strerror}; choose another address") from error
-    return listener
+    def _leave(self, client: rpc.Connection) -> None:
+        for pin in list(self._pins[client]):
+            self._unpin(client, pin)
+        del self._pins[client]
 
-
-def _remove_if_dead(path: str) -> None:
-    """A killed process leaves its socket's file behind."""
-    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as trial:
-        trial.setblocking(False)
-        if stat.S_ISSOCK(os.lstat(path).st_mode) and trial.connect_ex(path) == errno.ECONNREFUSED:
-            os.unlink(path)
-
-
-def _interrupt(connection: socket.socket, thread: threading.Thread) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-    thread.join(_JOIN_SECONDS)
+    async def _clear(self, message: Clear, client: rpc.Connection) -> RankReply:
+        await self._clearing.call(self._cache.clear)
+        return self._reply(0)

@@ -6,13 +6,15 @@ import stat
 import subprocess
 import sys
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
-from blockmgr import BlockManager, CacheClient, ClosedError, ConfigError, LayerGroup, PeerError
+from blockmgr import BlockManager, CacheClient, ClosedError, ConfigError, FormatError, LayerGroup, PeerError
 from blockmgr.cache.scheduler import client as client_module
-from blockmgr.cache.scheduler import wire
+from blockmgr.cache.scheduler import messages
+from blockmgr.runtime import rpc
 from tests.blockmgr.cache.rig import PAGE, compute, get, holds, make_cache, make_kv, prompt, put, until
 from tests.processes import Child
 
@@ -128,15 +130,14 @@ def test_bad_addresses_and_messages_are_refused(ranks, tmp_path):
         CacheClient(tmp_path.parent / "nobody", connect_timeout=0)
     with make_cache(make_kv(), model="other") as other, pytest.raises(ConfigError, match="differ in model"):
         CacheClient([addresses[0], other.serve("tcp://127.0.0.1:0")])
-    for junk in (
-        b"GET / HTTP/1.1\r\n\r\n",
-        wire.encode([1]),
-        wire.encode(["unpin", 0, 0]),
-        wire.encode([])[:-1] + b"\xc1",
-    ):
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(addresses[0]), connection.sendall(junk)
-            assert connection.recv(1) == b""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(addresses[0]), connection.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        assert connection.recv(1) == b""
+    raw = rpc.BlockingConnection(addresses[0])
+    for keys in (bytes(17), bytes(16 * messages.MAX_KEYS + 16), [1] * (2 << 20)):
+        with pytest.raises(FormatError):
+            raw.call(messages.Match(keys, None, True, False)).wait(60)
+    raw.close()
     with CacheClient(addresses, timeout=60) as client:
         with pytest.raises(ConfigError, match="own key"):
             client.match([1.5])
@@ -174,17 +175,37 @@ def test_ranks_share_a_directory_and_agree_on_a_hit_that_each_of_them_has(tmp_pa
 
 
 def test_a_reply_that_ctrl_c_left_unread_never_answers_a_later_match(ranks, monkeypatch):
-    def interrupted(channel, deadline):
-        if deadline is not None:  # The ranks wait without one.
-            raise KeyboardInterrupt
-        return receive(channel, deadline)
-
-    receive = wire.Channel.receive
     with CacheClient(ranks[1], timeout=60) as client:
         keys = client.keys(TOKENS)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(wire.Channel, "receive", interrupted)
+            patch.setattr(rpc.PendingReply, "done", mock.Mock(side_effect=KeyboardInterrupt))
             client.match(keys[:1])
         until(lambda: client.match(keys[:3]))
         assert [client.match(keys[:count]) for count in (6, 2, 3)] == [4, 2, 3]
         assert ranks[0][1].stats()["matched_blocks"] == 1 + 3 + 4 + 2 + 3
+
+
+def test_a_prompt_with_more_keys_than_a_message_holds_has_its_hit(ranks):
+    with CacheClient(ranks[1], timeout=60) as client:
+        keys = client.keys(TOKENS)
+        assert client.match(keys + keys[-1:] * messages.MAX_KEYS) == 4
+
+
+def test_a_socket_can_lie_in_a_deep_folder(ranks, tmp_path):
+    (folder := tmp_path / ("a" * 150)).mkdir()
+    with CacheClient(ranks[0][0].serve(folder / "rank"), timeout=60) as client:
+        assert client.match(client.keys(TOKENS)) == 6
+
+
+def test_a_lookup_says_not_yet_until_all_ranks_have_answered(ranks, tmp_path):
+    with Child(Rank, tmp_path / "rank") as rank, CacheClient([tmp_path / "rank"], timeout=60) as client:
+        keys = client.keys(TOKENS)
+        rank.freeze()
+        assert [client.lookup(keys, pin=pin) for pin in ("kept", "kept", "aborted")] == [None] * 3
+        assert client.lookup(keys[:2], pin="kept") is None
+        client.unpin("aborted")
+        rank.thaw()
+        hits = []
+        until(lambda: hits.append(client.lookup(keys[:2], pin="kept")) or hits[-1] is not None)
+        client.keys(TOKENS)  # The rank has now seen all that was sent before.
+        assert (hits[-1], rank.room()) == (2, 4)

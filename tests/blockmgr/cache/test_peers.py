@@ -1,9 +1,13 @@
 """Managers that load from each other, over real NIXL."""
 
-import pytest
+import logging
 
-from blockmgr import BlockManager, LayerGroup, Registry, TransferEngine
+import pytest
+import torch
+
+from blockmgr import BlockManager, ConfigError, LayerGroup, Registry, TransferEngine
 from blockmgr.cache import tier
+from blockmgr.cache.description import DescribedVersion
 from blockmgr.cache.tiers.peer import tier as peers
 from tests.blockmgr.cache.rig import (
     PAGE,
@@ -154,3 +158,45 @@ def test_a_frozen_or_dead_peer_is_a_miss_and_a_new_one_is_found(redis_server, en
         with Child(Owner, redis_server.url) as owner:
             owner.put(1)
             until(lambda: get(reader, keys) == 5)
+
+
+@pytest.mark.parametrize("kind", ["redis", "directory"])
+def test_a_manager_starts_while_the_registry_is_away_and_joins_later(kind, redis_server, tmp_path, engines, caplog):  # noqa: F811
+    (blocker := tmp_path / "mount").touch()
+    redis_server.stop()
+    url, come_back = (redis_server.url, redis_server.start) if kind == "redis" else (blocker / "r", blocker.unlink)
+    with make_cache(make_kv(), host=8, registry=url, engine=engines[0]) as owner:
+        keys = owner.keys(prompt(1, 5))
+        assert put(owner, keys) == get(owner, keys) == 5
+        assert owner.stats()["registry_away"] == 1
+        come_back()
+        with make_cache(make_kv(), registry=url, engine=engines[1]) as reader:
+            until(lambda: get(reader, keys) == 5 and owner.stats()["registry_away"] == 0)
+    assert caplog.text.count("the registry is away") == 1
+    with pytest.raises(ConfigError, match="malformed"):
+        make_cache(make_kv(), registry="redis://127.0.0.1:port", engine=engines[0])
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "said"),
+    [
+        ({}, {"model": "other"}, "model: other there, org/model here"),
+        ({"dtype": torch.float16}, {}, "dtype: torch.float16 there, torch.int16 here"),
+        ({"page_size": 8}, {}, "geometry (page_size): 8 there, 4 here"),
+        ({}, {"rank": 1, "world_size": 2}, "rank: 1 there, 0 here"),
+        ({}, {"weight_version": "b"}, "weights: 'b' there, 'a' here"),
+        ({}, {"weight_version": None}, "weights: no weight_version there, 'a' here"),
+        ({}, {"weight_version": DescribedVersion("b", {"engine": 2})}, "engine: 2 there, 1 here"),
+    ],
+)
+def test_the_field_in_which_a_live_peer_differs_is_said_once(tmp_path, engines, caplog, shape, options, said):
+    caplog.set_level(logging.INFO)
+    shared = {"registry": tmp_path, "engine": engines[0], "weight_version": DescribedVersion("a", {"engine": 1})}
+    with (
+        make_cache(make_kv(**shape), **shared | options),
+        make_cache(make_kv(**shape), **shared | options),
+        make_cache(make_kv(), **shared),
+    ):
+        assert caplog.text.count(said) == 1 and "found 0 peers to share blocks with, of 2" in caplog.text
+        with make_cache(make_kv(), **shared):
+            assert "found 1 peers to share blocks with, of 3" in caplog.text

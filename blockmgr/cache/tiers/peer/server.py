@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import secrets
 from typing import TYPE_CHECKING, Any
 
 from blockmgr.cache.groups import Chain
-from blockmgr.cache.keys import unpack_keys
+from blockmgr.cache.keys import KEY_BYTES, unpack_keys
 from blockmgr.cache.ledger import Ledger, Request, locate
 from blockmgr.cache.scribe import Scribe
 from blockmgr.cache.tier import Shelf
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from blockmgr.transfer.backends.ucx.exports import Grant
     from blockmgr.transfer.backends.ucx.hub import Hub
 
-VERSION = 1
+MAX_KEYS = 1 << 18
 
 _MAX_REPLY_BYTES = 48 << 20
 _MAX_LEASE_SECONDS = 600.0
@@ -24,13 +23,14 @@ _MAX_LEASE_SECONDS = 600.0
 
 class Lender:
     def __init__(self, ledger: Ledger, scribe: Scribe, network: Hub) -> None:
-        self.name = secrets.token_hex(8)
         self._ledger, self._scribe, self._network = ledger, scribe, network
         self._leases: set[Grant] = set()
 
     def answer(self, message: Any, caller: Any) -> Any:
         try:
             verb = message["verb"]
+            if sum(map(len, message.get("chains", [message.get("keys", b"")]))) > MAX_KEYS * KEY_BYTES:
+                raise ValueError(f"it has over {MAX_KEYS:,} keys")
             if verb == "find":
                 return self._find([unpack_keys(packed) for packed in message["chains"]])
             if verb == "lend":
@@ -39,7 +39,7 @@ class Lender:
             if verb == "drop":
                 self._drop(message["group"], message["tier"], unpack_keys(message["keys"]))
         except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise FormatError(f"not a request of the cache's format {VERSION}: {error!r}") from error
+            raise FormatError(f"not a request of the cache: {error!r}") from error
         return None
 
     def close(self) -> None:

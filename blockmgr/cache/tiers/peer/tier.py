@@ -7,24 +7,24 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from blockmgr.cache.description import Description
 from blockmgr.cache.groups import Mask
 from blockmgr.cache.keys import unpack_keys
 from blockmgr.cache.ledger import Ledger, Request
 from blockmgr.cache.metrics import Tally
 from blockmgr.cache.scribe import Scribe
 from blockmgr.cache.tier import PEERS, Loan, Tier
-from blockmgr.cache.tiers.peer.server import VERSION, Lender
+from blockmgr.cache.tiers.peer.membership import Membership
+from blockmgr.cache.tiers.peer.server import MAX_KEYS, Lender
 from blockmgr.errors import BlockmgrError, ClosedError
 from blockmgr.layouts.file import StrPath
-from blockmgr.registry import Registry
 from blockmgr.runtime.handle import Completion, TransferHandle
 from blockmgr.runtime.signals import uninterrupted
 from blockmgr.transfer.backends.ucx.public import hub_of
@@ -40,7 +40,6 @@ MAX_PEERS = 64
 LOOKUP_SECONDS = 0.5
 _LOAN_SECONDS = 5.0
 _GREETING_SECONDS = 5.0
-_WATCH_SECONDS = 60.0
 _CLOSE_SECONDS = 5.0
 _MALFORMED = (ValueError, TypeError, KeyError)
 
@@ -56,28 +55,33 @@ class _Member:
 
 
 class PeerTier:
-    def __init__(self, ledger: Ledger, scribe: Scribe, engine: TransferEngine, url: StrPath, identity: bytes) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        scribe: Scribe,
+        engine: TransferEngine,
+        url: StrPath,
+        identity: bytes,
+        describe: Callable[[], Description],
+        private: Callable[[], bool],
+    ) -> None:
         self.tally = Tally()
-        self._ledger, self._engine, self._network = ledger, engine, hub_of(engine)
-        self._service = f"cache/{VERSION}/{identity.hex()}/"
+        self._ledger, self._engine, self._network, self._private = ledger, engine, hub_of(engine), private
         self._members: dict[str, _Member] = {}
-        self._listed: dict[str, bytes] = {}
         self._lane = Lane("cache-peers", 4)
         with contextlib.ExitStack() as parts:
-            self._registry = parts.enter_context(Registry(url))
+            self.membership = Membership(url, identity, self._network.metadata, describe, self._admit)
             lender = Lender(ledger, scribe, self._network)
             parts.callback(lender.close)
-            self._own_name = self._service + lender.name
+            self._own_name = self.membership.name
             self._network.serve(self._own_name, lender.answer)
             parts.callback(self._network.serve, self._own_name, None)
-            self._registry.keep(self._own_name, self._network.metadata)
-            greetings = self._admit(self._registry.items(self._service))
+            parts.callback(self.membership.close)
+            self.membership.start()
             deadline = time.monotonic() + _GREETING_SECONDS
-            for greeting in greetings:
+            for greeting in filter(None, [member.greeting for member in self._members.values()]):
                 with contextlib.suppress(BlockmgrError):
                     greeting.wait(max(deadline - time.monotonic(), 0))
-            self._watcher = threading.Thread(target=self._watch, name="blockmgr-cache-registry", daemon=True)
-            self._watcher.start()
             self._parts = parts.pop_all()
 
     @property
@@ -119,7 +123,6 @@ class PeerTier:
     def close(self) -> None:
         self._parts.close()
         self._lane.close(time.monotonic() + _CLOSE_SECONDS)
-        self._watcher.join(_CLOSE_SECONDS)
 
     @uninterrupted
     def _held_here(self, request: Request) -> list[Mask]:
@@ -131,41 +134,25 @@ class PeerTier:
         with self._ledger.lock:
             self._ledger.set_aside(tier, why)
 
-    def _watch(self) -> None:
-        def changed() -> tuple[dict[str, bytes]] | None:
-            listed = self._registry.items(self._service)
-            return None if listed == self._listed else (listed,)
-
-        while True:
-            try:
-                if news := self._registry.wait_until(changed, prefix=self._service, timeout=_WATCH_SECONDS):
-                    self._admit(news[0])
-            except ClosedError:
-                return
-            except BlockmgrError as error:
-                _log.warning("the registry is away, so no new peers are found: %s", error)
-                time.sleep(1)
-
-    def _admit(self, listed: dict[str, bytes]) -> list[TransferHandle[Any]]:
+    def _admit(self, listed: dict[str, bytes]) -> None:
         """Take the registry's list, and greet those who are new, so that no lookup waits for a connection."""
         # Each manager takes those that follow it in the order of names, which spreads a large fleet's questions.
         names = sorted(listed.keys() - {self._own_name}, key=lambda name: (name < self._own_name, name))[:MAX_PEERS]
-        members, greetings = {name: self._members[name] for name in names if name in self._members}, []
+        members = {name: self._members[name] for name in names if name in self._members}
         for name in set(names).difference(members):
             try:
                 members[name] = _Member(self._network.connect(listed[name]), Tier(PEERS, self.tally))
-                greetings.append(members[name].peer.call(name, {"verb": "hello"}, timeout=_GREETING_SECONDS))
+                members[name].greeting = members[name].peer.call(name, {"verb": "hello"}, timeout=_GREETING_SECONDS)
             except BlockmgrError as error:
                 _log.warning("a peer in the registry cannot be used: %s", error)
-        self._members, self._listed = members, listed
-        return greetings
+        self._members = members
 
     def _survey(self, request: Request, held: list[Mask]) -> dict[str, list[Mask]]:
         """For each peer that answers, which of the blocks that we lack it holds."""
         members = {name: member for name, member in self._members.items() if self._can_ask(name, member)}
-        if not members or self._ledger.groups.is_whole(held):
+        if not members or self._private() or self._ledger.groups.is_whole(held):
             return {}
-        lacking = [np.flatnonzero(~mask) for mask in held]
+        lacking = [np.flatnonzero(~mask)[: MAX_KEYS // len(held)] for mask in held]
         message = {"verb": "find", "chains": [_keys_at(*pair) for pair in zip(request.chains, lacking, strict=True)]}
         calls = {name: member.peer.call(name, message, timeout=LOOKUP_SECONDS) for name, member in members.items()}
         offers = {}

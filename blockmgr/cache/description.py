@@ -1,0 +1,46 @@
+"""What decides a manager's keys, in words, so that a log line can say why a peer shares nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+_MAX_TEXT = 200
+
+
+class DescribedVersion(str):
+    """A weight version that an engine has hashed from `fields`. Only the text goes into keys. It never changes."""
+
+    fields: Mapping[str, object]
+
+    def __new__(cls, name: str, fields: Mapping[str, object] | None = None) -> DescribedVersion:
+        version = super().__new__(cls, name)
+        version.fields = dict(fields or {})
+        return version
+
+
+class Description(NamedTuple):
+    """`weights` is their name in the keys, or None while they have none and the manager's blocks are private."""
+
+    weights: str | None
+    fields: list[tuple[str, str]]
+
+    def differences(self, theirs: Description) -> dict[str, str]:
+        """Each field that differs, with both values. Unequal weights count if no other field explains them."""
+        here, there = dict(self.fields), dict(theirs.fields)
+        pairs = {name: (there[name], value) for name, value in here.items() if there.get(name, value) != value}
+        if not pairs and theirs.weights != self.weights:
+            pairs["weights"] = theirs.weights or "no weight_version", self.weights or "no weight_version"
+        return {name: f"{there:.{_MAX_TEXT}} there, {here:.{_MAX_TEXT}} here" for name, (there, here) in pairs.items()}
+
+
+def describe(
+    model: str, shard: tuple[int, int], groups: Sequence[Mapping[str, object]], weights: str | None, version: object
+) -> Description:
+    """`version` is the weight version as the user gave it."""
+    fields: dict[str, object] = {"model": model, "rank": shard[0], "world_size": shard[1]}
+    for name in groups[0]:
+        fields[name if name == "dtype" else f"geometry ({name})"] = ", ".join(str(group[name]) for group in groups)
+    if isinstance(version, DescribedVersion):
+        fields = {**version.fields, **fields}
+    return Description(weights, [(name, str(value)) for name, value in fields.items()])
