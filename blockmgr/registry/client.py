@@ -16,10 +16,12 @@ from blockmgr.errors import ClosedError, ConfigError
 from blockmgr.registry import entry as form
 from blockmgr.registry.directory import DirectoryStore
 from blockmgr.registry.keeper import Keeper
-from blockmgr.registry.server import ServerStore
-from blockmgr.registry.store import Store, UnreachableError
+from blockmgr.registry.redis_store import RedisStore
+from blockmgr.registry.store import RegistryStore, UnreachableError
 from blockmgr.registry.url import parse
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.signals import interruptible
+from blockmgr.runtime.threads import join, start_thread
 from blockmgr.runtime.wakeup import Wakeup
 
 T = TypeVar("T")
@@ -33,14 +35,15 @@ _MAX_TTL = 10 * 365 * 86400
 class Registry:
     """Named blobs shared between processes, at `file:///path`, `redis://host` or `rediss://host`. Thread-safe.
 
-    A name is any non-empty text of up to 64 KiB, and a value is up to 256 MiB of bytes.
+    A name is any non-empty text of up to 64 KiB, and a value is up to 256 MiB of bytes. It owns a connection, a thread
+    that renews kept entries and one that hears of changes; each thread starts when it is first needed.
     """
 
+    @entry_point
     def __init__(self, url: str | os.PathLike[str]) -> None:
         address = parse(url)
-        self._store: Store = DirectoryStore(address) if isinstance(address, Path) else ServerStore(address)
+        self._store: RegistryStore = DirectoryStore(address) if isinstance(address, Path) else RedisStore(address)
         self._keeper = Keeper(self._store)
-        self._pid = os.getpid()
         self._lock = threading.Lock()
         self._closed = False
         self._waiters: dict[Wakeup, bytes] = {}
@@ -51,11 +54,13 @@ class Registry:
         """The address without credentials or options: fit for a log, not for connecting."""
         return self._store.url
 
+    @entry_point
     def put(self, name: str, value: bytes, *, ttl: float | None = None) -> None:
         """Write an entry, atomically, that lasts `ttl` seconds or until it is deleted."""
         self._check_open()
         self._keeper.put(form.check_name(name), value, 0 if ttl is None else _milliseconds(ttl))
 
+    @entry_point
     def keep(self, name: str, value: bytes, *, ttl: float = 15.0) -> None:
         """Write an entry that lasts while this object is open, and `ttl` seconds past the death of its process.
 
@@ -69,6 +74,7 @@ class Registry:
         """The value, or None if there is no such entry."""
         return self.get_many([name])[0]
 
+    @entry_point
     def get_many(self, names: Iterable[str]) -> list[bytes | None]:
         """`get` for each name, in one round trip."""
         self._check_open()
@@ -76,8 +82,9 @@ class Registry:
         found = zip(wanted, self._store.read(wanted), strict=True)
         return [None if data is None else form.decode_value(name, data) for name, data in found]
 
+    @entry_point
     def names(self, prefix: str = "") -> list[str]:
-        """The names that start with `prefix`, sorted. This scans the whole registry."""
+        """The names that start with `prefix`, sorted."""
         self._check_open()
         return sorted(self._store.names(_checked_prefix(prefix)))
 
@@ -86,6 +93,7 @@ class Registry:
         names = self.names(prefix)
         return {name: value for name, value in zip(names, self.get_many(names), strict=True) if value is not None}
 
+    @entry_point
     def delete(self, *names: str) -> None:
         """Remove these entries, where they exist."""
         self._check_open()
@@ -102,6 +110,7 @@ class Registry:
 
         return self.wait_until(changed, prefix=name, timeout=timeout)
 
+    @entry_point
     def wait_until(self, check: Callable[[], T | None], *, prefix: str = "", timeout: float) -> T | None:
         """Call `check` whenever a name under `prefix` may have changed, and return its first result other than None
         or False. None when `timeout` seconds pass first.
@@ -117,7 +126,7 @@ class Registry:
             while True:
                 self._check_open()
                 try:
-                    result = check()
+                    result = interruptible(check)
                 except UnreachableError:
                     if time.monotonic() - start >= timeout:
                         raise
@@ -132,27 +141,20 @@ class Registry:
         finally:
             self._waiters.pop(woken, None)
 
+    @entry_point(closes=True)
     def close(self) -> None:
         """Delete the kept entries and end every wait with ClosedError."""
-        if self._pid != os.getpid():
-            return
-        with contextlib.ExitStack() as steps:
-            self._stop(steps)
-
-    @uninterrupted
-    def _stop(self, steps: contextlib.ExitStack) -> None:
-        """What may wait for a server is left to `steps`, where Ctrl-C cuts one step short and not the others."""
         with self._lock:
             if self._closed:
                 return
             self._closed = True
         self._changed(b"")
-        self._keeper.stop()
-        steps.callback(self._store.close)
-        if self._listener is not None:
-            steps.callback(self._listener.join)
-            steps.callback(self._store.interrupt)
-        steps.callback(self._keeper.close)
+        with contextlib.ExitStack() as steps:  # Ctrl-C cuts one step short, and not the others.
+            steps.callback(self._store.close)
+            if self._listener is not None:
+                steps.callback(interruptible, join, self._listener, math.inf)
+                steps.callback(self._store.interrupt)
+            self._keeper.close()
 
     def __enter__(self) -> Registry:
         return self
@@ -166,18 +168,11 @@ class Registry:
     def _check_open(self) -> None:
         if self._closed:
             raise ClosedError(f"{self!r} is closed")
-        if self._pid != os.getpid():
-            raise ClosedError(f"{self!r} belongs to the process that this one was forked from; open another")
 
-    @uninterrupted
     def _subscribe(self, woken: Wakeup, prefix: str) -> None:
-        self._check_open()  # before the lock, which a fork may have copied while it was held
         with self._lock:
             if self._listener is None and not self._closed:
-                self._listener = threading.Thread(
-                    target=self._store.listen, args=(self._changed,), name="blockmgr-registry-listener", daemon=True
-                )
-                self._listener.start()
+                self._listener = start_thread("registry-listener", self._store.listen, self._changed)
             self._waiters[woken] = self._store.topic(prefix)
 
     def _changed(self, topic: bytes) -> None:

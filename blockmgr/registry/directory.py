@@ -36,6 +36,8 @@ def file_name(name: str) -> str:
 
 
 class DirectoryStore:
+    """Keeps nothing open between calls, so any thread may call it. `listen` runs on the registry's listener thread."""
+
     def __init__(self, path: Path) -> None:
         self.url = path.as_uri()
         self._path = path / SUBDIRECTORY

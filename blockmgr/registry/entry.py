@@ -21,6 +21,8 @@ MAX_ENTRY_BYTES = HEADER_BYTES + MAX_NAME_BYTES + MAX_VALUE_BYTES + 4
 
 
 class Header(NamedTuple):
+    """The fields before an entry's name."""
+
     writer: bytes  # random for each Registry object
     serial: int  # orders the writes to a name: nanoseconds since 1970, or more where clocks disagree
     ttl_ms: int  # 0 never expires
@@ -29,6 +31,8 @@ class Header(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """An entry that is ready to be written."""
+
     name: str
     header: Header
     data: bytes  # the whole stored form

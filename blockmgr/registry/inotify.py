@@ -19,25 +19,26 @@ _RECHECK_MS = 1000
 
 
 class DirectoryWatch:
+    """Owns an inotify descriptor while one thread iterates over `changes`. Any other may `stop` that."""
+
     def __init__(self, path: Path) -> None:
         self._path = os.fsencode(path)
         self._lock = threading.Lock()
         self._stopped = False
-        self._bell: tuple[int, ...] = ()  # A pipe, since conda's Python has no `os.eventfd`.
+        self._pipe: tuple[int, ...] = ()  # A pipe, since conda's Python has no `os.eventfd`.
 
     def changes(self) -> Iterator[bytes]:
         """Names of files renamed into place or deleted, until `stop`. An empty name means any file."""
         libc = ctypes.CDLL(None, use_errno=True)
         events = libc.inotify_init1(os.O_CLOEXEC)
-        if events < 0:
-            log.info("inotify is unavailable (%s); registry waits will poll", os.strerror(ctypes.get_errno()))
-            return
         try:
+            if events < 0:
+                raise OSError(os.strerror(ctypes.get_errno()))
             with self._lock:
-                self._bell = os.pipe()
+                self._pipe = os.pipe()
             poller = select.poll()
             poller.register(events, select.POLLIN)
-            poller.register(self._bell[0], select.POLLIN)
+            poller.register(self._pipe[0], select.POLLIN)
             watch = -1
             while not self._stopped:
                 # Adding is idempotent, and follows a directory that was removed and made again.
@@ -46,18 +47,19 @@ class DirectoryWatch:
                     yield b""
                 if events in dict(poller.poll(_RECHECK_MS)):
                     yield from _names(os.read(events, 1 << 16))
+        except OSError as error:
+            log.info("inotify is unavailable (%s); registry waits will poll", error)
         finally:
-            os.close(events)
             with self._lock:
-                for end in self._bell:
+                for end in () if events < 0 else (events, *self._pipe):
                     os.close(end)
-                self._bell = ()
+                self._pipe = ()
 
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-            if self._bell:
-                os.write(self._bell[1], b"\0")
+            if self._pipe:
+                os.write(self._pipe[1], b"\0")
 
 
 def _names(data: bytes) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 import threading
 import time
@@ -10,8 +11,9 @@ from collections.abc import Iterable
 
 from blockmgr.errors import RegistryError
 from blockmgr.registry.entry import Entry, Header, encode
-from blockmgr.registry.store import Store
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.registry.store import RegistryStore
+from blockmgr.runtime.signals import interruptible, locked
+from blockmgr.runtime.threads import join, start_thread
 from blockmgr.runtime.wakeup import Wakeup
 
 log = logging.getLogger(__name__)
@@ -21,7 +23,9 @@ _HEAD_START_SECONDS = 2 * _LONGEST_PAUSE  # For a successor to write a lost entr
 
 
 class Keeper:
-    def __init__(self, store: Store) -> None:
+    """Owns the kept entries, and the thread that renews them. Any thread may call it."""
+
+    def __init__(self, store: RegistryStore) -> None:
         self._store = store
         self._writer = secrets.token_bytes(8)
         self._serial = 0
@@ -40,41 +44,32 @@ class Keeper:
         self._store.write([entry])
 
     def keep(self, name: str, value: bytes, ttl_ms: int) -> None:
-        with self._lock:
+        with locked(self._lock):
+            self._thread = self._thread or start_thread("registry-keeper", self._run)
             # It must count as later than the entry that it replaces, even where that writer's clock is ahead.
             before = self._store.headers([name])[0]
             self._serial = max(time.time_ns(), self._serial + 1, before.serial % 2**63 + 1 if before else 0)
             entry = encode(name, value, self._writer, self._serial, ttl_ms)
             self._store.write([entry])
-            self._watch(entry)
-
-    @uninterrupted
-    def _watch(self, entry: Entry) -> None:
-        self._entries[entry.name] = entry
-        self._replaced.pop(entry.name, None)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="blockmgr-registry-keeper", daemon=True)
-            self._thread.start()
-        if entry.header.ttl_ms / 4000 < self._pause:
+            self._entries[name] = entry
+            self._replaced.pop(name, None)
+        if ttl_ms / 4000 < self._pause:
             self._wake.ring()
 
     def drop(self, names: Iterable[str]) -> None:
         """Stop keeping these names, for a caller that is about to write or delete them."""
         if kept := [name for name in names if name in self._entries]:
-            with self._lock:
+            with locked(self._lock):
                 for name in kept:
                     self._entries.pop(name, None)
                     self._replaced.pop(name, None)
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """Delete the kept entries, but for those that a successor has written since."""
         self._stopped = True
         self._wake.ring()
-
-    def close(self) -> None:
-        """After `stop`: delete the kept entries, but for those that a successor has written since."""
-        if self._thread is not None:
-            self._thread.join()
-        with self._lock:
+        interruptible(join, self._thread, math.inf)
+        with locked(self._lock):
             names, self._entries = list(self._entries), {}
         try:
             found = zip(names, self._store.headers(names), strict=True)

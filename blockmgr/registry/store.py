@@ -13,7 +13,9 @@ class UnreachableError(RegistryError):
     """The store did not answer. Unlike a refusal, this may pass."""
 
 
-class Store(Protocol):
+class RegistryStore(Protocol):
+    """Any thread may call it."""
+
     url: str  # without credentials
 
     def write(self, entries: Sequence[Entry], *, replace: bool = True) -> None:

@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from blockmgr.errors import ConfigError, RegistryError, UnavailableError
-from blockmgr.registry import Registry
+from blockmgr.registry import Registry, entry
 from blockmgr.registry.url import parse
 from tests.redis_server import RedisServer, redis_server  # noqa: F401
 
@@ -133,7 +133,7 @@ def test_the_reply_to_a_call_that_ctrl_c_cut_short_reaches_no_other(redis_server
 
 
 def test_a_missing_client_names_the_extra(redis_server, monkeypatch):  # noqa: F811
-    monkeypatch.setitem(sys.modules, "redis", None)
+    monkeypatch.setitem(sys.modules, "redis.connection", None)
     with pytest.raises(UnavailableError, match=r"blockmgr\[redis\]"):
         Registry(redis_server.url)
 
@@ -162,3 +162,35 @@ def test_a_missing_client_names_the_extra(redis_server, monkeypatch):  # noqa: F
 )
 def test_a_bad_address_is_refused_without_quoting_it(url):
     assert "hunter2" not in failure(ConfigError, parse, url)
+
+
+def test_an_address_gives_the_clients_arguments():
+    options = parse(" Valkeys://me:a%2Fb@[::1]:7000/3?socket_timeout=2 ")
+    expected = {"host": "::1", "port": 7000, "db": 3, "username": "me", "password": "a/b", "ssl": True}
+    assert options.items() >= (expected | {"socket_timeout": 2, "socket_connect_timeout": 2}).items()
+    assert parse("redis://127.0.0.1?password=a+b%26&username=me")["password"] == "a+b&"
+
+
+def test_one_scan_finds_the_entries_of_the_last_release_and_no_listing_scans_again(redis_server, connect):  # noqa: F811
+    with redis.Redis("127.0.0.1", redis_server.port) as raw:
+        raw.mset({f"foreign:{n}": b"" for n in range(100_000)})
+        raw.set(b"blockmgr:old/a", entry.encode("old/a", b"1", b"12345678", 3, 0).data)
+        first = connect(redis_server.url)
+        first.put("new/a", b"2")
+        assert first.items() == {"new/a": b"2", "old/a": b"1"}
+        raw.config_resetstat()
+        second = connect(redis_server.url)
+        second.keep("new/b", b"3")
+        first.delete("new/a")
+        assert second.wait_until(lambda: second.names("none/") or None, timeout=0.05) is None
+        assert (first.names("new/"), second.names("old/")) == (["new/b"], ["old/a"])
+        assert "cmdstat_scan" not in raw.info("commandstats")
+
+
+def test_names_that_nobody_lists_leave_the_index(redis_server, connect, eventually):  # noqa: F811
+    registry = connect(redis_server.url)
+    registry.put("short", b"", ttl=0.01)
+    eventually(lambda: registry.get("short") is None)
+    connect(redis_server.url).put("long", b"")
+    with redis.Redis("127.0.0.1", redis_server.port) as raw:
+        assert raw.zrange(b"blockmgr:\xffnames", 0, -1) == [b"long"]
