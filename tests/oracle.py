@@ -47,3 +47,25 @@ def contents(layout):
     slots = np.fromfile(layout._storage.path, np.uint8, offset=4096).reshape(config.num_blocks, -1)
     shape = (config.num_blocks, config.num_layers, config.outer_dim, config.page_size, config.num_heads)
     return torch.from_numpy(slots[:, : config.block_bytes].copy()).view(*shape, config.head_dim, -1)
+
+
+def packed_block(block):
+    """The body and the notes of a block of bfloat16, given as bytes [layer, ...]."""
+    body, notes, table = b"", b"", []
+    for layer in block.numpy().reshape(len(block), -1):
+        whole = len(layer) // 256 * 256
+        for start in range(0, whole, 4096):
+            row = layer[start : min(start + 4096, whole)].view("<u2").astype(int)
+            # [group, half, lane, line of the half]
+            ordered = row.reshape(-1, 2, 2, 32).transpose(0, 1, 3, 2)
+            exponents, rest = ordered >> 7 & 255, (ordered & 127) << 1 | ordered >> 15
+            largest = exponents.max(axis=(0, 1, 3))
+            twice = np.minimum(largest[:16], largest[16:]).max()
+            top = min(largest.max(), twice + 5) if twice else largest.max()
+            codes = np.where(exponents == 0, 15, np.minimum((top - exponents) % 256, 14))
+            lines = np.stack([rest[:, 0], rest[:, 1], codes[:, 0] | codes[:, 1] << 4], axis=1)
+            body += lines.astype(np.uint8).tobytes()
+            notes += bytes([top, *exponents[codes == 14]])
+        body += layer[whole:].tobytes()
+        table.append(4 * len(block) + len(notes))
+    return body + np.array(table, "<u4").tobytes() + notes

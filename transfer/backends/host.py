@@ -10,12 +10,13 @@ from blockmgr import env
 from blockmgr.errors import ConfigError, TransferCancelledError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.kernels import _host
+from blockmgr.transfer.packing import Packing
 from blockmgr.transfer.plan import Mode, Parts, Plan
 
 KERNELS = _host.kernels()
 ONE_PAIR: Ints = np.zeros(1, np.int64)
 
-_STREAM, _BACKGROUND = 4, 8
+_STREAM, _BACKGROUND, _PACK, _UNPACK = 4, 8, 16, 32
 _STREAM_BYTES = 2 << 20  # Below this, the destination is better left in the cache.
 _THREAD_BYTES = 1 << 20  # What a thread must copy to pay for starting it.
 _GIL_BYTES = 1 << 20  # A smaller copy ends long before the GIL would come back from a busy thread.
@@ -49,8 +50,48 @@ class HostKernel:
 
         The bases are added to the plan's addresses. The caller keeps the memory alive; setting `stop[0]` cancels.
         """
+        return self._call(plan, src_ids, dst_ids, src_base, dst_base, plan.mode, threads, background, stop)
+
+    def recode(
+        self,
+        plan: Plan,
+        src_ids: Ints,
+        dst_ids: Ints,
+        base: int,
+        packing: Packing,
+        *,
+        pack: bool,
+        threads: int | None = None,
+        background: bool = False,
+        stop: bytearray = _NEVER,
+    ) -> tuple[Parts, Ints]:
+        """As `run`, into or out of packed blocks at `base`. That side of the plan is the config's `logical_block`.
+
+        Packing takes whole blocks. Also returns where each block's notes end. That is -1 if they had no room or are
+        malformed, and such a block's bytes and digests are undefined.
+        """
+        if packing.notes_bytes < 4 * packing.layers or (pack and plan.nbytes != packing.layers * packing.layer_bytes):
+            raise ValueError(f"{packing} does not fit the plan")
+        bases, flags = ((0, base), plan.mode | _PACK) if pack else ((base, 0), plan.mode | _UNPACK)
+        form = np.array(packing, np.int64).tobytes()
+        both = self._call(plan, src_ids, dst_ids, *bases, flags, threads, background, stop, form)
+        parts, ends = np.split(both, [len(both) - len(src_ids)])
+        return parts, ends.view(np.int64)
+
+    def _call(
+        self,
+        plan: Plan,
+        src_ids: Ints,
+        dst_ids: Ints,
+        src_base: int,
+        dst_base: int,
+        flags: int,
+        threads: int | None,
+        background: bool,
+        stop: bytearray,
+        *packing: bytes,
+    ) -> Parts:
         nbytes = plan.nbytes * len(src_ids)
-        flags: int = plan.mode
         if nbytes >= _STREAM_BYTES and flags != Mode.DIGEST:
             flags |= _STREAM
         if background:
@@ -67,6 +108,7 @@ class HostKernel:
             self._kernel,
             background or nbytes > _GIL_BYTES,
             stop,
+            *packing,
         )
         if parts is None:
             raise TransferCancelledError("the copy was stopped")

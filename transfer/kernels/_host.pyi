@@ -11,5 +11,6 @@ def run(
     kernel: int,
     release_gil: bool,
     stop: bytearray,
+    packing: bytes = ...,
     /,
 ) -> bytes | None: ...

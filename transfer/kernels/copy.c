@@ -126,7 +126,8 @@ INLINE int has_heads_in_rows(const Box *box) {
 
 /* V_MUL32 multiplies the low halves of the numbers into whole ones. V_PAIR adds up neighbours, those of its first
  * argument into the even places and those of its second into the odd. V_MUL64 multiplies even and odd places by a
- * number each, and V_SUM adds them up apart. V_SETTLE makes the compiler have a value in a register. */
+ * number each, and V_SUM adds them up apart. V_SETTLE makes the compiler have a value in a register.
+ * B_MIN takes the lesser of bytes, and B_MAX16 the greater of 15-bit words. B_BITS gives a bit for each byte of ones. */
 
 typedef uint64_t Lanes __attribute__((vector_size(16)));
 
@@ -134,6 +135,14 @@ INLINE Lanes load_lanes(const void *from) {
     Lanes value;
     memcpy(&value, from, sizeof value);
     return value;
+}
+typedef uint8_t LaneBytes __attribute__((vector_size(16)));
+typedef int16_t LaneWords __attribute__((vector_size(16)));
+
+INLINE Lanes choose(Lanes mask, Lanes ones, Lanes zeros) { return (mask & ones) | (~mask & zeros); }
+INLINE uint64_t bits_portable(Lanes v) {
+    const Lanes bits = (v & 0x8040201008040201ull) * 0x0101010101010101ull >> 56;
+    return bits[0] | bits[1] << 8;
 }
 #define NAME(name) name##_portable
 #define TARGET
@@ -149,6 +158,10 @@ INLINE Lanes load_lanes(const void *from) {
 #define V_MUL64(v, even, odd) ((v) * (Lanes){even, odd})
 #define V_SUM(v) (v)
 #define V_SETTLE(v)
+#define B_MIN(a, b) choose((Lanes)((LaneBytes)(a) < (LaneBytes)(b)), a, b)
+#define B_MAX16(a, b) choose((Lanes)((LaneWords)(a) > (LaneWords)(b)), a, b)
+#define B_BITS bits_portable
+#include "pack.h"
 #include "walk.h"
 
 #if defined(__x86_64__)
@@ -176,10 +189,14 @@ __attribute__((target("avx2"))) INLINE Lanes sum_avx2(__m256i v) {
 #define V_MUL64 mul64_avx2
 #define V_SUM sum_avx2
 #define V_SETTLE(v) __asm__("" : "+x"(v))
+#define B_MIN _mm256_min_epu8
+#define B_MAX16 _mm256_max_epi16
+#define B_BITS(v) (uint64_t)(uint32_t)_mm256_movemask_epi8(v)
+#include "pack.h"
 #include "walk.h"
 
 #define NAME(name) name##_avx512
-#define TARGET __attribute__((target("avx512f,avx512dq")))
+#define TARGET __attribute__((target("avx512f,avx512dq,avx512bw")))
 #define V __m512i
 #define V_ZERO _mm512_setzero_si512()
 #define V_LOAD _mm512_loadu_si512
@@ -192,6 +209,10 @@ __attribute__((target("avx2"))) INLINE Lanes sum_avx2(__m256i v) {
 #define V_MUL64(v, even, odd) _mm512_mullo_epi64(v, _mm512_set_epi64(odd, even, odd, even, odd, even, odd, even))
 #define V_SUM(v) sum_avx2(_mm256_add_epi64(_mm512_castsi512_si256(v), _mm512_extracti64x4_epi64(v, 1)))
 #define V_SETTLE(v) __asm__("" : "+v"(v))
+#define B_MIN _mm512_min_epu8
+#define B_MAX16 _mm512_max_epi16
+#define B_BITS(v) (uint64_t)_mm512_movepi8_mask(v)
+#include "pack.h"
 #include "walk.h"
 
 #elif defined(__aarch64__)
@@ -212,12 +233,18 @@ __attribute__((target("avx2"))) INLINE Lanes sum_avx2(__m256i v) {
 #define V_MUL64(v, even, odd) ((v) * (uint64x2_t){even, odd})
 #define V_SUM(v) ((Lanes)(v))
 #define V_SETTLE(v) __asm__("" : "+w"(v))
+#define B_MIN(a, b) vreinterpretq_u64_u8(vminq_u8(vreinterpretq_u8_u64(a), vreinterpretq_u8_u64(b)))
+#define B_MAX16(a, b) vreinterpretq_u64_u16(vmaxq_u16(vreinterpretq_u16_u64(a), vreinterpretq_u16_u64(b)))
+#define B_BITS(v) bits_portable((Lanes)(v))
+#include "pack.h"
 #include "walk.h"
 #endif
 
 static struct {
     const char *name;
     void (*walk)(const Unit *unit, void *scratch, int flags);
+    __typeof__(pack_portable) *pack;
+    __typeof__(unpack_portable) *unpack;
 } kernels[4];
 
 /* Calls in progress that background calls give way to. */
@@ -229,9 +256,9 @@ void copy_init(void) {
     for (int lane = 0; lane < 2; lane++)
         for (int word = 0; word < ROW_WORDS; word++) KEYS[lane][word] = word_key(lane, word);
     int count = 0;
-#define OFFER(set) (kernels[count].name = #set, kernels[count++].walk = walk_##set)
+#define OFFER(set) kernels[count++] = (__typeof__(*kernels)){#set, walk_##set, pack_##set, unpack_##set}
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) OFFER(avx512);
+    if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) OFFER(avx512);
     if (__builtin_cpu_supports("avx2")) OFFER(avx2);
 #elif defined(__aarch64__)
     OFFER(neon);
@@ -273,33 +300,84 @@ INLINE void touch(const Unit *unit) {
         }
 }
 
+/* The packed side of a plan is one block in logical order. A layer of it passes through `layer`, which stays in the
+ * cache. So the walk digests the logical bytes, on the engine's side of the codec. */
+
+INLINE int64_t body_bytes(int64_t layer_bytes) { return layer_bytes / GROUP * PACKED_GROUP + layer_bytes % GROUP; }
+
+static int64_t pack_block(const Call *call, int64_t pair, void *scratch, uint8_t *layer) {
+    const Packing *form = call->packing;
+    uint8_t *block = (uint8_t *)(call->dst_base + call->dst_ids[pair] * form->step), *table = block + form->notes;
+    uint8_t *notes = table + 4 * form->layers, *const end = table + form->notes_bytes;
+    for (int64_t index = 0; index < call->num_boxes; index++) {
+        Unit unit = place(call, pair, index);
+        unit.dst = layer;
+        if (index + 1 < call->num_boxes && form->layer_bytes <= SMALL_UNIT)
+            unit.ahead = (intptr_t)place(call, pair, index + 1).src - (intptr_t)unit.src;
+        kernels[call->kernel].walk(&unit, scratch, call->flags & (COPY | DIGEST));
+        uint8_t *body = block + form->body + index * body_bytes(form->layer_bytes);
+        notes = kernels[call->kernel].pack(layer, form->layer_bytes, body, notes, end, call->flags & STREAM);
+        if (!notes) return -1;
+        memcpy(table + 4 * index, &(uint32_t){notes - table}, 4);
+    }
+    memset(notes, 0, end - notes);
+    return notes - table;
+}
+
+static int64_t unpack_block(const Call *call, int64_t pair, void *scratch, uint8_t *layer) {
+    const Packing *form = call->packing;
+    const uint8_t *block = (uint8_t *)(call->src_base + call->src_ids[pair] * form->step), *table = block + form->notes;
+    uint32_t start, end = 0;
+    for (int64_t index = 0; index < call->num_boxes; index++) {
+        Unit unit = place(call, pair, index);
+        const int64_t number = unit.box->src / form->layer_bytes;
+        start = 4 * form->layers;
+        if (number) memcpy(&start, table + 4 * (number - 1), 4);
+        memcpy(&end, table + 4 * number, 4);
+        if (start > end || end > form->notes_bytes) return -1;
+        const uint8_t *body = block + form->body + number * body_bytes(form->layer_bytes);
+        if (!kernels[call->kernel].unpack(body, table + start, table + end, layer, form->layer_bytes)) return -1;
+        unit.src = layer + unit.box->src % form->layer_bytes, unit.ahead = 0;
+        kernels[call->kernel].walk(&unit, scratch, call->flags & (COPY | DIGEST | STREAM));
+    }
+    return end;
+}
+
 static void give_way(void) {
     for (int yields = 0; yields < MAX_YIELDS && atomic_load_explicit(&urgent_calls, memory_order_relaxed); yields++)
         nanosleep(&(struct timespec){.tv_nsec = YIELD_NS}, NULL);
 }
 
+static void copy_units(const Call *call, int64_t first, int64_t end, void *scratch) {
+    int64_t pair = first / call->num_boxes, index = first % call->num_boxes;
+    for (int64_t at = first; at < end; at++) {
+        Unit unit = place(call, pair, index);
+        if (++index == call->num_boxes) index = 0, pair++;
+        /* The hardware prefetcher cannot guess where the next scattered piece is. */
+        if (at + 1 < end && bytes_of(unit.box) <= SMALL_UNIT)
+            unit.ahead = (intptr_t)place(call, pair, index).src - (intptr_t)unit.src;
+        if ((call->flags & STREAM) && at + TOUCH_UNITS < end) {
+            Unit later = place(call, (at + TOUCH_UNITS) / call->num_boxes, (at + TOUCH_UNITS) % call->num_boxes);
+            touch(&later);
+        }
+        kernels[call->kernel].walk(&unit, scratch, call->flags & ~BACKGROUND);
+    }
+}
+
 static void *work(void *argument) {
     Work *shared = argument;
     const Call *call = shared->call;
-    void *scratch = aligned_alloc(LINE, LINE * shared->widest);
+    const int64_t lines = shared->widest + (call->packing ? call->packing->layer_bytes / LINE + 1 : 0);
+    uint8_t *scratch = aligned_alloc(LINE, LINE * lines);
     while (scratch && !__atomic_load_n(call->stop, __ATOMIC_RELAXED)) {
         if (call->flags & BACKGROUND) give_way();
         int64_t first = atomic_fetch_add(&shared->next, shared->batch);
         int64_t end = MIN(first + shared->batch, shared->units);
         if (first >= end) break;
-        int64_t pair = first / call->num_boxes, index = first % call->num_boxes;
-        for (int64_t at = first; at < end; at++) {
-            Unit unit = place(call, pair, index);
-            if (++index == call->num_boxes) index = 0, pair++;
-            /* The hardware prefetcher cannot guess where the next scattered piece is. */
-            if (at + 1 < end && bytes_of(unit.box) <= SMALL_UNIT)
-                unit.ahead = (intptr_t)place(call, pair, index).src - (intptr_t)unit.src;
-            if ((call->flags & STREAM) && at + TOUCH_UNITS < end) {
-                Unit later = place(call, (at + TOUCH_UNITS) / call->num_boxes, (at + TOUCH_UNITS) % call->num_boxes);
-                touch(&later);
-            }
-            kernels[call->kernel].walk(&unit, scratch, call->flags & ~BACKGROUND);
-        }
+        if (!call->packing) copy_units(call, first, end, scratch);
+        for (int64_t pair = first / call->num_boxes; call->packing && pair < end / call->num_boxes; pair++)
+            call->notes_used[pair] =
+                (call->flags & PACK ? pack_block : unpack_block)(call, pair, scratch, scratch + LINE * shared->widest);
 #if defined(__x86_64__)
         _mm_sfence();
 #endif
@@ -350,6 +428,7 @@ int copy_run(const Call *call) {
     const int urgent = !(call->flags & BACKGROUND);
     const int64_t share = urgent ? pair_bytes * call->num_pairs / (16 * MAX(call->threads, 1)) : 0;
     shared.batch = MAX(1, MIN(MAX(share, MIN_BATCH_BYTES), MAX_BATCH_BYTES) * call->num_boxes / pair_bytes);
+    if (call->packing) shared.batch += call->num_boxes - 1 - (shared.batch - 1) % call->num_boxes; /* Whole blocks. */
 
     urgent_calls += urgent;
     pthread_t helpers[MAX_THREADS];

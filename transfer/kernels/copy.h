@@ -14,7 +14,12 @@ typedef struct {
     Axis axes[AXES];
 } Box;
 
-enum { COPY = 1, DIGEST = 2, STREAM = 4, BACKGROUND = 8 };
+enum { COPY = 1, DIGEST = 2, STREAM = 4, BACKGROUND = 8, PACK = 16, UNPACK = 32 };
+
+/* Where packed blocks lie; the same fields as `Packing` in packing.py, which describes them. */
+typedef struct {
+    int64_t layer_bytes, layers, step, body, notes, notes_bytes;
+} Packing;
 
 typedef struct {
     const Box *boxes;
@@ -26,6 +31,8 @@ typedef struct {
     int64_t num_parts;
     int flags, threads, kernel;
     const char *stop; /* Another thread sets it to end the call early. */
+    const Packing *packing; /* With PACK, of the destination; with UNPACK, of the source; else NULL. */
+    int64_t *notes_used;    /* [num_pairs], with `packing`. -1 for a block that does not pack, or is malformed. */
 } Call;
 
 /* Fills the key table. Call it once, first. */

@@ -8,17 +8,17 @@
 #include "copy.h"
 
 static PyObject *run(PyObject *module, PyObject *args) {
-    Call call;
-    Py_ssize_t box_bytes, src_bytes, dst_bytes;
+    Call call = {0};
+    Py_ssize_t box_bytes, src_bytes, dst_bytes, packing_bytes = 0;
     long long num_parts, src_base, dst_base;
     int release_gil;
     PyObject *stop;
-    if (!PyArg_ParseTuple(args, "y#LLy#Ly#iiipY", &call.boxes, &box_bytes, &num_parts, &src_base, &call.src_ids,
+    if (!PyArg_ParseTuple(args, "y#LLy#Ly#iiipY|y#", &call.boxes, &box_bytes, &num_parts, &src_base, &call.src_ids,
                           &src_bytes, &dst_base, &call.dst_ids, &dst_bytes, &call.flags, &call.threads, &call.kernel,
-                          &release_gil, &stop))
+                          &release_gil, &stop, &call.packing, &packing_bytes))
         return NULL;
     if (box_bytes % sizeof(Box) || src_bytes != dst_bytes || num_parts < 0 || !copy_kernel_name(call.kernel) ||
-        PyByteArray_Size(stop) != 1) {
+        PyByteArray_Size(stop) != 1 || packing_bytes != (call.flags & (PACK | UNPACK) ? sizeof(Packing) : 0)) {
         PyErr_SetString(PyExc_ValueError, "malformed kernel call");
         return NULL;
     }
@@ -28,9 +28,11 @@ static PyObject *run(PyObject *module, PyObject *args) {
     call.stop = PyByteArray_AsString(stop);
 
     Py_ssize_t size = call.flags & DIGEST ? call.num_pairs * num_parts * 2 * sizeof(uint64_t) : 0;
-    PyObject *parts = PyBytes_FromStringAndSize(NULL, size);
+    /* The result is the digest parts, and then `notes_used`. */
+    PyObject *parts = PyBytes_FromStringAndSize(NULL, size + (call.packing ? src_bytes : 0));
     if (!parts) return NULL;
     call.parts = memset(PyBytes_AsString(parts), 0, size);
+    call.notes_used = (int64_t *)(PyBytes_AsString(parts) + size);
 
     PyThreadState *state = release_gil ? PyEval_SaveThread() : NULL;
     int error = copy_run(&call);

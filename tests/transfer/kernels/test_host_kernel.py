@@ -12,11 +12,13 @@ from hypothesis import example, given, settings
 
 from blockmgr import LayoutConfig
 from blockmgr.layouts.geometry import Geometry
+from blockmgr.transfer.packing import body_bytes
 from blockmgr.transfer.plan import Mode, plan_blocks
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.testing import Seeded, fill
 from blockmgr.transfer.testing.strategies import LayoutSpec, layout_pairs
-from tests.oracle import contents, digest_of
+from tests.oracle import as_bytes, contents, digest_of, packed_block
+from tests.transfer.kernels.values import KINDS, values
 
 KERNELS = Path(__file__).parents[3] / "transfer" / "kernels"
 STREAM = 4
@@ -29,15 +31,17 @@ BUILDS = {
 
 
 @pytest.fixture(scope="module", params=BUILDS)
-def driver(request, tmp_path_factory):
+def build(request, tmp_path_factory):
     compiler, runner, kernel = BUILDS[request.param]
     for program in (compiler[0], *runner[:1]):
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed")
-    binary = tmp_path_factory.mktemp("kernel") / "driver"
-    sources = [Path(__file__).with_name("driver.c"), KERNELS / "copy.c"]
-    subprocess.run([*compiler, "-Wall", "-Werror", "-pthread", f"-I{KERNELS}", *sources, "-o", binary], check=True)
-    return [*runner, binary], kernel
+    folder, compile_c = tmp_path_factory.mktemp("kernel"), [*compiler, "-Wall", "-Werror", "-pthread", f"-I{KERNELS}"]
+    subprocess.run([*compile_c, "-c", KERNELS / "copy.c", "-o", folder / "copy.o"], check=True)
+    for name in ("driver", "fuzz_packing"):
+        source = Path(__file__).with_name(f"{name}.c")
+        subprocess.run([*compile_c, source, folder / "copy.o", "-o", folder / name], check=True)
+    return runner, folder, kernel
 
 
 def memory_and_geometry(layout):
@@ -55,8 +59,8 @@ def large(head_dim):
 @example(pair=large(512))
 @example(pair=large(1031))
 @settings(max_examples=15)
-def test_every_kernel_stays_in_bounds_and_matches_the_oracle(driver, pair):
-    command, must_run = driver
+def test_every_kernel_stays_in_bounds_and_matches_the_oracle(build, pair):
+    runner, folder, must_run = build
     src, dst = (spec.build() for spec in pair)
     fill(src, Seeded(1))
     (src_memory, src_geometry), (dst_memory, dst_geometry) = memory_and_geometry(src), memory_and_geometry(dst)
@@ -65,7 +69,7 @@ def test_every_kernel_stays_in_bounds_and_matches_the_oracle(driver, pair):
     sizes = np.array([len(plan.boxes), len(ids), plan.num_parts, plan.mode | STREAM, len(src_memory), len(dst_memory)])
     call = b"".join(array.tobytes() for array in (sizes, plan.boxes, ids, ids[::-1], src_memory))
 
-    done = subprocess.run(command, input=call, capture_output=True)
+    done = subprocess.run([*runner, folder / "driver"], input=call, capture_output=True)
 
     assert (done.returncode, done.stderr.decode()) == (0, "")
     result = [("name", "S16"), ("dst", "u1", dst_memory.shape), ("parts", "<u8", (len(ids), plan.num_parts, 2))]
@@ -75,3 +79,23 @@ def test_every_kernel_stays_in_bounds_and_matches_the_oracle(driver, pair):
         dst_memory[:] = landed
         assert torch.equal(contents(dst), contents(src).flip(0))
         assert [f"{a:016x}{b:016x}" for a, b in parts.sum(axis=1)] == [digest_of(block) for block in contents(src)]
+
+
+@pytest.mark.parametrize("head_dim", [64, 333])
+def test_every_kernel_packs_alike_and_its_decoder_survives_any_bytes(build, head_dim):
+    runner, folder, must_run = build
+    config = LayoutConfig(1, 3, 2, 8, head_dim, torch.bfloat16)
+    blocks = [as_bytes(values(kind, (3, 2, 8, 1, head_dim))) for kind in KINDS]
+    wanted = [packed_block(block) for block in blocks]
+    geometry, step = Geometry.packed(config), max(map(len, wanted))
+    plan = plan_blocks(geometry, geometry, Region.of(config), Mode.COPY_AND_DIGEST)
+    sizes = np.array([len(blocks), 3, config.layer_bytes, step - 3 * body_bytes(config), 200])
+    call = b"".join(array.tobytes() for array in (sizes, plan.boxes, torch.stack(blocks).numpy()))
+
+    done = subprocess.run([*runner, folder / "fuzz_packing"], input=call, capture_output=True)
+
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    results = np.frombuffer(done.stdout, [("name", "S16"), ("packed", "u1", len(blocks) * step), ("unnoticed", "<i8")])
+    assert must_run.encode() in results["name"]
+    for _, packed, unnoticed in results:
+        assert (packed.tobytes(), unnoticed) == (b"".join(block.ljust(step, b"\0") for block in wanted), 0)

@@ -1,0 +1,52 @@
+"""Where the parts of a packed block lie. The host kernel packs bfloat16 to 12 bits a value; docs/formats.md has how.
+
+A packed block is a body and notes. The body has a fixed size for each layer, so some layers can be read without the
+rest. The notes hold what varies: a table of where each layer's notes end, and the exponents that the body cannot code.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from blockmgr.layouts.config import LayoutConfig
+from blockmgr.layouts.geometry import Geometry
+
+_GROUP, _PACKED_GROUP, _ROW = 256, 192, 4096
+_TABLE_ENTRY = 4
+
+
+class Packing(NamedTuple):
+    """Block i is at `step` × i from a base address. From there, its first layer's body is at `body`, and its notes are
+    at `notes`, with room for `notes_bytes`. Where only later layers were read, `body` is negative.
+    """
+
+    layer_bytes: int
+    layers: int
+    step: int
+    body: int
+    notes: int
+    notes_bytes: int
+
+
+def packs(config: LayoutConfig) -> bool:
+    """Only bfloat16 has exponent bits to spare."""
+    return config.dtype == torch.bfloat16 and config.layer_bytes >= _GROUP and config.block_bytes < 1 << 32
+
+
+def body_bytes(config: LayoutConfig) -> int:
+    """Of one layer."""
+    return config.layer_bytes // _GROUP * _PACKED_GROUP + config.layer_bytes % _GROUP
+
+
+def least_notes_bytes(config: LayoutConfig) -> int:
+    """The notes of a block in which every exponent has a code. Each other one adds a byte."""
+    return config.num_layers * (_TABLE_ENTRY + -(-(config.layer_bytes // _GROUP * _GROUP) // _ROW))
+
+
+@lru_cache(maxsize=1024)
+def logical_block(config: LayoutConfig) -> Geometry:
+    """What stands for the packed side when a copy is planned."""
+    return Geometry.packed(config)
