@@ -17,7 +17,6 @@ from blockmgr.layouts.storage import MemoryStorage
 from blockmgr.transfer.request import block_ids
 
 Mask: TypeAlias = NDArray[np.bool_]
-Chain: TypeAlias = list[bytes]
 Offers: TypeAlias = Sequence[int | None]
 
 MAX_GROUPS = 256
@@ -59,7 +58,10 @@ class Rule(NamedTuple):
 
 
 class Groups:
-    """All groups of a model. A request has one chain of keys for each, which names that group's blocks."""
+    """Owns a model's layer groups and their rules. It never changes, so any thread may use it.
+
+    A request has one list of keys for each group, which names that group's blocks.
+    """
 
     def __init__(self, kv: PhysicalLayout | LayerGroup | Sequence[PhysicalLayout | LayerGroup]) -> None:
         given: Sequence[Any] = kv if isinstance(kv, list | tuple) else [kv]
@@ -87,15 +89,15 @@ class Groups:
             for group, rule in zip(self.members, self.rules, strict=True)
         ]
 
-    def chains(self, keys: Chain) -> list[Chain]:
+    def keys_by_group(self, keys: list[bytes]) -> list[list[bytes]]:
         """A longer block is named by the last key that it covers."""
         return [keys if stride == 1 else keys[stride - 1 :: stride] for stride, _ in self.rules]
 
-    def nbytes(self, chains: Sequence[Chain]) -> int:
-        return sum(len(chain) * layout.config.block_bytes for chain, layout in zip(chains, self.layouts, strict=True))
+    def nbytes(self, keys: Sequence[list[bytes]]) -> int:
+        return sum(len(own) * layout.config.block_bytes for own, layout in zip(keys, self.layouts, strict=True))
 
     def hit(self, held: Sequence[Mask]) -> int:
-        """The most keys for which every group has the blocks it needs. `held` has one mask over each chain."""
+        """The most keys for which every group has the blocks it needs. `held` has a mask for each group."""
         most = min(len(mask) * rule.stride for mask, rule in zip(held, self.rules, strict=True))
         for mask, (stride, reach) in zip(held, self.rules, strict=True):
             if reach is None and not mask.all():
@@ -125,7 +127,7 @@ class Groups:
         return [(budget - overhead) // least * share for share in shares]
 
     def offers(self, ids: Any, keys: int, role: str) -> list[Offers]:
-        """The engine's block ids, checked: for each group, one id or None for each block of its chain."""
+        """The engine's block ids, checked: for each group, one id or None for each of its blocks."""
         if len(self.members) == 1 and not _is_one_list(ids):
             ids = [ids]
         if not isinstance(ids, list | tuple) or len(ids) != len(self.members):

@@ -4,38 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from blockmgr.cache.budgets import disk_shelves, host_shelves
+from blockmgr.cache.chain import Answers, CacheRequest, TierChain
 from blockmgr.cache.description import Description, describe
 from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
-from blockmgr.cache.groups import Groups, LayerGroup, Mask
+from blockmgr.cache.groups import Groups, LayerGroup
 from blockmgr.cache.keys import Field, KeySpace, Media, Tokens
-from blockmgr.cache.ledger import Ledger, Request
 from blockmgr.cache.metrics import Scraper, Snapshot
-from blockmgr.cache.mover import Mover
-from blockmgr.cache.naming import UNNAMED_BY_0_1, AnyKeys, Naming, Version, checked_pin
-from blockmgr.cache.offload import Offloading
-from blockmgr.cache.onboard import Onboarding
+from blockmgr.cache.naming import AnyKeys, Naming, Version, checked_pin
 from blockmgr.cache.ranks import check_still_alone, shard_of
-from blockmgr.cache.scribe import Scribe
-from blockmgr.cache.tier import PEERS, Shelf
-from blockmgr.cache.tiers.disk.directory import CacheDirectory, owner_fields
-from blockmgr.cache.tiers.disk.setups import Setup
-from blockmgr.errors import BlockmgrError, ClosedError, ConfigError
+from blockmgr.cache.tasks import TaskOptions
+from blockmgr.cache.tiers.base import Selector, Tier, TierOptions
+from blockmgr.cache.tiers.disk.tier import DiskTier
+from blockmgr.cache.tiers.host import HostTier
+from blockmgr.cache.tiers.peer.tier import PeerTier
+from blockmgr.errors import BlockmgrError, ClosedError, ConfigError, TransferTimeoutError
 from blockmgr.layouts import device
 from blockmgr.layouts.file import StrPath
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.paths import local_path
-from blockmgr.runtime.forks import check_process
-from blockmgr.runtime.handle import TransferHandle, finished, seconds
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.handle import TransferHandle, seconds, withdraw
+from blockmgr.runtime.signals import locked, shielded
 from blockmgr.sizes import parse_size
 from blockmgr.transfer.engine import TransferEngine, resources_of
 
@@ -43,9 +39,10 @@ if TYPE_CHECKING:
     from prometheus_client.registry import Collector
     from torch.distributed import ProcessGroup
 
-    from blockmgr.cache.tiers.peer.tier import PeerTier
-
 _log = logging.getLogger(__name__)
+
+TIERS: list[type[Tier]] = [HostTier, DiskTier, PeerTier]
+"""Every kind of tier, the fastest first."""
 
 
 class BlockManager:
@@ -59,6 +56,7 @@ class BlockManager:
     `events()` returns. `engine` is a transfer engine to share; it is not closed here.
     """
 
+    @entry_point
     def __init__(
         self,
         kv: PhysicalLayout | Sequence[PhysicalLayout | LayerGroup],
@@ -100,45 +98,31 @@ class BlockManager:
         self.block_tokens: int = groups.block_tokens
         """How many tokens a key stands for."""
         self._labels = {"model": model, "rank": str(rank)}
-        self._pid, self._closed = os.getpid(), False
-        self._peers: PeerTier | None = None
+        self._closed = False
         self._closing = threading.RLock()
-        queue = EventQueue() if events else None
+        options = TierOptions(
+            model=model,
+            rank=rank,
+            world_size=world_size,
+            identity=space.identity,
+            naming=lambda: self._naming,
+            describe=self._describe,
+            eviction=eviction,
+            host_bytes=host_bytes,
+            disk_dir=disk_dir,
+            disk_bytes=disk_bytes,
+            registry=registry,
+        )
         with contextlib.ExitStack() as parts:
-            tiers: list[list[Shelf]] = [host_shelves(groups, host_bytes, eviction, queue)] if host_bytes else []
-            directory: CacheDirectory | None = None
-            if disk_dir is not None:
-                owners = owner_fields(model, rank, world_size, groups.describe())
-                setup = Setup(rank, owners, self._naming.own.tag, self._naming.with_weights(UNNAMED_BY_0_1).own.tag)
-                directory, shelves, cold = disk_shelves(groups, disk_dir, setup, disk_bytes, eviction, queue)
-                if cold is not None:
-                    _log.warning("the disk tier starts cold in %r, because %s", directory.path, cold)
-                parts.callback(directory.close)
-                tiers.append(shelves)
             if engine is None:
                 engine = TransferEngine()
                 parts.callback(engine.close, cancel=True)
             self._engine = engine
-            engine.warmup(*groups.layouts, *(shelf.layout for shelves in tiers for shelf in shelves))
-            self._ledger = Ledger(groups, [[tier[group] for tier in tiers] for group in range(len(geometry))], queue)
-            self._scribe = Scribe(self._ledger, directory)
-            self._mover = Mover(self._ledger, engine, self._scribe)
-            parts.callback(self._mover.close)
-            if registry is not None:
-                from blockmgr.cache.tiers.peer.tier import PeerTier
-
-                self._peers = PeerTier(
-                    self._ledger,
-                    self._scribe,
-                    engine,
-                    registry,
-                    space.identity,
-                    self._describe,
-                    lambda: self._naming.private,
-                )
-                parts.callback(self._peers.close)
-            self._offloading = Offloading(self._mover, self._scribe, queue_bytes)
-            self._onboarding = Onboarding(self._mover, self._peers)
+            engine.warmup(*groups.layouts)
+            self._chain = TierChain(groups, options, engine, queue_bytes, EventQueue() if events else None)
+            parts.callback(self._chain.close)
+            for kind in TIERS:
+                self._chain.open(kind)
             self._parts = parts.pop_all()
         if self._naming.private:
             _log.log(
@@ -170,10 +154,12 @@ class BlockManager:
         """Whether the keys were made under the present weights. Others match nothing and are not stored."""
         return self._naming.resolve(keys)[1]
 
+    @entry_point
     def match(self, keys: AnyKeys, *, pin: str | None = None) -> int:
         """How many leading keys can be loaded. Under the name `pin`, they are kept until `load` or `unpin` names it."""
         return self._match(keys, pin, count=True)
 
+    @entry_point
     def match_ranks(self, keys: AnyKeys, group: ProcessGroup | None = None, *, pin: str | None = None) -> int:
         """The longest hit that all ranks of a torch.distributed group have. All of them must call it."""
         from blockmgr.registry import exchange
@@ -185,22 +171,22 @@ class BlockManager:
             hit = self._match(bound[: min(hits)], pin, count=False)
         return hit
 
-    @uninterrupted
+    @entry_point
     def unpin(self, pin: str) -> None:
         """Let go of what `match` pinned under this name, if anything."""
-        self._check_process()
-        with self._ledger.lock:
-            self._ledger.unpin(checked_pin(pin))
+        self._chain.unpin(checked_pin(pin))
 
+    @entry_point
     def contains(self, keys: AnyKeys) -> list[bool]:
         """For each key alone, whether its blocks are held."""
         request, count = self._request(keys)
         found = np.ones(count, np.bool_)
-        held = self._held(request, self._at_peers(request))
-        for mask, (stride, _) in zip(held, self._ledger.groups.rules, strict=True):
+        held = self._chain.find(request, self._ask(request, prefix=False)).held
+        for mask, (stride, _) in zip(held, self._chain.groups.rules, strict=True):
             found[stride - 1 :: stride] &= mask
         return list(map(bool, found))
 
+    @entry_point(undo=withdraw)
     def store(self, keys: AnyKeys, block_ids: Any, *, stream: Any = None) -> TransferHandle[int]:
         """Offload blocks in the background. The result is how many leading keys were accepted.
 
@@ -208,9 +194,10 @@ class BlockManager:
         copy starts after the work queued on `stream` (the current one). The blocks are free once it is `released`.
         """
         request, count = self._request(keys)
-        ids = self._ledger.groups.offers(block_ids, count, "source")
-        return self._offloading.store(request, ids, count, self._stream(stream))
+        ids = self._chain.groups.offers(block_ids, count, "source")
+        return self._chain.store(request, ids, count, self._stream(stream))
 
+    @entry_point(undo=withdraw)
     def load(
         self,
         keys: AnyKeys,
@@ -227,21 +214,29 @@ class BlockManager:
         `wait_layer`, which raises if the load falls short. `pin` names what `match` pinned, which is let go.
         """
         request, count = self._request(keys)
-        ids = self._ledger.groups.offers(block_ids, count, "destination")
-        limit, pin = self._limit(request, timeout), None if pin is None else checked_pin(pin)
-        return self._onboarding.load(request, ids, pin, self._stream(stream), by_layer, limit)
+        ids = self._chain.groups.offers(block_ids, count, "destination")
+        options = TaskOptions(self._limit(request, timeout), self._stream(stream), by_layer)
+        return self._chain.load(request, ids, None if pin is None else checked_pin(pin), options)
 
+    @entry_point(undo=withdraw)
     def prefetch(self, keys: AnyKeys, *, timeout: float | None = None) -> TransferHandle[int]:
         """Bring a hit from disk or peers into the host tier. The result is how many leading keys are there."""
         request, _ = self._request(keys)
-        return self._onboarding.prefetch(request, self._limit(request, timeout))
+        return self._chain.prefetch(request, self._limit(request, timeout))
 
+    @entry_point
     def flush(self, timeout: float | None = None) -> None:
         """Wait for the stores so far, and make what is held survive a crash. Raises if the disk cannot do that."""
         self._check_open()
-        self._offloading.flush(None if timeout is None else seconds(timeout))
+        limit = None if timeout is None else seconds(timeout)
+        flush = self._chain.flush()
+        with contextlib.suppress(TransferTimeoutError):
+            return flush.wait(limit)
+        if not flush.done():
+            raise TransferTimeoutError(f"the flush did not end in {limit:g} s; the stores go on, so try again")
+        return flush.wait()
 
-    @uninterrupted
+    @entry_point
     def set_weight_version(self, version: int | str, *, partial: bool = False) -> None:
         """From now on, nothing computed with other weights matches or is stored. Their blocks are dropped.
 
@@ -249,17 +244,17 @@ class BlockManager:
         With `partial`, `version` names only the weights that changed, and the new name builds on the present one.
         """
         self._check_open()
-        with self._ledger.lock:
+        with self._chain.lock:
             if (naming := self._naming.with_weights(version, partial=partial)) is not self._naming:
                 self._naming, self._version = naming, version
-                self._ledger.clear(keep_tag=naming.own.tag)
-        self._scribe.write_soon()
+                self._chain.drop(Selector(keep_tag=naming.own.tag))
 
+    @entry_point
     def clear(self) -> None:
         """Drop every block that is held here or on its way, for good. Keys stay valid."""
         self._check_open()
-        self._drop_all()
-        self._scribe.sync().wait(self._mover.patience())
+        self._chain.drop(Selector())
+        self._chain.sync().wait()
 
     def stats(self) -> dict[str, float]:
         """The counters and gauges, by name."""
@@ -269,52 +264,44 @@ class BlockManager:
         """The same figures for `prometheus_client.REGISTRY.register`."""
         return Scraper(self._snapshot, self._labels)
 
-    @uninterrupted
+    @entry_point
     def events(self) -> list[CacheEvent]:
         """What the local tiers stored and removed since the last call."""
-        if self._ledger.events is None:
+        if (events := self._chain.context.events) is None:
             raise ConfigError("events are not being kept; make the BlockManager with events=True")
-        self._check_process()
-        with self._ledger.lock:
-            return self._ledger.events.take()
+        with self._chain.lock:
+            return events.take()
 
-    @uninterrupted
+    @entry_point
     def serve(self, address: StrPath) -> str:
         """Answer a `CacheClient` at the path of a Unix socket, or at "tcp://host:port". Returns the address in use."""
         from blockmgr.cache.scheduler.server import CacheServer, ServedCache
 
         self._check_open()
-        served = ServedCache(
-            lambda keys, pin, counted, patient: finished(self._match(keys, pin, count=counted)),
-            self.unpin,
-            lambda: self._ledger.pins,
-            self.clear,
-            lambda: self._naming.common,
-        )
+        pins = self._chain.pins
+        served = ServedCache(self._lookup, self.unpin, pins.keys, self.clear, lambda: self._naming.common)
         server = CacheServer(served, address)
         self._parts.callback(server.close)
         return server.address
 
-    @uninterrupted
+    @entry_point
     def check_integrity(self) -> None:
         """Raise AssertionError if the bookkeeping contradicts itself. For an engine's tests: it visits every slot."""
-        self._check_process()
-        with self._ledger.lock:
-            self._ledger.check_integrity()
+        self._chain.check_integrity()
 
+    @entry_point(closes=True)
     def close(self) -> None:
         """Flush, end the loads in flight and stop every thread. A disk that cannot be flushed is logged."""
-        if self._pid != os.getpid():
-            return
-        with self._closing:
+        with locked(self._closing):
             try:
                 if not self._closed:
                     self._closed = True
-                    self._offloading.flush(None)
+                    self._chain.flush().wait()
             except BlockmgrError as error:
                 _log.warning("closed without flushing: %s", error)
             finally:
-                self._shut_down()
+                with shielded():
+                    self._parts.close()
 
     def __enter__(self) -> BlockManager:
         return self
@@ -322,85 +309,51 @@ class BlockManager:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @uninterrupted
-    def _shut_down(self) -> None:
-        self._closed = True
-        self._parts.close()
-        with self._ledger.lock:
-            self._ledger.shelves = [[] for _ in self.groups]  # This frees the host tier.
-            self._ledger.pins.clear()
-
-    @uninterrupted
-    def _drop_all(self) -> None:
-        with self._ledger.lock:
-            self._ledger.clear()
-
     def _describe(self) -> Description:
-        with self._ledger.lock:
+        with self._chain.lock:
             weights, version = None if self._naming.private else str(self._naming.own.weights), self._version
         return describe(*self._setup, weights, version)
 
     def _check_open(self) -> None:
         if self._closed:
             raise ClosedError("the BlockManager is closed; make a new one")
-        self._check_process()
         resources_of(self._engine).check_open()
 
-    def _check_process(self) -> None:
-        check_process(self._pid, "BlockManager")
-
-    def _request(self, keys: AnyKeys) -> tuple[Request, int]:
+    def _request(self, keys: AnyKeys) -> tuple[CacheRequest, int]:
         self._check_open()
         if self._assumed_alone:
             check_still_alone()
-        epoch = self._ledger.epoch  # Read first, so that an update during this call voids the request.
+        epoch = self._chain.epoch  # Read first, so that an update during this call voids the request.
         own, current = self._naming.resolve(keys)
-        return Request(self._ledger.groups.chains(own), epoch if current else -1), len(own)
+        return CacheRequest(self._chain.groups.keys_by_group(own), epoch if current else -1), len(own)
 
-    def _at_peers(self, request: Request) -> list[Mask] | None:
-        return None if self._peers is None else self._peers.find(request)
-
-    @uninterrupted
-    def _held(self, request: Request, elsewhere: list[Mask] | None) -> list[Mask]:
-        """Which blocks can be had, here or from peers."""
-        with self._ledger.lock:
-            held = self._ledger.held(request)
-        if elsewhere is None or request.epoch != self._ledger.epoch:
-            return held
-        return [here | there for here, there in zip(held, elsewhere, strict=True)]
+    def _ask(self, request: CacheRequest, *, prefix: bool = True) -> Answers:
+        answers = self._chain.ask(request, prefix=prefix)
+        for answer in answers.values():
+            with contextlib.suppress(BlockmgrError):
+                answer.wait()
+        return answers
 
     def _match(self, keys: AnyKeys, pin: str | None, *, count: bool) -> int:
+        (request, length), pin = self._request(keys), None if pin is None else checked_pin(pin)
+        return self._chain.match(request, self._ask(request), pin, length if count else 0)
+
+    def _lookup(self, keys: AnyKeys, pin: str | None, count: bool, patient: bool) -> TransferHandle[int]:
+        """`_match` for a caller that must not wait."""
         request, length = self._request(keys)
-        return self._hit(request, self._at_peers(request), pin, length if count else 0)
+        return self._chain.match_later(request, pin, length if count else 0, patient)
 
-    @uninterrupted
-    def _hit(self, request: Request, elsewhere: list[Mask] | None, pin: str | None, queried: int) -> int:
-        ledger = self._ledger
-        with ledger.lock:
-            hit = ledger.groups.hit(self._held(request, elsewhere))
-            if pin is not None:
-                ledger.pin_hit(checked_pin(pin), request, hit)
-            ledger.counts["queried_blocks"] += queried
-            ledger.counts["matched_blocks"] += hit if queried else 0
-        return hit
-
-    def _limit(self, request: Request, timeout: float | None) -> float:
-        return self._mover.patience(self._ledger.groups.nbytes(request.chains)) if timeout is None else seconds(timeout)
+    def _limit(self, request: CacheRequest, timeout: float | None) -> float:
+        return self._chain.patience(self._chain.groups.nbytes(request.keys)) if timeout is None else seconds(timeout)
 
     def _stream(self, stream: Any) -> Any:
         """A copy may start on another thread, where "the current stream" is another one."""
         index = self.groups[0].layout.device
-        return device.current_stream(index) if stream is None and index is not None else stream
+        return None if index is None else device.current_stream(index) if stream is None else stream
 
-    @uninterrupted
+    @entry_point
     def _snapshot(self) -> Snapshot:
-        self._check_process()
-        with self._ledger.lock:
-            now = self._ledger.snapshot()
-            if self._peers is not None:
-                now = now._replace(cache={**now.cache, "registry_away": int(self._peers.membership.away)})
-                now.tiers[PEERS] = self._peers.tally.read(self._peers.available)
-            return now
+        return self._chain.snapshot()
 
 
 def _check_options(disk_dir: object, disk_bytes: int, queue: int, engine: object) -> None:

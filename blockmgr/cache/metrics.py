@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
@@ -36,7 +37,7 @@ TIER_COUNTERS = {
 TIER_GAUGES = {
     "used_bytes": "Bytes of the blocks that the tier holds.",
     "capacity_bytes": "Bytes of the blocks that the tier can hold.",
-    "available": "0 while the tier is set aside, else 1.",
+    "available": "0 while the tier is skipped after a failure, else 1.",
 }
 
 
@@ -51,21 +52,26 @@ class Latency:
 
 
 @dataclass
-class Tally:
-    """One tier's figures."""
+class TierStats:
+    """Owns one tier's figures. It is updated and read under the cache's lock."""
 
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_COUNTERS, 0))
     latencies: dict[str, Latency] = field(default_factory=lambda: {"load": Latency(), "store": Latency()})
 
-    def read(self, available: bool, used_bytes: int = 0, capacity_bytes: int = 0) -> Tally:
+    def record(self, kind: str, nbytes: int, began: float) -> None:
+        """A "load" or a "store" has ended."""
+        self.counts["loaded_bytes" if kind == "load" else "stored_bytes"] += nbytes
+        self.latencies[kind].add(time.monotonic() - began)
+
+    def read(self, usable: bool, serving: bool, used_bytes: int, capacity_bytes: int) -> TierStats:
         """A copy, with the gauges among its counts."""
-        gauges = {"used_bytes": used_bytes, "capacity_bytes": capacity_bytes, "available": int(available)}
-        return Tally(self.counts | gauges, deepcopy(self.latencies))
+        gauges = {"used_bytes": used_bytes, "capacity_bytes": capacity_bytes, "available": int(usable and serving)}
+        return TierStats(self.counts | gauges, deepcopy(self.latencies))
 
 
 class Snapshot(NamedTuple):
     cache: Mapping[str, int]
-    tiers: dict[str, Tally]
+    tiers: dict[str, TierStats]
 
     def flat(self) -> dict[str, float]:
         figures: dict[str, float] = dict(self.cache)

@@ -14,6 +14,7 @@ import torch
 from blockmgr import BlockManager, CacheClient, PeerError, StorageError, TransferError, TransferHandle
 from blockmgr import TransferCancelledError as Cancelled
 from blockmgr import TransferTimeoutError as Late
+from blockmgr.cache.tiers.host import HostTier
 from blockmgr.soak import oracle
 from blockmgr.soak.oracle import Blocks, Words, require
 from blockmgr.soak.worker import Worker
@@ -82,10 +83,10 @@ class CacheUser:
 
     def _flip(self, rng: Random) -> None:
         # No call gives the host tier away, and a fault needs none.
-        for shelves in self._cache._ledger.shelves:
-            for shelf in shelves[:1]:
+        for tier in self._cache._chain.tiers:
+            for pool in tier.pools if isinstance(tier, HostTier) else ():
                 for _ in range(_HOST_FLIPS):
-                    oracle.flip(shelf.layout.view(rng.randrange(_LAYERS)).view(torch.int16).numpy(), rng)
+                    oracle.flip(pool.layout.view(rng.randrange(_LAYERS)).view(torch.int16).numpy(), rng)
 
     def _serve(self, lane: range, rng: Random) -> None:
         act = rng.choices((self._store, self._load, self._schedule, self._prefetch), (4, 6, 2, 1))[0]

@@ -101,9 +101,21 @@ def flip_block(path, kv, key, at=100):
     flip(path, path.read_bytes().index(_content(kv, key).numpy().tobytes()) + at)
 
 
+def tier_of(cache, name):
+    return next(tier for tier in cache._chain.tiers if tier.name == name)
+
+
+def breaker_of(cache, name):
+    return cache._chain.breakers[tier_of(cache, name)]
+
+
+def index_is_written(cache):
+    return not any(tier_of(cache, "disk")._writer.journals)
+
+
 def host_memory(cache, layer=0):
     """A layer of the host tier, to damage."""
-    return cache._ledger.shelves[0][0].layout.view(layer)
+    return tier_of(cache, "host").pools[0].layout.view(layer)
 
 
 def unpack_golden(path):

@@ -14,21 +14,24 @@ from blockmgr import (
     TransferError,
     TransferTimeoutError,
 )
-from blockmgr.cache import mover, tier
+from blockmgr.cache import breaker, chain, transfers
 from blockmgr.cache.tiers.disk.index import IndexFile
 from blockmgr.transfer.backends import posix
 from tests.blockmgr.cache.rig import (
     BLOCK_BYTES,
     LAYERS,
+    breaker_of,
     compute,
     flip_block,
     get,
     holds,
     host_memory,
+    index_is_written,
     make_cache,
     make_kv,
     prompt,
     put,
+    tier_of,
     until,
     wipe,
 )
@@ -94,7 +97,7 @@ def test_a_corrupt_host_block_is_a_miss_and_its_disk_copy_serves_the_next_load(t
 
 
 def test_a_block_that_rots_in_host_memory_never_reaches_the_disk(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 60)
+    monkeypatch.setattr(breaker, "FIRST_PAUSE_SECONDS", 60)
     with make_cache(make_kv(), host=8, disk=8, path=tmp_path) as cache:
         keys, disk.error = cache.keys(prompt(1, 4)), StorageError("away")
         put(cache, keys)
@@ -250,40 +253,38 @@ def test_stores_in_flight_are_void_after_an_update(tmp_path, disk, host, update)
         assert cache.match(keys) == 0
 
 
-def test_a_failing_disk_is_set_aside_and_tried_again(tmp_path, disk, monkeypatch, caplog):
-    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 60)
+def test_a_failing_disk_is_skipped_and_tried_again(tmp_path, disk, monkeypatch, caplog):
+    monkeypatch.setattr(breaker, "FIRST_PAUSE_SECONDS", 60)
     with make_cache(make_kv(), host=2, disk=16, path=tmp_path) as cache:
         cold, hot = cache.keys(prompt(1, 4)), cache.keys(prompt(2, 2))
         put(cache, cold)
         disk.error = StorageError("input/output error")
         assert get(cache, cold) == 2
-        assert "disk tier is set aside for 60 s: input/output error" in caplog.text
+        assert "disk tier's circuit breaker is open for 60 s: input/output error" in caplog.text
         reads = disk.reads
         assert (put(cache, hot), get(cache, hot), cache.match(cold), get(cache, cold)) == (2, 2, 0, 0)
         assert (disk.reads, cache.stats()["disk_available"]) == (reads, 0)
         with pytest.raises(StorageError, match="input/output"):
             cache.flush()
-        disk.error, cache._ledger.tiers["disk"].retry_at = None, 0
+        disk.error, breaker_of(cache, "disk").retry_at = None, 0
         assert get(cache, cold) == 4
 
 
 def test_a_flush_waits_for_the_blocks_that_another_flush_is_writing(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 600)
+    monkeypatch.setattr(breaker, "FIRST_PAUSE_SECONDS", 600)
     with make_cache(make_kv(), host=4, disk=8, path=tmp_path) as cache:
-        cache._ledger.tiers["disk"].fail()
+        breaker_of(cache, "disk").fail()
         put(cache, cache.keys(prompt(1, 4))), disk.hang()
-        catch_up = cache._offloading._catch_up
-        with monkeypatch.context() as overtaken:
-            overtaken.setattr(cache._offloading, "_catch_up", lambda: (catch_up(), catch_up())[1])
-            try:
+        try:
+            for _ in ("begins the writes", "finds them under way"):
                 with pytest.raises(TransferTimeoutError):
-                    cache.flush(timeout=0.5)
-            finally:
-                disk.open.set()
+                    cache.flush(timeout=0.25)
+        finally:
+            disk.open.set()
 
 
 def test_the_pause_doubles_up_to_a_minute():
-    failing, pauses = tier.Tier("disk"), []
+    failing, pauses = breaker.CircuitBreaker(), []
     for _ in range(8):
         pauses.append(failing.fail())
         assert not failing.usable and failing.fail() is None
@@ -292,7 +293,7 @@ def test_the_pause_doubles_up_to_a_minute():
 
 
 def test_blocks_that_can_never_be_read_are_forgotten(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(breaker, "FIRST_PAUSE_SECONDS", 0)
     with make_cache(make_kv(), disk=16, path=tmp_path) as cache:
         keys = cache.keys(prompt(1, 4))
         put(cache, keys)
@@ -301,7 +302,7 @@ def test_blocks_that_can_never_be_read_are_forgotten(tmp_path, disk, monkeypatch
 
 
 def test_a_block_file_that_is_truncated_while_in_use_heals(tmp_path, blocks_file, monkeypatch):
-    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(breaker, "FIRST_PAUSE_SECONDS", 0)
     with make_cache(make_kv(), disk=16, path=tmp_path) as cache:
         keys = cache.keys(prompt(1, 4))
         put(cache, keys), cache.flush()
@@ -320,8 +321,8 @@ def test_flush_says_so_when_a_file_was_deleted(tmp_path, name):
 
 
 def test_nothing_waits_for_ever_on_a_disk_that_hangs(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr(mover, "RELEASE_SECONDS", 0)
-    monkeypatch.setattr(mover, "BASE_SECONDS", 0.3)
+    monkeypatch.setattr(chain, "RELEASE_SECONDS", 0)
+    monkeypatch.setattr(transfers, "BASE_SECONDS", 0.3)
     with TransferEngine() as engine:
         with make_cache(make_kv(), disk=16, path=tmp_path, engine=engine) as cache:
             disk.hang()
@@ -340,23 +341,23 @@ def test_hits_queue_one_write_for_an_index_that_hangs(tmp_path, monkeypatch):
         monkeypatch.setattr(IndexFile, "append", lambda *args: (thawed.wait(120), append(*args)))
         try:
             assert [get(cache, keys) for _ in range(10)] == [4] * 10
-            assert cache._scribe._lane._tasks.qsize() <= 1
+            assert tier_of(cache, "disk")._writer._worker._tasks.qsize() <= 1
         finally:
             thawed.set()
-        until(lambda: not cache._ledger.shelves[0][1].journal)
+        until(lambda: index_is_written(cache))
 
 
-def test_a_disk_that_hangs_in_its_index_is_set_aside_and_the_host_tier_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 600)
+def test_a_disk_that_hangs_in_its_index_is_skipped_and_the_host_tier_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(breaker, "FIRST_PAUSE_SECONDS", 600)
     thawed, append = threading.Event(), IndexFile.append
     with make_cache(make_kv(), host=4, disk=16, path=tmp_path) as cache:
         with monkeypatch.context() as hung:
-            hung.setattr(mover, "BASE_SECONDS", 0.3)
+            hung.setattr(transfers, "BASE_SECONDS", 0.3)
             hung.setattr(IndexFile, "append", lambda *args: (thawed.wait(120), append(*args)))
             try:
                 assert put(cache, cache.keys(prompt(1, 4))) == 4
                 until(lambda: not cache.stats()["disk_available"], 20)
-                until(lambda: not cache._ledger.moves)
+                until(lambda: not cache._chain.tasks)
                 assert [put(cache, cache.keys(prompt(seed, 4))) for seed in (2, 3, 4)] == [4] * 3
             finally:
                 thawed.set()

@@ -29,6 +29,7 @@ from tests.blockmgr.cache.rig import (
     compute,
     get,
     holds,
+    index_is_written,
     make_cache,
     make_kv,
     prompt,
@@ -143,7 +144,7 @@ def test_storing_held_blocks_again_reaches_the_index_file_and_does_not_pile_up(t
     with make_cache(make_kv(), host=host, disk=6, path=tmp_path) as cache:
         put(cache, keys := cache.keys(prompt(0, 2))), cache.flush()
         assert [put(cache, keys) for _ in range(10)] == [2] * 10
-        until(lambda: not cache._ledger.shelves[0][-1].journal)
+        until(lambda: index_is_written(cache))
 
 
 def test_pinned_hits_outlast_any_pressure_until_loaded_or_aborted():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from blockmgr import BlockManager, ConfigError, LayerGroup, Registry, TransferEngine
-from blockmgr.cache import tier
+from blockmgr.cache import breaker
 from blockmgr.cache.description import DescribedVersion
 from blockmgr.cache.tiers.peer import tier as peers
 from tests.blockmgr.cache.rig import (
@@ -16,6 +16,7 @@ from tests.blockmgr.cache.rig import (
     get,
     holds,
     host_memory,
+    index_is_written,
     make_cache,
     make_kv,
     prompt,
@@ -72,7 +73,7 @@ def test_lending_reaches_the_index_file_and_does_not_pile_up(tmp_path, join):
     with join(0, disk=8, path=tmp_path) as owner, join(1) as reader:
         put(owner, keys := owner.keys(prompt(1, 3))), owner.flush()
         assert get(reader, keys) == 3
-        until(lambda: not owner._ledger.shelves[0][0].journal)
+        until(lambda: index_is_written(owner))
 
 
 def test_one_hit_can_come_from_several_peers(join):
@@ -139,7 +140,7 @@ class Owner:
 
 
 def test_a_frozen_or_dead_peer_is_a_miss_and_a_new_one_is_found(redis_server, engines, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(tier, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(breaker, "FIRST_PAUSE_SECONDS", 0)
     with make_cache(make_kv(), host=2, registry=redis_server.url, engine=engines[1]) as reader:
         keys = reader.keys(prompt(1, 5))
         put(reader, keys[:1])

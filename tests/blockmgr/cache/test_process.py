@@ -7,14 +7,13 @@ import sys
 import threading
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from blockmgr import BlockPool, CacheClient, ClosedError, Registry, TransferEngine
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.tiers.peer.tier import PeerTier
-from blockmgr.runtime.handle import TransferHandle
+from blockmgr.cache.transfers import TierTransfer
 from blockmgr.transfer.backends import posix
 from tests.blockmgr.cache.rig import compute, get, holds, make_cache, make_kv, prompt, put, until
 from tests.interrupting import at_every_step
@@ -22,10 +21,11 @@ from tests.processes import Child
 
 
 def assert_nothing_is_held(cache):
-    while moves := cache._ledger.moves.copy():
-        TransferHandle(moves.pop().state).wait_released(60)
+    while tasks := cache._chain.tasks.copy():
+        tasks.pop().handle.wait_released(60)
+    assert not any(pool.pins for tier in cache._chain.tiers for pool in tier.pools)
     cache.check_integrity()
-    assert not cache._ledger.pins and not cache.stats()["queued_bytes"]
+    assert not cache._chain.pins and not cache.stats()["queued_bytes"]
 
 
 def test_ctrl_c_at_any_step_of_a_request_leaves_nothing_held(tmp_path):
@@ -60,7 +60,7 @@ def test_ctrl_c_at_any_step_of_an_update_keeps_old_blocks_from_matching():
 
 def test_a_signal_handler_can_close_the_cache_since_it_never_runs_under_a_lock(tmp_path):
     def handler(number, frame):
-        held.append(cache._ledger.lock._is_owned() or pool._own_lock._is_owned())
+        held.append(cache._chain.lock._is_owned() or pool._own_lock._is_owned())
         raise KeyboardInterrupt
 
     def calls():
@@ -79,11 +79,11 @@ def test_a_signal_handler_can_close_the_cache_since_it_never_runs_under_a_lock(t
 
 def test_a_store_that_raises_ctrl_c_no_longer_reads_its_blocks(tmp_path, monkeypatch):
     with make_cache(make_kv(), disk=4, path=tmp_path) as cache:
-        start, keys = cache._mover.start, cache.keys(prompt(1, 3))
-        monkeypatch.setattr(cache._mover, "start", lambda *args: (start(*args), signal.raise_signal(signal.SIGINT)))
+        start, keys = TierTransfer.start, cache.keys(prompt(1, 3))
+        monkeypatch.setattr(TierTransfer, "start", lambda *args: (start(*args), signal.raise_signal(signal.SIGINT)))
         with pytest.raises(KeyboardInterrupt):
             cache.store(keys, range(3))
-        assert not cache._ledger.moves
+        assert not cache._chain.tasks
 
 
 @pytest.mark.parametrize("slow", ["index", "greeting"])
@@ -95,7 +95,7 @@ def test_ctrl_c_in_a_slow_start_leaves_the_directory_and_the_registry_free(tmp_p
         if slow == "index":
             patch.setattr(BlockIndex, "load", interrupt)
         else:
-            patch.setattr(PeerTier, "_admit", lambda *_: [SimpleNamespace(wait=interrupt)])
+            patch.setattr(PeerTier, "_admit", interrupt)
         make_cache(make_kv(), disk=4, path=tmp_path, registry=tmp_path / "registry", engine=engine)
     with make_cache(make_kv(), disk=4, path=tmp_path), Registry(tmp_path / "registry") as registry:
         assert kept.traceback and registry.names() == []
@@ -149,7 +149,7 @@ def test_ctrl_c_at_any_step_of_a_client_call_mixes_up_no_replies():
             hits = []  # They are misses until an overdue reply has come.
             until(lambda hits=hits: hits.append(client.match(keys[:2])) or hits[-1])
             assert hits[-1] == 2
-            until(lambda: not cache._ledger.pins)
+            until(lambda: not cache._chain.pins)
 
 
 class Forker:
@@ -163,7 +163,7 @@ class Forker:
             handle = pool.commit(keys, ids)
 
             def hold():
-                with cache._ledger.lock, pool._lock:
+                with cache._chain.lock, pool._lock:
                     locked.set(), forked.wait(120)
 
             threading.Thread(target=hold).start(), locked.wait(120)
@@ -210,7 +210,7 @@ def test_a_child_that_outlives_its_parent_keeps_no_lock_address_or_pin(tmp_path_
         orphan = parent.serve_and_fork(path, path / "s", other.serve("tcp://127.0.0.1:0"))
         try:
             parent.kill()
-            until(lambda: not other._ledger.pins)
+            until(lambda: not other._chain.pins)
             with make_cache(make_kv(), disk=8, path=path) as successor:
                 assert successor.serve(path / "s")
         finally:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from blockmgr.cache.groups import Chain
+import numpy as np
+
 from blockmgr.cache.keys import KEY_BYTES, unpack_keys
-from blockmgr.cache.ledger import Ledger, Request, locate
-from blockmgr.cache.scribe import Scribe
-from blockmgr.cache.tier import Shelf
+from blockmgr.cache.tiers.base import Pin, TierContext, at
 from blockmgr.errors import FormatError
 
 if TYPE_CHECKING:
@@ -22,8 +21,8 @@ _MAX_LEASE_SECONDS = 600.0
 
 
 class Lender:
-    def __init__(self, ledger: Ledger, scribe: Scribe, network: Hub) -> None:
-        self._ledger, self._scribe, self._network = ledger, scribe, network
+    def __init__(self, context: TierContext, network: Hub) -> None:
+        self._context, self._network = context, network
         self._leases: set[Grant] = set()
 
     def answer(self, message: Any, caller: Any) -> Any:
@@ -46,47 +45,52 @@ class Lender:
         for lease in self._leases.copy():
             lease.revoke()
 
-    def _find(self, chains: list[Chain]) -> list[bytes]:
-        with self._ledger.lock:
-            return [mask.tobytes() for mask in self._ledger.held(Request(chains, self._ledger.epoch))]
+    def _find(self, chains: list[list[bytes]]) -> list[bytes]:
+        masks = [np.zeros(len(keys), np.bool_) for keys in chains]
+        with self._context.lock:
+            for tier in self._context.local_tiers():
+                for group, keys in enumerate(chains):
+                    masks[group] |= tier.contains(group, keys)
+        return [mask.tobytes() for mask in masks]
 
-    def _lend(self, group: int, keys: Chain, seconds: float, caller: Any) -> list[list[Any]]:
-        ledger, config = self._ledger, self._ledger.groups.layouts[group].config
+    def _lend(self, group: int, keys: list[bytes], seconds: float, caller: Any) -> list[list[Any]]:
+        config = self._context.groups.layouts[group].config
         keys = list(dict.fromkeys(keys))[: _MAX_REPLY_BYTES // (32 + 16 * config.num_layers * config.num_heads)]
-        with ledger.lock:
-            shelves, parts = ledger.usable(group), []
-            for shelf, rows, slots in locate(shelves, keys, range(len(keys))):
-                ledger.pin(holder := object(), shelf, slots)
-                parts.append((shelf, [keys[row] for row in rows], slots, holder))
-            for shelf in shelves:
-                shelf.touch(keys)
-        self._scribe.write_soon()
+        parts, left = [], keys
+        with self._context.lock:
+            for tier in self._context.local_tiers():
+                if (pin := tier.pin(group, left)).rows:
+                    parts.append((tier.name, at(left, pin.rows), pin))
+                    left = at(left, np.flatnonzero(~tier.contains(group, left)).tolist())
+                else:
+                    pin.release()
+                tier.touch(group, keys)
         reply = []
         try:
             for part in parts:
                 reply.append(self._lease(*part, seconds, caller))
         finally:
-            for *_, holder in parts[len(reply) :]:
-                self._end(None, holder)
+            for *_, pin in parts[len(reply) :]:
+                self._end(None, pin)
         return reply
 
-    def _lease(
-        self, shelf: Shelf, keys: Chain, slots: list[int], holder: object, seconds: float, caller: Any
-    ) -> list[Any]:
-        lease, digests = self._network.lease(shelf.layout, slots, seconds=seconds, holder=caller), shelf.expect(slots)
+    def _lease(self, home: str, keys: list[bytes], pin: Pin, seconds: float, caller: Any) -> list[Any]:
+        assert pin.blocks is not None
+        layout, slots, digests, *_ = pin.blocks()
+        lease = self._network.lease(layout, slots, seconds=seconds, holder=caller)
         self._leases.add(lease)
-        lease.ended.add_done_callback(lambda _: self._end(lease, holder), released=True)
-        return [shelf.tier.name, lease.blob, b"".join(keys), slots, None if digests is None else digests.tobytes()]
+        lease.ended.add_done_callback(lambda _: self._end(lease, pin), released=True)
+        return [home, lease.blob, b"".join(keys), slots, None if digests is None else digests.tobytes()]
 
-    def _end(self, lease: Grant | None, holder: object) -> None:
+    def _end(self, lease: Grant | None, pin: Pin) -> None:
         self._leases.discard(lease)
-        with self._ledger.lock:
-            self._ledger.unpin(holder)
+        with self._context.lock:
+            pin.release()
 
-    def _drop(self, group: int, tier: str, keys: Chain) -> None:
+    def _drop(self, group: int, home: str, keys: list[bytes]) -> None:
         """A reader found these corrupt."""
-        with self._ledger.lock:
-            if (shelf := self._ledger.shelf(group, tier)) is not None:
-                shelf.tier.tally.counts["corrupt_blocks"] += len(shelf.held(keys))
-                shelf.remove(keys)
-        self._scribe.write_soon()
+        with self._context.lock:
+            for tier in self._context.local_tiers():
+                if tier.name == home:
+                    tier.stats.counts["corrupt_blocks"] += int(tier.contains(group, keys).sum())
+                    tier.discard(group, keys)

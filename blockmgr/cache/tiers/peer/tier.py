@@ -8,28 +8,24 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from blockmgr.cache.description import Description
+from blockmgr.cache.breaker import CircuitBreaker
 from blockmgr.cache.groups import Mask
 from blockmgr.cache.keys import unpack_keys
-from blockmgr.cache.ledger import Ledger, Request
-from blockmgr.cache.metrics import Tally
-from blockmgr.cache.scribe import Scribe
-from blockmgr.cache.tier import PEERS, Loan, Tier
+from blockmgr.cache.tasks import Steps, Task
+from blockmgr.cache.tiers.base import Blocks, Rows, Tier, TierContext, at
 from blockmgr.cache.tiers.peer.membership import Membership
 from blockmgr.cache.tiers.peer.server import MAX_KEYS, Lender
-from blockmgr.errors import BlockmgrError, ClosedError
+from blockmgr.errors import BlockmgrError
 from blockmgr.layouts.file import StrPath
-from blockmgr.runtime.handle import Completion, TransferHandle
-from blockmgr.runtime.signals import uninterrupted
-from blockmgr.transfer.backends.ucx.public import hub_of
-from blockmgr.transfer.engine import TransferEngine
-from blockmgr.transfer.workers import Lane
+from blockmgr.runtime.handle import TransferHandle, completion_of
+from blockmgr.runtime.threads import WorkerPool
 
 if TYPE_CHECKING:
     from blockmgr.transfer.backends.ucx.peer import Peer
@@ -49,29 +45,40 @@ class _Member:
     """A peer that has been `silent` is not asked again until it answers a `greeting`, for which nobody waits."""
 
     peer: Peer
-    tier: Tier
+    breaker: CircuitBreaker
     silent: bool = False
     greeting: TransferHandle[Any] | None = None
 
 
-class PeerTier:
-    def __init__(
-        self,
-        ledger: Ledger,
-        scribe: Scribe,
-        engine: TransferEngine,
-        url: StrPath,
-        identity: bytes,
-        describe: Callable[[], Description],
-        private: Callable[[], bool],
-    ) -> None:
-        self.tally = Tally()
-        self._ledger, self._engine, self._network, self._private = ledger, engine, hub_of(engine), private
+class _Lease(NamedTuple):
+    """Blocks that the peer `lender` keeps in place for us in its tier `home`."""
+
+    lender: str
+    home: str
+    keys: list[bytes]
+    blocks: Blocks
+
+
+class PeerTier(Tier):
+    """Owns the connections to the peers, and the threads that ask them. It is called as any tier is."""
+
+    name = "peers"
+    remote = True
+
+    @classmethod
+    def open(cls, context: TierContext) -> PeerTier | None:
+        return None if context.options.registry is None else cls(context, context.options.registry)
+
+    def __init__(self, context: TierContext, url: StrPath) -> None:
+        from blockmgr.transfer.backends.ucx.public import hub_of
+
+        super().__init__(context)
+        self._network, identity = hub_of(context.engine), context.options.identity
         self._members: dict[str, _Member] = {}
-        self._lane = Lane("cache-peers", 4)
+        self._lane = WorkerPool("cache-peers", 4)
         with contextlib.ExitStack() as parts:
-            self.membership = Membership(url, identity, self._network.metadata, describe, self._admit)
-            lender = Lender(ledger, scribe, self._network)
+            self.membership = Membership(url, identity, self._network.metadata, context.options.describe, self._admit)
+            lender = Lender(context, self._network)
             parts.callback(lender.close)
             self._own_name = self.membership.name
             self._network.serve(self._own_name, lender.answer)
@@ -84,55 +91,56 @@ class PeerTier:
                     greeting.wait(max(deadline - time.monotonic(), 0))
             self._parts = parts.pop_all()
 
-    @property
-    def available(self) -> bool:
-        return any(member.tier.usable and not member.silent for member in self._members.values())
+    def gauges(self) -> tuple[bool, int, int]:
+        self.context.counts["registry_away"] = int(self.membership.away)
+        return any(member.breaker.usable and not member.silent for member in self._members.values()), 0, 0
 
-    def find(self, request: Request) -> list[Mask] | None:
-        """Which blocks peers hold, of those that are not held here. It waits for them at most `LOOKUP_SECONDS`."""
-        held = self._held_here(request)
-        if request.epoch != self._ledger.epoch or not (offers := self._survey(request, held)):
-            return None
-        return [np.logical_or.reduce(masks) for masks in zip(*offers.values(), strict=True)]
+    def lookup(
+        self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool, patient: bool
+    ) -> TransferHandle[list[Mask]]:
+        def work() -> list[Mask]:
+            offers = self._survey(keys, wanted).values()
+            return [np.logical_or.reduce(masks) for masks in zip(map(np.zeros_like, wanted), *offers, strict=True)]
 
-    def borrow(self, request: Request, held: list[Mask], seconds: float) -> Completion[list[Loan]]:
-        """Have peers keep in place, for `seconds`, the blocks that extend the hit."""
-        asked: Completion[list[Loan]] = Completion()
+        return self._lane.call(work)
 
-        def work() -> None:
-            loans: list[Loan] = []
-            try:
-                self._collect(request, held, seconds, loans)
-            finally:
-                asked.end(loans)
-
-        try:
-            self._lane.put(work)
-        except ClosedError:
-            asked.end([])
-        return asked
-
-    def give_back(self, loans: Sequence[Loan] | None) -> None:
-        with contextlib.suppress(BlockmgrError):
-            for loan in loans or ():
-                self._network.release(loan.layout)
-                if loan.corrupt and (member := self._members.get(loan.lender)):
-                    message = {"verb": "drop", "group": loan.group, "tier": loan.home, "keys": b"".join(loan.corrupt)}
-                    member.peer.call(loan.lender, message, timeout=_LOAN_SECONDS)
+    def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
+        leases: list[_Lease] = []
+        task.on_release(lambda: self._give_back(leases))
+        yield from task.run(lambda: self._lane.call(self._collect, group, keys, task.options.timeout + 1, leases))
+        reads = [task.spawn(partial(self._read, lease, group, keys, into)) for lease in leases]
+        yield from task.wait(reads)
+        return sorted(row for read in reads for row in completion_of(read).result or ())
 
     def close(self) -> None:
         self._parts.close()
         self._lane.close(time.monotonic() + _CLOSE_SECONDS)
 
-    @uninterrupted
-    def _held_here(self, request: Request) -> list[Mask]:
-        with self._ledger.lock:
-            return self._ledger.held(request)
+    def _read(self, lease: _Lease, group: int, keys: list[bytes], into: Blocks, task: Task[Rows]) -> Steps[Rows]:
+        places = {key: row for row, key in enumerate(keys)}
+        rows, member = [places[key] for key in lease.keys], self._members[lease.lender]
+        try:
+            good = yield from self.context.copy(task, lease.blocks, into.take(rows))
+        except BlockmgrError as error:
+            if not task.stopped:
+                self._fail(member, error)
+            return ()
+        if corrupt := set(lease.keys).difference(at(lease.keys, good)):
+            self.stats.counts["corrupt_blocks"] += len(corrupt)
+            message = {"verb": "drop", "group": group, "tier": lease.home, "keys": b"".join(corrupt)}
+            member.peer.call(lease.lender, message, timeout=_LOAN_SECONDS)
+        return at(rows, good)
 
-    @uninterrupted
-    def _set_aside(self, tier: Tier, why: object) -> None:
-        with self._ledger.lock:
-            self._ledger.set_aside(tier, why)
+    def _give_back(self, leases: list[_Lease]) -> None:
+        with contextlib.suppress(BlockmgrError):
+            for lease in leases:
+                self._network.release(lease.blocks.layout)
+
+    def _fail(self, member: _Member, why: object) -> None:
+        with self.context.lock:
+            self.stats.counts["failures"] += 1
+            if (pause := member.breaker.fail()) is not None:
+                _log.warning("a peer's circuit breaker is open for %g s: %s", pause, why)
 
     def _admit(self, listed: dict[str, bytes]) -> None:
         """Take the registry's list, and greet those who are new, so that no lookup waits for a connection."""
@@ -141,30 +149,28 @@ class PeerTier:
         members = {name: self._members[name] for name in names if name in self._members}
         for name in set(names).difference(members):
             try:
-                members[name] = _Member(self._network.connect(listed[name]), Tier(PEERS, self.tally))
+                members[name] = _Member(self._network.connect(listed[name]), CircuitBreaker())
                 members[name].greeting = members[name].peer.call(name, {"verb": "hello"}, timeout=_GREETING_SECONDS)
             except BlockmgrError as error:
                 _log.warning("a peer in the registry cannot be used: %s", error)
         self._members = members
 
-    def _survey(self, request: Request, held: list[Mask]) -> dict[str, list[Mask]]:
-        """For each peer that answers, which of the blocks that we lack it holds."""
+    def _survey(self, keys: Sequence[list[bytes]], wanted: Sequence[Mask]) -> dict[str, list[Mask]]:
+        """For each peer that answers, which of the wanted blocks it holds."""
         members = {name: member for name, member in self._members.items() if self._can_ask(name, member)}
-        if not members or self._private() or self._ledger.groups.is_whole(held):
-            return {}
-        lacking = [np.flatnonzero(~mask)[: MAX_KEYS // len(held)] for mask in held]
-        message = {"verb": "find", "chains": [_keys_at(*pair) for pair in zip(request.chains, lacking, strict=True)]}
+        lacking = [np.flatnonzero(mask)[: MAX_KEYS // len(wanted)] for mask in wanted]
+        message = {"verb": "find", "chains": [_keys_at(*pair) for pair in zip(keys, lacking, strict=True)]}
         calls = {name: member.peer.call(name, message, timeout=LOOKUP_SECONDS) for name, member in members.items()}
         offers = {}
         for name, call in calls.items():
             try:
-                masks = [np.zeros_like(mask) for mask in held]
+                masks = [np.zeros_like(mask) for mask in wanted]
                 for mask, rows, found in zip(masks, lacking, call.wait(), strict=True):
                     mask[rows] = np.frombuffer(found, np.uint8) != 0
                 offers[name] = masks
             except (BlockmgrError, *_MALFORMED) as error:
                 members[name].silent = True
-                self._set_aside(members[name].tier, error)
+                self._fail(members[name], error)
         return offers
 
     def _can_ask(self, name: str, member: _Member) -> bool:
@@ -173,43 +179,37 @@ class PeerTier:
                 greeting.wait()
                 member.silent = False
             except BlockmgrError as error:
-                self._set_aside(member.tier, error)
+                self._fail(member, error)
 
-        if member.silent and member.tier.usable and (member.greeting is None or member.greeting.done()):
+        if member.silent and member.breaker.usable and (member.greeting is None or member.greeting.done()):
             member.greeting = member.peer.call(name, {"verb": "hello"}, timeout=_GREETING_SECONDS)
             member.greeting.add_done_callback(answered)
-        return member.tier.usable and not member.silent
+        return member.breaker.usable and not member.silent
 
-    def _collect(self, request: Request, held: list[Mask], seconds: float, loans: list[Loan]) -> None:
-        groups, offers = self._ledger.groups, self._survey(request, held)
-        hit = groups.hit([np.logical_or.reduce(masks) for masks in zip(held, *offers.values(), strict=True)])
-        wanted = [np.zeros_like(mask) for mask in held]
-        for want, mask, rule in zip(wanted, held, groups.rules, strict=True):
-            needed = rule.needed(hit)
-            want[needed.start : needed.stop] = ~mask[needed.start : needed.stop]
+    def _collect(self, group: int, keys: list[bytes], seconds: float, leases: list[_Lease]) -> None:
+        asked = [keys if each == group else [] for each in range(group + 1)]
+        wanted = [np.ones(len(listed), np.bool_) for listed in asked]
+        offers = {name: masks[group] for name, masks in self._survey(asked, wanted).items()}
         # The peer with the most goes first, so that few connections serve a request.
-        for name in sorted(offers, key=lambda name: -sum(int(mask.sum()) for mask in offers[name])):
-            if (member := self._members.get(name)) is None:
-                continue
-            for group, (chain, want, offer) in enumerate(zip(request.chains, wanted, offers[name], strict=True)):
-                if (rows := np.flatnonzero(want & offer)).size:
-                    try:
-                        loans += self._lease(name, member, group, _keys_at(chain, rows), seconds)
-                        want[rows] = False
-                    except (BlockmgrError, *_MALFORMED) as error:
-                        self._set_aside(member.tier, error)
-                        break
+        for name in sorted(offers, key=lambda name: -int(offers[name].sum())):
+            if (member := self._members.get(name)) and (rows := np.flatnonzero(wanted[group] & offers[name])).size:
+                try:
+                    leases += self._lease(name, member, group, _keys_at(keys, rows), seconds)
+                    wanted[group][rows] = False
+                    member.breaker.succeed()
+                except (BlockmgrError, *_MALFORMED) as error:
+                    self._fail(member, error)
 
-    def _lease(self, name: str, member: _Member, group: int, keys: bytes, seconds: float) -> list[Loan]:
-        config, loans = self._ledger.groups.layouts[group].config, []
+    def _lease(self, name: str, member: _Member, group: int, keys: bytes, seconds: float) -> list[_Lease]:
+        config, leases = self.context.groups.layouts[group].config, []
         message = {"verb": "lend", "group": group, "keys": keys, "seconds": seconds}
         for home, blob, lent, slots, sums in member.peer.call(name, message, timeout=_LOAN_SECONDS).wait():
-            places = dict(zip(unpack_keys(lent), map(int, slots), strict=True))
-            digests = None
+            digests, tags = None, np.frombuffer(lent, np.uint64).reshape(len(slots), 2)
             if sums is not None:
-                digests = np.frombuffer(sums, np.uint64).reshape(len(places), config.num_layers, config.num_heads, 2)
-            loans.append(Loan(member.tier, group, self._engine.attach(blob), places, digests, name, home))
-        return loans
+                digests = np.frombuffer(sums, np.uint64).reshape(len(slots), config.num_layers, config.num_heads, 2)
+            blocks = Blocks(self.context.engine.attach(blob), slots, digests, tags if digests is None else None)
+            leases.append(_Lease(name, home, unpack_keys(lent), blocks))
+        return leases
 
 
 def _keys_at(chain: list[bytes], rows: np.typing.NDArray[np.intp]) -> bytes:

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from blockmgr import DiskFullError
-from blockmgr.cache import tier
+from blockmgr.cache import breaker
 from blockmgr.transfer.backends import nixl
 from tests.blockmgr.cache.rig import get, make_cache, make_kv, prompt, put
 from tests.processes import Child
@@ -129,7 +129,7 @@ class Cramped:
     """A file size limit makes the kernel refuse writes past it, as a full disk does."""
 
     def __init__(self, path):
-        tier.FIRST_PAUSE_SECONDS = 0
+        breaker.FIRST_PAUSE_SECONDS = 0
         self.path = path
 
     def limit(self, nbytes):

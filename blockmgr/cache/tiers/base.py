@@ -1,0 +1,233 @@
+"""What the chain asks of a tier, and what it gives one.
+
+A tier is addressed by key. Its slots, files and leases are its own business. Blocks move in one way: `load` copies into
+any layout, and `store` makes room and pulls from a source, which is the engine or another tier's `load`.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from blockmgr.cache.description import Description
+from blockmgr.cache.events import EventQueue
+from blockmgr.cache.groups import Groups, Mask
+from blockmgr.cache.metrics import TierStats
+from blockmgr.cache.naming import Naming
+from blockmgr.cache.tasks import Steps, Task
+from blockmgr.errors import IntegrityError
+from blockmgr.layouts.file import StrPath
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.runtime.handle import TransferHandle, finished
+from blockmgr.transfer.digests import BlockDigests
+from blockmgr.transfer.engine import TransferEngine
+from blockmgr.transfer.job import TransferResult
+from blockmgr.transfer.plan import Parts
+from blockmgr.transfer.region import Region
+
+T = TypeVar("T")
+
+Rows: TypeAlias = Sequence[int]  # Positions in a list of keys or blocks, in rising order.
+Copy: TypeAlias = tuple[list[int], TransferHandle[TransferResult]]  # With the ids that it writes.
+
+_NO_DEADLINE = 1e9  # The chain keeps the deadlines, since a transfer waits for more than its copies.
+
+
+def at(items: Sequence[T], rows: Rows) -> list[T]:
+    return list(items) if len(rows) == len(items) else [items[row] for row in rows]
+
+
+class Blocks(NamedTuple):
+    """One end of a copy. A source is checked against `digests` [block, layer, head, 2], a file's seals carry `tags`
+    [block, 2], and a destination's `on_copy` hears of each copy into it, with the ids, as that starts."""
+
+    layout: PhysicalLayout
+    ids: list[int]
+    digests: Parts | None = None
+    tags: Parts | None = None
+    on_copy: Callable[[Copy], object] | None = None
+
+    def take(self, rows: Rows) -> Blocks:
+        if len(rows) == len(self.ids):
+            return self
+        digests, tags = (None if parts is None else parts[list(rows)] for parts in (self.digests, self.tags))
+        return Blocks(self.layout, at(self.ids, rows), digests, tags, self.on_copy)
+
+
+# Copies the blocks at some rows of a store's keys into so many blocks, and gives the positions there that arrived.
+Source: TypeAlias = Callable[[Rows, Blocks], Steps[Rows]]
+
+
+class Pin(NamedTuple):
+    """Keeps the keys at `rows` in a tier until `release`. `blocks()` is where a peer can read them in place."""
+
+    rows: Rows
+    release: Callable[[], object]
+    blocks: Callable[[], Blocks] | None = None
+
+
+@dataclass(frozen=True)
+class Selector:
+    """The blocks to drop: all, or all but those whose keys end with `keep_tag`, the tag of the present weights."""
+
+    keep_tag: bytes | None = None
+
+    def selects(self, key: bytes) -> bool:
+        return self.keep_tag is None or not key.endswith(self.keep_tag)
+
+
+@dataclass(frozen=True)
+class TierOptions:
+    """The manager's checked options. `naming` and `describe` give its keys and its setup under the present weights.
+
+    `identity` is equal for managers whose blocks have the same model, shape and shard.
+    """
+
+    model: str
+    rank: int
+    world_size: int
+    identity: bytes
+    naming: Callable[[], Naming]
+    describe: Callable[[], Description]
+    eviction: str
+    host_bytes: int
+    disk_dir: str | None
+    disk_bytes: int
+    registry: StrPath | None
+
+
+@dataclass
+class TierContext:
+    """What the tiers of one manager share. `lock` guards all of their bookkeeping; a tier's own threads take it too."""
+
+    groups: Groups
+    options: TierOptions
+    engine: TransferEngine
+    lock: threading.RLock
+    events: EventQueue | None
+    counts: dict[str, int]
+    """The figures of the whole cache."""
+    local_tiers: Callable[[], list[Tier]]
+    """The tiers of this process that are in use now, the fastest first."""
+    report_failure: Callable[[Tier, object], None]
+    """For a failure outside `load`, `store` and `flush`, which just raise theirs."""
+
+    def copy(self, task: Task[Any], source: Blocks, into: Blocks) -> Steps[Rows]:
+        """Copy and verify. Gives the positions that arrived: the others are corrupt. Any other failure is raised."""
+
+        def start() -> TransferHandle[TransferResult]:
+            digests, options = source.digests, task.options
+            handle = self.engine.copy(
+                source.layout,
+                source.ids,
+                into.layout,
+                into.ids,
+                expect=None if digests is None else BlockDigests(digests, Region.of(source.layout.config)),
+                timeout=_NO_DEADLINE,
+                stream=options.stream,
+                by_layer=options.by_layer,
+                background=options.background,
+                _tags=into.tags if source.tags is None else source.tags,
+            )
+            if into.on_copy is not None:
+                into.on_copy((into.ids, handle))
+            return handle
+
+        try:
+            yield from task.run(start)
+        except IntegrityError as error:
+            return np.flatnonzero(~np.isin(into.ids, error.blocks)).tolist()
+        return range(len(into.ids))
+
+
+class Tier(ABC):
+    """Owns the blocks kept in one place. Any thread calls it, under the context's lock, so no method may block.
+
+    `open` and `close` are the exceptions: they run outside the lock. `group` is a layer group's position, and `keys`
+    name that group's blocks in a request's order. The defaults are those of a tier that takes no stores.
+    """
+
+    name: str
+    """Its label in statistics, events and logs."""
+    durable: bool = False
+    """Its blocks outlive the process, so a flush brings it what the other tiers hold."""
+    remote: bool = False
+    """Its lookups take time. Its blocks are not served to peers, nor promoted by a load."""
+
+    def __init__(self, context: TierContext) -> None:
+        self.context = context
+        self.stats = TierStats()  # The tier counts evicted and corrupt blocks, and the chain the rest.
+
+    @classmethod
+    @abstractmethod
+    def open(cls, context: TierContext) -> Tier | None:
+        """The tier, or None if the options leave it out."""
+
+    def contains(self, group: int, keys: list[bytes]) -> Mask:
+        """Which of the keys a local tier holds."""
+        return np.zeros(len(keys), np.bool_)
+
+    def lookup(
+        self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool, patient: bool
+    ) -> TransferHandle[list[Mask]]:
+        """For each group, which of the `wanted` keys are held. With `prefix`, those past the hit do not matter.
+
+        A remote tier has this in place of `contains`. Its handle ends within moments with what is known by then, since
+        a scheduler may be waiting. For a `patient` caller it can take longer.
+        """
+        return finished([self.contains(group, listed) for group, listed in enumerate(keys)])
+
+    @abstractmethod
+    def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
+        """Copy the keys that are held, with `context.copy`. Gives the rows that arrived, and drops corrupt blocks."""
+
+    def room(self, group: int, keys: list[bytes], count: int) -> int:
+        """How many of `count` blocks that it lacks a store of these keys can add now."""
+        return 0
+
+    def store(self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source) -> Steps[Rows]:
+        """Pull the blocks at `rows`, which it lacks and has room for. Gives the rows that are now held.
+
+        Each key continues the one before it. Where blocks are unrelated, an empty key stands between them.
+        """
+        raise NotImplementedError
+
+    def announce(self, keys: list[bytes]) -> TransferHandle[None]:
+        """Tells a remote tier that the local ones hold these keys now. Their store ends when the handle does."""
+        return finished(None)
+
+    def pin(self, group: int, keys: list[bytes]) -> Pin:
+        """Keep those of the keys that are held. A tier that cannot promise that pins none."""
+        return Pin((), lambda: None)
+
+    def touch(self, group: int, keys: list[bytes], *, stored: bool = False) -> None:  # noqa: B027
+        """For eviction: a request has loaded these keys, or `stored` them again. Some may not be held."""
+
+    def held(self, group: int) -> list[bytes]:
+        """All the keys of a local tier."""
+        return []
+
+    def discard(self, group: int, keys: list[bytes]) -> None:  # noqa: B027
+        """Forget blocks that are corrupt or cannot be read."""
+
+    def drop(self, selector: Selector) -> None:  # noqa: B027
+        """Forget these blocks at once. The next `flush` makes that last. Stores in flight get nothing more."""
+
+    def flush(self) -> TransferHandle[None]:
+        """Make what has been stored and dropped so far survive a crash."""
+        return finished(None)
+
+    def gauges(self) -> tuple[bool, int, int]:
+        """Whether it can serve, the bytes of the blocks that it holds, and of those that it can hold."""
+        return True, 0, 0
+
+    def check_integrity(self) -> None:  # noqa: B027
+        """Raise AssertionError if the bookkeeping contradicts itself."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of its memory, files and threads. Its tasks have been stopped."""

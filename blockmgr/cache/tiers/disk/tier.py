@@ -1,0 +1,124 @@
+"""The tier on a local disk."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from blockmgr.cache.naming import UNNAMED_BY_0_1
+from blockmgr.cache.tasks import Steps, Task
+from blockmgr.cache.tiers.base import Blocks, Rows, TierContext, at
+from blockmgr.cache.tiers.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT, owner_fields
+from blockmgr.cache.tiers.disk.setups import Setup, open_directory
+from blockmgr.cache.tiers.disk.writer import IndexWriter
+from blockmgr.cache.tiers.slots import SlotTier
+from blockmgr.errors import DiskFullError, StorageError
+from blockmgr.layouts.file import slot_bytes
+from blockmgr.runtime.handle import TransferHandle
+
+_log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 1.0
+
+
+class DiskTier(SlotTier):
+    """Owns a directory, all of whose files `disk_bytes` covers, and its `IndexWriter`. It is called as any tier is.
+
+    Blocks are sealed under their keys, so an index that is wrong gives a miss and never a wrong block.
+    """
+
+    name = "disk"
+    durable = True
+
+    @classmethod
+    def open(cls, context: TierContext) -> DiskTier | None:
+        return None if context.options.disk_dir is None else cls(context, context.options.disk_dir)
+
+    def __init__(self, context: TierContext, path: str) -> None:
+        groups, options, naming = context.groups, context.options, context.options.naming()
+        configs = [layout.config for layout in groups.layouts]
+        sizes = [slot_bytes(config) + INDEX_BYTES_PER_SLOT for config in configs]
+        counts = groups.split(options.disk_bytes, sizes, FIXED_BYTES * len(sizes), "disk_bytes")
+        _check_room(path, options.disk_bytes)
+        owners = owner_fields(options.model, options.rank, options.world_size, groups.describe())
+        setup = Setup(options.rank, owners, naming.own.tag, naming.with_weights(UNNAMED_BY_0_1).own.tag)
+        sized = [replace(config, num_blocks=slots) for config, slots in zip(configs, counts, strict=True)]
+        self._last_read = -_QUIET_SECONDS
+        with contextlib.ExitStack() as parts:
+            self._directory, cold = open_directory(path, setup, sized)
+            parts.callback(self._directory.close)
+            if cold is not None:
+                _log.warning("the disk tier starts cold in %r, because %s", self._directory.path, cold)
+            super().__init__(context, self._directory.layouts)
+            for pool in self.pools:
+                entries = self._directory.found.pop(0)
+                pool.index.load(entries.key_list(), entries.slots)
+            self._writer = IndexWriter(self._directory, context.lock, partial(context.report_failure, self))
+            parts.callback(self._writer.close)
+            self._parts = parts.pop_all()
+
+    def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
+        if not task.options.background:
+            self._last_read = time.monotonic()
+        return self._mending(super().load(task, group, keys, into))
+
+    def flush(self) -> TransferHandle[None]:
+        return self._writer.write(sync=True)
+
+    def close(self) -> None:
+        self.pools = []
+        self._parts.close()
+
+    def _blocks(self, group: int, keys: list[bytes], slots: list[int]) -> Blocks:
+        tags = np.frombuffer(b"".join(keys), np.uint64).reshape(-1, 2)
+        return Blocks(self._directory.layouts[group], slots, tags=tags)
+
+    def _fill(
+        self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Callable[[Blocks], Steps[Rows]]
+    ) -> Steps[Rows]:
+        # The slots' old keys leave the index file first, so that a kill leaves no entry for a half-written slot.
+        yield from task.wait([written := self._writer.write()])
+        if not written.done():
+            return ()
+        written.wait()
+        # A write that holds the engine's blocks takes the disk's full speed, unless loads are using the disk.
+        if task.options.offload:
+            task.options.background = time.monotonic() - self._last_read < _QUIET_SECONDS
+        return (yield from self._mending(pull(self._blocks(group, keys, slots))))
+
+    def _mending(self, steps: Steps[Rows]) -> Steps[Rows]:
+        try:
+            return (yield from steps)
+        except StorageError:
+            self._writer.mend_first()
+            raise
+
+    def _note_used(self, group: int, keys: list[bytes]) -> None:
+        # The tail comes first, so that after a restart it is evicted before the blocks that it depends on.
+        rows, slots = self.pools[group].find(keys := keys[::-1])
+        if rows:
+            self._writer.journals[group].append((slots, at(keys, rows)))
+            self._writer.write(awaited=False)
+
+    def _note_gone(self, group: int, gone: list[tuple[bytes, int]]) -> None:
+        if gone:
+            self._writer.journals[group].append(([slot for _, slot in gone], None))
+            self._writer.write(awaited=False)
+
+
+def _check_room(path: str, budget: int) -> None:
+    """Refuse a budget that the file system can never give, before an index of that size is built in memory."""
+    existing = os.path.abspath(path)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    status = os.statvfs(existing)
+    if 0 < (total := status.f_blocks * status.f_frsize) < budget:
+        raise DiskFullError(f"disk_bytes is {budget:,}, but the file system of {path!r} has {total:,}; ask for less")

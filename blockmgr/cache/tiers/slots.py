@@ -1,0 +1,164 @@
+"""What the host and disk tiers have in common: each block has a slot in a layout of fixed size."""
+
+from __future__ import annotations
+
+import logging
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, cast
+
+import numpy as np
+
+from blockmgr.cache.events import CacheEvent
+from blockmgr.cache.eviction import BlockIndex
+from blockmgr.cache.groups import Mask
+from blockmgr.cache.tasks import Steps, Task
+from blockmgr.cache.tiers.base import Blocks, Pin, Rows, Selector, Source, Tier, TierContext, at
+from blockmgr.layouts.layout import PhysicalLayout
+
+_log = logging.getLogger(__name__)
+
+
+class SlotPool:
+    """Owns one layer group's slots in a tier, with their keys and pins. It is called under the cache's lock."""
+
+    def __init__(self, layout: PhysicalLayout, eviction: str) -> None:
+        self.layout = layout
+        self.index = BlockIndex(layout.config.num_blocks, eviction)
+        self.pins: dict[object, list[int]] = {}
+
+    def find(self, keys: list[bytes]) -> tuple[Rows, list[int]]:
+        """The rows of the keys that are held, and their slots."""
+        slots = list(map(self.index.slots.get, keys))
+        if None not in slots:
+            return range(len(keys)), cast(list[int], slots)
+        rows = [row for row, slot in enumerate(slots) if slot is not None]
+        return rows, cast(list[int], at(slots, rows))
+
+    def pin(self, slots: list[int], reserved: Sequence[int] = ()) -> Callable[[], None]:
+        """Returns what lets go of the slots, and of those `reserved`, which come pinned."""
+        self.index.pin(slots)
+        self.pins[holder := object()] = [*slots, *reserved]
+        return lambda: self.index.unpin(self.pins.pop(holder))
+
+    def check_integrity(self) -> None:
+        self.index.check_integrity()
+        pins = Counter(slot for slots in self.pins.values() for slot in slots)
+        for slot in range(self.index.capacity):
+            assert self.index.pins(slot) == pins[slot], f"slot {slot} has pins that nobody holds"
+
+
+class SlotTier(Tier):
+    """Owns a `SlotPool` for each layer group, and evicts from it. It is called as any tier is."""
+
+    def __init__(self, context: TierContext, layouts: Sequence[PhysicalLayout]) -> None:
+        super().__init__(context)
+        self.pools = [SlotPool(layout, context.options.eviction) for layout in layouts]
+        context.engine.warmup(*context.groups.layouts, *layouts)
+
+    def contains(self, group: int, keys: list[bytes]) -> Mask:
+        return np.frombuffer(bytes(map(self.pools[group].index.slots.__contains__, keys)), np.bool_)
+
+    def held(self, group: int) -> list[bytes]:
+        return list(self.pools[group].index)
+
+    def pin(self, group: int, keys: list[bytes]) -> Pin:
+        rows, slots = self.pools[group].find(keys)
+        return Pin(rows, self.pools[group].pin(slots), partial(self._blocks, group, at(keys, rows), slots))
+
+    def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
+        pool = self.pools[group]
+        rows, slots = pool.find(keys)
+        if not rows:
+            return ()
+        task.on_release(pool.pin(slots))
+        keys = at(keys, rows)
+        good = yield from self.context.copy(task, self._blocks(group, keys, slots), into.take(rows))
+        if len(good) < len(rows):
+            # A block that was dropped meanwhile proves nothing, and one that was stored again has another slot.
+            failed = set(range(len(rows))).difference(good)
+            if bad := [keys[row] for row in failed if pool.index.slots.get(keys[row]) == slots[row]]:
+                _log.warning("dropped %d corrupt blocks of the %s tier", len(bad), self.name)
+                self.stats.counts["corrupt_blocks"] += len(bad)
+                self._removed(group, pool.index.remove(bad))
+        return at(rows, good)
+
+    def room(self, group: int, keys: list[bytes], count: int) -> int:
+        pool = self.pools[group]
+        if pool.index.available >= len(keys):
+            return count
+        return min(count, pool.index.available - list(map(pool.index.pins, set(pool.find(keys)[1]))).count(0))
+
+    def store(self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source) -> Steps[Rows]:
+        pool = self.pools[group]
+        if len(rows) < len(keys):
+            task.on_release(pool.pin(pool.find(keys)[1]))  # Or the request would evict its own beginning.
+        slots, evicted = pool.index.reserve(len(rows))
+        task.on_release(pool.pin([], slots))
+        self.stats.counts["evicted_blocks"] += len(evicted)
+        self._removed(group, evicted)
+        good = yield from self._fill(task, group, at(keys, rows), slots, partial(source, rows))
+        if good:
+            self._insert(group, keys, at(rows, good), at(slots, good))
+        return at(rows, good)
+
+    def touch(self, group: int, keys: list[bytes], *, stored: bool = False) -> None:
+        if stored:
+            self._insert(group, keys, (), [])
+        else:
+            self.pools[group].index.touch(keys)
+            self._note_used(group, keys)
+
+    def discard(self, group: int, keys: list[bytes]) -> None:
+        self._removed(group, self.pools[group].index.remove(keys))
+
+    def drop(self, selector: Selector) -> None:
+        if self.context.events is not None:
+            self.context.events.add(CacheEvent("cleared", self.name))
+        for group, pool in enumerate(self.pools):
+            self._note_gone(group, pool.index.remove(filter(selector.selects, pool.index)))
+
+    def gauges(self) -> tuple[bool, int, int]:
+        sizes = [(pool.index, pool.layout.config.block_bytes) for pool in self.pools]
+        used = sum(len(index) * size for index, size in sizes)
+        return True, used, sum(index.capacity * size for index, size in sizes)
+
+    def check_integrity(self) -> None:
+        for pool in self.pools:
+            pool.check_integrity()
+
+    @abstractmethod
+    def _blocks(self, group: int, keys: list[bytes], slots: list[int]) -> Blocks:
+        """These slots as the source of a copy, with what verifies them."""
+
+    @abstractmethod
+    def _fill(
+        self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Callable[[Blocks], Steps[Rows]]
+    ) -> Steps[Rows]:
+        """Pull blocks into reserved slots. Gives the positions that can be kept."""
+
+    def _note_used(self, group: int, keys: list[bytes]) -> None:
+        """For a tier that keeps a journal, as is `_note_gone`."""
+
+    def _note_gone(self, group: int, gone: list[tuple[bytes, int]]) -> None:
+        pass
+
+    def _insert(self, group: int, keys: list[bytes], rows: Rows, slots: list[int]) -> None:
+        offered: Sequence[int | None] = slots
+        if len(rows) < len(keys):
+            offered = list(map(dict(zip(rows, slots, strict=True)).get, range(len(keys))))
+        self.pools[group].index.insert(keys, offered)
+        self._note_used(group, keys)
+        if self.context.events is not None:
+            for _, neighbours in groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
+                run = [row for _, row in neighbours]
+                parent = keys[run[0] - 1] or None if run[0] else None
+                self.context.events.add(CacheEvent("stored", self.name, tuple(at(keys, run)), parent, group))
+
+    def _removed(self, group: int, gone: list[tuple[bytes, int]]) -> None:
+        self._note_gone(group, gone)
+        if gone and self.context.events is not None:
+            self.context.events.add(CacheEvent("removed", self.name, tuple(key for key, _ in gone), None, group))

@@ -1,0 +1,139 @@
+"""The tasks that the chain runs on a tier, and a load's view of their layers."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from blockmgr.cache.tasks import Task, TaskOptions
+from blockmgr.cache.tiers.base import Copy, Rows, Tier
+from blockmgr.errors import (
+    CapacityError,
+    IntegrityError,
+    StorageError,
+    TransferCancelledError,
+    TransferError,
+    TransferTimeoutError,
+)
+from blockmgr.runtime.handle import Completion, TransferHandle, completion_of, seconds
+from blockmgr.runtime.timers import Timer
+from blockmgr.transfer.job import TransferResult
+
+BASE_SECONDS = 30.0
+# A stopped copy lets go within moments. Waiting for that means that, as a rule, `done` implies `released`.
+_GRACE_SECONDS = 0.25
+
+
+class TierTransfer(Task[Rows]):
+    """One tier's part in a store or load of `keys`. It owns the deadline, which the timer's thread enforces.
+
+    Its result has one row for each key that arrived. `tier` answers for a failure or a delay.
+    """
+
+    def __init__(
+        self, lock: threading.RLock, timer: Timer, options: TaskOptions, tier: Tier, keys: list[bytes], block_bytes: int
+    ) -> None:
+        super().__init__(lock, timer, options)
+        self.tier, self.keys, self.block_bytes = tier, keys, block_bytes
+        self._suspect = False
+
+    @property
+    def whole(self) -> bool:
+        return len(self.state.result or ()) == len(self.keys)
+
+    def start(self) -> None:
+        super().start()
+        if not self.state.released:
+            self._call_later(self.options.remaining, self._expire, self.state)
+
+    def _expire(self) -> None:
+        # Only a caller's short deadline excuses the tier, and only if its copy then lets go.
+        self._suspect = True
+        if self.options.timeout >= BASE_SECONDS or self.state.ended:
+            self._blame()
+        self.stop()
+
+    def _end_unreleased(self) -> None:
+        self._call_later(_GRACE_SECONDS, self._give_up, self.state)
+
+    def _give_up(self) -> None:
+        self._blame()
+        super()._end_unreleased()
+
+    def _blame(self) -> None:
+        if self._suspect:
+            self._suspect = False
+            why = f"a transfer is stuck, after its deadline of {self.options.timeout:g} s"
+            self.tier.context.report_failure(self.tier, why)
+
+
+class LoadProgress:
+    """Owns the list of a load's copies into the engine's blocks. Whichever thread starts a copy adds it."""
+
+    def __init__(self) -> None:
+        self.copies: list[Copy] = []
+        self.all_started: Completion[bool] = Completion()
+        self._blocks = 0
+
+    def expect(self, blocks: int, whole: bool) -> None:
+        self._blocks = blocks
+        if not (blocks and whole):
+            self.all_started.end(whole)
+
+    def add(self, copy: Copy) -> None:
+        self.copies.append(copy)
+        if sum(len(ids) for ids, _ in self.copies) >= self._blocks:
+            self.all_started.end(True)
+
+
+class LoadHandle(TransferHandle[int]):
+    """A load that falls short still has a result, but none of its layers is whole: waiting for one raises."""
+
+    __slots__ = ("_is_void", "_progress")
+
+    def __init__(self, completion: Completion[int], progress: LoadProgress, is_void: Callable[[], bool]) -> None:
+        super().__init__(completion)
+        self._progress = progress
+        self._is_void = is_void
+
+    def wait_layer(self, layer: int, timeout: float | None = None) -> None:
+        self._index(layer)
+        deadline = None if timeout is None else time.monotonic() + seconds(timeout)
+
+        def wait(copy: TransferHandle[TransferResult], last: int) -> None:
+            copy.wait_layer(last, None if deadline is None else max(deadline - time.monotonic(), 0))
+
+        self._for_each_copy(layer, timeout, wait)
+
+    def stream_wait(self, stream: Any = None, layer: int | None = None) -> None:
+        if layer is not None:
+            self._index(layer)
+        last = self._completion.layers[-1] if layer is None else layer
+        self._for_each_copy(last, None, lambda copy, own_last: copy.stream_wait(stream, own_last))
+
+    def _for_each_copy(
+        self, layer: int, timeout: float | None, wait: Callable[[TransferHandle[TransferResult], int], None]
+    ) -> None:
+        """Wait on each copy that has layers up to this one, for the last of them."""
+        if not TransferHandle(self._progress.all_started).wait(timeout):
+            raise TransferError("some blocks of the load cannot be had; wait() says how many leading ones arrived")
+        try:
+            for _, copy in self._progress.copies:
+                if (layers := completion_of(copy).layers).start <= layer:
+                    wait(copy, min(layer, layers[-1]))
+        except TransferCancelledError:
+            if self._completion.error is not None:
+                raise
+            raise TransferTimeoutError("the load passed its deadline; wait() says how much arrived") from None
+        except (StorageError, CapacityError) as error:
+            raise TransferError(f"the load failed ({error}); wait() says how much arrived") from error
+        except IntegrityError:
+            self._check_void()
+            raise
+        self._check_void()
+
+    def _check_void(self) -> None:
+        if self._progress.copies and not self._completion.result and self._is_void():
+            raise TransferError("the weights changed or the cache was cleared during the load; recompute its blocks")
