@@ -124,6 +124,7 @@ class BlockManager:
             for kind in TIERS:
                 self._chain.open(kind)
             self._parts = parts.pop_all()
+        _log.info("rank %d starts with these tiers: %s", rank, "; ".join(map(str, self._chain.tiers)) or "none")
         if self._naming.private:
             _log.log(
                 logging.INFO if disk_dir is None and registry is None else logging.WARNING,

@@ -20,6 +20,7 @@ CACHE_COUNTERS = {
     "matched_blocks": "Keys that match found.",
     "dropped_blocks": "Blocks that were not stored because the queue or the tiers had no room.",
     "merged_blocks": "Blocks that were not copied because an equal store was in flight.",
+    "cold_starts": "Tiers that started empty or not at all, for a reason that the log gives.",
 }
 CACHE_GAUGES = {
     "queued_bytes": "Bytes of the engine's blocks that stores are holding.",

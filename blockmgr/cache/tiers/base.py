@@ -7,7 +7,6 @@ any layout, and `store` makes room and pulls from a source, which is the engine 
 from __future__ import annotations
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -145,7 +144,7 @@ class TierContext:
         return range(len(into.ids))
 
 
-class Tier(ABC):
+class Tier:
     """Owns the blocks kept in one place. Any thread calls it, under the context's lock, so no method may block.
 
     `open` and `close` are the exceptions: they run outside the lock. `group` is a layer group's position, and `keys`
@@ -164,9 +163,14 @@ class Tier(ABC):
         self.stats = TierStats()  # The tier counts evicted and corrupt blocks, and the chain the rest.
 
     @classmethod
-    @abstractmethod
     def open(cls, context: TierContext) -> Tier | None:
         """The tier, or None if the options leave it out."""
+        return cls(context)
+
+    def __str__(self) -> str:
+        """For the log line at the start."""
+        serving, _, capacity = self.gauges()
+        return self.name + (f" of {capacity / 2**20:,.1f} MiB" if capacity else "" if serving else " (none available)")
 
     def contains(self, group: int, keys: list[bytes]) -> Mask:
         """Which of the keys a local tier holds."""
@@ -182,9 +186,9 @@ class Tier(ABC):
         """
         return finished([self.contains(group, listed) for group, listed in enumerate(keys)])
 
-    @abstractmethod
     def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
         """Copy the keys that are held, with `context.copy`. Gives the rows that arrived, and drops corrupt blocks."""
+        raise NotImplementedError
 
     def room(self, group: int, keys: list[bytes], count: int) -> int:
         """How many of `count` blocks that it lacks a store of these keys can add now."""
@@ -205,17 +209,17 @@ class Tier(ABC):
         """Keep those of the keys that are held. A tier that cannot promise that pins none."""
         return Pin((), lambda: None)
 
-    def touch(self, group: int, keys: list[bytes], *, stored: bool = False) -> None:  # noqa: B027
+    def touch(self, group: int, keys: list[bytes], *, stored: bool = False) -> None:
         """For eviction: a request has loaded these keys, or `stored` them again. Some may not be held."""
 
     def held(self, group: int) -> list[bytes]:
         """All the keys of a local tier."""
         return []
 
-    def discard(self, group: int, keys: list[bytes]) -> None:  # noqa: B027
+    def discard(self, group: int, keys: list[bytes]) -> None:
         """Forget blocks that are corrupt or cannot be read."""
 
-    def drop(self, selector: Selector) -> None:  # noqa: B027
+    def drop(self, selector: Selector) -> None:
         """Forget these blocks at once. The next `flush` makes that last. Stores in flight get nothing more."""
 
     def flush(self) -> TransferHandle[None]:
@@ -226,8 +230,8 @@ class Tier(ABC):
         """Whether it can serve, the bytes of the blocks that it holds, and of those that it can hold."""
         return True, 0, 0
 
-    def check_integrity(self) -> None:  # noqa: B027
+    def check_integrity(self) -> None:
         """Raise AssertionError if the bookkeeping contradicts itself."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Let go of its memory, files and threads. Its tasks have been stopped."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -51,7 +51,7 @@ class SlotPool:
             assert self.index.pins(slot) == pins[slot], f"slot {slot} has pins that nobody holds"
 
 
-class SlotTier(Tier):
+class SlotTier(Tier, ABC):
     """Owns a `SlotPool` for each layer group, and evicts from it. It is called as any tier is."""
 
     def __init__(self, context: TierContext, layouts: Sequence[PhysicalLayout]) -> None:

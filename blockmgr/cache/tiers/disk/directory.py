@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from blockmgr.cache.tiers.disk import blocks, index
-from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start
+from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start, write_at
 from blockmgr.cache.tiers.disk.index import Entries, IndexFile
 from blockmgr.errors import FormatError
 from blockmgr.layouts import file as block_file
@@ -100,7 +100,7 @@ class CacheDirectory:
                     blocks.fit_open(file.fileno(), layout.config)
 
     def erase(self) -> None:
-        """Zero every slot, durably. No transfer may be under way.
+        """Zero every slot, durably.
 
         A seal names only its key. If that key were stored again, and the write lost, the old bytes would verify.
         """
@@ -109,6 +109,15 @@ class CacheDirectory:
             for file in self._block_files:
                 os.ftruncate(file.fileno(), HEADER_BYTES)
         self.mend()
+
+    def erase_slots(self, group: int, slots: Sequence[int]) -> None:
+        """`erase`, for slots that were being written at the time."""
+        self.check_owned()
+        fd, zeros = self._block_files[group].fileno(), bytes(block_file.slot_bytes(self.layouts[group].config))
+        with self._failing_to("clear"):
+            for slot in slots:
+                write_at(fd, zeros, HEADER_BYTES + slot * len(zeros))
+            os.fdatasync(fd)
 
     def close(self) -> None:
         self._opened.close()

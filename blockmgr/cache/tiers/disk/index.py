@@ -45,6 +45,10 @@ class Entries(NamedTuple):
     def where(self, chosen: NDArray[Any] | slice) -> Entries:
         return Entries(self.keys[chosen], self.slots[chosen])
 
+    def tags(self) -> NDArray[np.uint64]:
+        """Each key's last three bytes, which name its weights."""
+        return self.keys[:, 1] >> np.uint64(40)
+
     def key_list(self) -> list[bytes]:
         return unpack_keys(np.ascontiguousarray(self.keys))
 

@@ -25,7 +25,6 @@ from blockmgr.transfer.engine import TransferEngine
 
 _BATCH_BYTES = 64 << 20
 _BATCH_BLOCKS = 8192
-_TAG_SHIFT = 40  # A key's last three bytes are the tag of its key space.
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Holding:
 
     def blocks_by_tag(self) -> Counter[bytes]:
         """How many blocks each set of weights has, by the last bytes of their keys."""
-        tags, counts = np.unique(self.entries.keys[:, 1] >> np.uint64(_TAG_SHIFT), return_counts=True)
+        tags, counts = np.unique(self.entries.tags(), return_counts=True)
         return Counter({int(tag).to_bytes(3, "little"): int(count) for tag, count in zip(tags, counts, strict=True)})
 
 

@@ -91,7 +91,7 @@ def test_a_rolling_deploy_takes_turns_in_two_directories(tmp_path, start, caplog
     with start() as new:
         assert "in use by another BlockManager" in warnings(caplog)[0]
         store(new, 2), store(new, 3)
-        assert (found(old, 1), found(new, 1), contents(tmp_path / "rank-0")) == (4, 0, before)
+        assert (contents(tmp_path / "rank-0"), found(old, 1), found(new, 1)) == (before, 4, 0)
         old.close()
         with start() as newer:
             assert found(newer, 1) == 4
