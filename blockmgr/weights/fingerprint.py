@@ -1,4 +1,4 @@
-"""A name for a model's weights that comes from their content. docs/formats.md defines it."""
+"""A name for a model's weights that comes from their content. Stored blocks depend on every step of it."""
 
 from __future__ import annotations
 
@@ -44,7 +44,12 @@ def fingerprint(
     """
     if isinstance(model, torch.nn.Module):
         tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-        return _hash([tensors_name(sorted(tensors.items())), json.dumps(config_of(model), sort_keys=True, default=str)])
+        return _hash(
+            [
+                tensors_name(sorted(tensors.items())),
+                json.dumps(config_of(getattr(model, "config", None)), sort_keys=True, default=str),
+            ]
+        )
     if isinstance(model, Mapping):
         return tensors_name(sorted(model.items(), key=lambda item: str(item[0])))
     if not isinstance(model, str | os.PathLike):
@@ -84,10 +89,10 @@ def tensors_name(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
-def config_of(model: Any) -> dict[str, Any]:
-    """A transformers model's config, less what has no bearing on its output."""
-    config: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
-    return {name: value for name, value in config.items() if name not in _INCIDENTAL}
+def config_of(config: Any) -> dict[str, Any]:
+    """A transformers config, less what has no bearing on the model's output."""
+    fields: dict[str, Any] = getattr(config, "to_dict", dict)()
+    return {name: value for name, value in fields.items() if name not in _INCIDENTAL}
 
 
 def _find(model: StrPath, revision: str | None, download_dir: StrPath | None) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +10,20 @@ from typing import Any
 from torch import Tensor
 
 from blockmgr.cache import BlockManager
+from blockmgr.errors import BlockmgrError, ClosedError
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
+from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import TransferHandle
-from blockmgr.runtime.signals import uninterrupted
+
+_log = logging.getLogger(__name__)
 
 _BUFFER_BYTES = 64 << 20
 
 
 class Pager:
     """A fixed buffer that blocks pass through, since transformers moves its tensors at every step.
+
+    One thread at a time calls it, under its PrefixCache's lock.
 
     A row is a list of tensors [head, token, dim]: the keys and the values of each layer, which may all differ in shape.
     """
@@ -38,13 +44,6 @@ class Pager:
         # With heads on the outer axis, a head's page is one run in the buffer and in the tiers alike.
         config = LayoutConfig(self._blocks, len(buffers), heads, self._page, dim, buffers[0].dtype)
         return PhysicalLayout.builder(config).layer_separate("outer block page head dim").wrap(buffers).build()
-
-    def fits(self, row: Sequence[Tensor]) -> bool:
-        return [tensor.dtype for tensor in row] == [buffer.dtype for buffer in self._buffers]
-
-    def zeros(self, rows: int, tokens: int) -> list[Tensor]:
-        """A batch of rows."""
-        return [buffer.new_zeros(rows, buffer.shape[0], tokens, buffer.shape[2]) for buffer in self._buffers]
 
     def load(self, manager: BlockManager, keys: list[bytes], row: Sequence[Tensor]) -> int:
         """Fill the start of the row. Returns the number of tokens that arrived and verified."""
@@ -70,14 +69,20 @@ class Pager:
             self._run(manager.store, keys[: first + blocks], ids)
 
     def _run(self, copy: Callable[..., TransferHandle[int]], keys: list[bytes], ids: Sequence[int | None]) -> int:
-        @uninterrupted
+        @entry_point
         def start() -> TransferHandle[int]:
             self._copy = copy(keys, [ids] * len(self.layouts))
             return self._copy
 
-        handle = start()
-        handle.wait_released()
-        return handle.wait()
+        try:
+            handle = start()
+            handle.wait_released()
+            return handle.wait()
+        except ClosedError:
+            raise
+        except BlockmgrError as error:
+            _log.warning("%d blocks were not moved: %s", len(keys), error)
+            return 0
 
     def _settle(self) -> None:
         """After Ctrl-C, the last call's copy may still be reading or writing the buffer."""

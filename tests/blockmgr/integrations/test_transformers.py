@@ -1,13 +1,18 @@
 """`PrefixCache.generate` against the model's own `generate`."""
 
+import functools
+import hashlib
+import json
 import os
+import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
-from blockmgr import ClosedError, ConfigError
+from blockmgr import ClosedError, ConfigError, digest
 from blockmgr.integrations.transformers import PrefixCache, paging
 from tests.damage import block_files, flip_a_bit
 from tests.tiny_models import tiny_model, tokens
@@ -50,16 +55,16 @@ def check(cache, model, inputs, cached, **options):
     salt = options.pop("salt", None)
     torch.manual_seed(0)
     expected = model.generate(**inputs, **options)
-    run = []
-    hook = model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: run.append(ids[0].shape[1]))
     torch.manual_seed(0)
-    output = cache.generate(**inputs, salt=salt, **options)
-    hook.remove()
+    with mock.patch("torch.embedding", wraps=torch.embedding) as embed:
+        output = cache.generate(**inputs, salt=salt, **options)
+    table = model.get_input_embeddings().weight
+    run = [call.args[1].shape[1] for call in embed.call_args_list if call.args[0] is table]
     assert cache.cached_tokens == cached
     assert torch.equal(output.sequences, expected.sequences)
     torch.testing.assert_close(output.logits, expected.logits, atol=1e-3, rtol=1e-3)
     if len(cached) == 1:
-        assert run[0] == inputs["input_ids"].shape[1] - cached[0]
+        assert run[-len(output.logits)] == inputs["input_ids"].shape[1] - cached[0]
     return output.sequences
 
 
@@ -149,6 +154,8 @@ def test_a_prompt_past_the_length_where_rotary_frequencies_adapt_is_not_cached()
         ({"position_ids": torch.arange(5, 45)[None]}, "position_ids is not part of the keys"),
         ({"attention_mask": (torch.arange(40) != 7).long()[None]}, "not padded on the left"),
         ({"output_hidden_states": True}, "output_hidden_states is set"),
+        ({"is_causal": False}, "is_causal is set"),
+        ({"generation_config": transformers.GenerationConfig(prefill_chunk_size=40)}, "prefill_chunk_size is set"),
     ],
 )
 def test_a_call_that_the_keys_do_not_cover_runs_without_the_cache(model, change, why, caplog):
@@ -163,11 +170,89 @@ def test_a_call_that_the_keys_do_not_cover_runs_without_the_cache(model, change,
 def test_what_cannot_be_cached_is_refused_at_once(model):
     with pytest.raises(ConfigError, match="did you mean 'disk_bytes'"):
         PrefixCache(model, disk_size="1GiB")
-    with pytest.raises(ConfigError, match="decoder-only"):
+    with pytest.raises(ConfigError, match="with generate"):
         PrefixCache(model.model)
-    config = transformers.MambaConfig(vocab_size=32, hidden_size=16, num_hidden_layers=1)
-    with pytest.raises(ConfigError, match="full or sliding-window attention"):
-        PrefixCache(transformers.MambaForCausalLM(config).eval())
+
+
+def test_a_model_with_another_kind_of_state_runs_without_the_cache(caplog):
+    config = transformers.MambaConfig(vocab_size=512, hidden_size=16, num_hidden_layers=1)
+    model = transformers.MambaForCausalLM(config).eval()
+    with PrefixCache(model) as cache:
+        for _ in range(2):
+            check(cache, model, batch(tokens(40, 0)), [0])
+    assert "full or sliding-window attention" in caplog.text
+
+
+def steer(model):
+    return model.model.layers[0].register_forward_hook(lambda *seen: seen[-1] * 2).remove
+
+
+def patched(owner, name, change):
+    patch = mock.patch.object(owner, name, change(getattr(owner, name)))
+    patch.start()
+    return patch.stop
+
+
+def halved(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs) / 2)
+
+
+CHANGES = {
+    "buffer": (lambda model: patched(model.model.rotary_emb, "inv_freq", lambda old: old / 2), True),
+    "attribute": (lambda model: patched(model.model.layers[0].self_attn, "scaling", lambda old: old / 2), True),
+    "module": (lambda model: patched(model.model.layers[0].mlp, "_modules", lambda old: old | RELU), True),
+    "attention": (lambda model: patched(model.config, "_attn_implementation_internal", lambda _: "eager"), True),
+    "hook": (steer, False),
+    "global hook": (lambda _: torch.nn.modules.module.register_module_forward_hook(lambda *_: None).remove, False),
+    "forward": (lambda model: patched(model.model.layers[0].mlp, "forward", halved), False),
+    "class": (lambda model: patched(type(model.model.layers[0].mlp), "forward", halved), False),
+    "function": (lambda model: patched(sys.modules[type(model).__module__], "rotate_half", halved), False),
+    "training": (lambda model: patched(model.model.layers[0].self_attn, "training", lambda _: True), False),
+    "dtype": (lambda model: model.double().float, False),
+}
+RELU = {"act_fn": torch.nn.ReLU().eval()}
+
+
+@pytest.mark.parametrize(("change", "cacheable"), CHANGES.values(), ids=CHANGES)
+def test_a_change_to_the_model_is_noticed_even_under_named_weights(model, change, cacheable):
+    prompt = batch(tokens(40, 0))
+    with PrefixCache(model, host_bytes="4MiB", weight_version=1) as cache:
+        check(cache, model, prompt, [0])
+        undo = change(model)
+        try:
+            check(cache, model, prompt, [0])
+            check(cache, model, prompt, [32 if cacheable else 0])
+        finally:
+            undo()
+        check(cache, model, prompt, [32])
+
+
+def test_a_model_whose_tokens_see_later_ones_fails_the_proof(caplog):
+    model = tiny_model(is_causal=False)
+    with PrefixCache(model, host_bytes="4MiB") as cache:
+        for _ in range(2):
+            check(cache, model, batch(tokens(40, 0)), [0])
+    assert "a restored prefix changes the model's logits" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_loaded_model_keeps_the_keys_of_the_first_release_wherever_it_is_saved(model, dtype, tmp_path):
+    prompt = batch(tokens(40, 0))
+    for folder, hit in (("here", 0), ("there", 32)):
+        model.save_pretrained(tmp_path / folder)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder, dtype=dtype)
+        config = loaded.config.to_dict()
+        for name in ("_name_or_path", "transformers_version", "use_cache"):
+            del config[name]
+        lines = [
+            f"{name} {each.dtype} {tuple(each.shape)} {digest(each)}\n" for name, each in loaded.named_parameters()
+        ]
+        with PrefixCache(loaded, disk_dir=tmp_path / "kv", disk_bytes="4MiB") as cache:
+            cache.generate(**prompt, **GREEDY)
+            assert cache.cached_tokens == [hit]
+            cache.manager.set_weight_version(hashlib.sha256("".join(lines).encode()).hexdigest())
+            salt = [json.dumps([config, []], sort_keys=True, default=str), None]
+            assert cache.manager.match(cache.manager.keys(prompt["input_ids"][0], salt=salt)) == 2
 
 
 def test_after_ctrl_c_the_next_call_waits_for_the_store_that_still_reads_the_buffer(model, monkeypatch):
