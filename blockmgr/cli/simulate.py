@@ -18,7 +18,9 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _BAR_WIDTH = 40
 
 
-class Row(NamedTuple):
+class HitRates(NamedTuple):
+    """One line of the report: each policy's hit rate at a capacity in blocks."""
+
     capacity: int
     lru: float
     adaptive: float
@@ -54,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"{'blocks':>11}{'size' if block_bytes else '':>12}{'LRU':>9}{'adaptive':>10}{'optimum':>9}")
     for capacity in capacities or _default_capacities(replay.blocks):
         hits = replay.hits(capacity, "lru"), replay.hits(capacity, "adaptive"), replay.optimal_hits(capacity)
-        rows.append(row := Row(capacity, *(count / replay.accesses for count in hits)))
+        rows.append(row := HitRates(capacity, *(count / replay.accesses for count in hits)))
         if not args.json:
             size = format_size(capacity * block_bytes) if block_bytes else ""
             print(f"{capacity:>11,}{size:>12}{row.lru:>9.2%}{row.adaptive:>10.2%}{row.optimum:>9.2%}", flush=True)
@@ -91,7 +93,7 @@ def _default_capacities(blocks: int) -> list[int]:
     return [*[step for step in steps if step < blocks][-5:], blocks]
 
 
-def _bars(rows: list[Row]) -> str:
+def _bars(rows: list[HitRates]) -> str:
     top = max(row.optimum for row in rows) or 1.0
     lines = ["\nHit rate against capacity:  = LRU   # gained by adaptive   . left to the optimum\n"]
     for row in rows:
@@ -100,7 +102,7 @@ def _bars(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
-def _plot(rows: list[Row], block_bytes: int | None, path: Path) -> None:
+def _plot(rows: list[HitRates], block_bytes: int | None, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")

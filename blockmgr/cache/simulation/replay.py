@@ -12,7 +12,7 @@ Requests = Sequence[Sequence[int]]
 
 
 class Replay:
-    """The rule: a request's leading cached blocks are hits, and then all of its blocks are stored.
+    """Owns one trace; one thread calls it. A request's leading cached blocks are hits, and then all are stored.
 
     Blocks are numbered from 0 without gaps, and each number stands for a block with everything before it.
     """

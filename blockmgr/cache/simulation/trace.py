@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import json
@@ -19,7 +18,7 @@ MAX_LINE_CHARS = 16 << 20
 MAX_LINES = 20_000_000
 MAX_BLOCKS = 20_000_000  # summed over all requests
 _MAX_ID_CHARS = 256
-_EXAMPLE = 'each line is one request, such as {"hash_ids": [0, 1, 2]}'
+_EXAMPLE = 'each line is one request in UTF-8, such as {"hash_ids": [0, 1, 2]}'
 
 
 def read_trace(path: str | os.PathLike[str]) -> list[list[int]]:
@@ -48,20 +47,18 @@ def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[str, str]]:
             raw: Any = stack.enter_context(open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-"))
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            # Bytes that are not UTF-8 are kept apart, not refused: they are mostly in fields that are never used.
-            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", "replace" if wide else "surrogateescape")
-            stack.enter_context(text)
+            text = stack.enter_context(io.TextIOWrapper(raw, "utf-8-sig"))
             while line := text.readline(MAX_LINE_CHARS + 1):
                 if len(line) > MAX_LINE_CHARS:
                     raise FormatError(f"{name}, line {number}: it has over {MAX_LINE_CHARS:,} characters; {_EXAMPLE}")
                 if number > MAX_LINES:
                     raise FormatError(f"{name} has over {MAX_LINES:,} lines; replay a shorter stretch of it")
-                # Joined files have a byte order mark on later lines too.
-                line = line.strip().strip("\ufeff\x1a").strip()
-                if line and not line.startswith(("#", "//", "```")):
+                if (line := line.strip()) and not line.startswith(("#", "//", "```")):
                     yield f"{name}, line {number}", line
                 number += 1
+    except UnicodeDecodeError as error:
+        found = error.object[error.start : error.end].hex()
+        raise FormatError(f"{name} is not UTF-8 (it has the byte 0x{found}); save it as UTF-8, or use iconv") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise FormatError(f"{name}, line {number}: the gzip data is damaged or cut short ({error})") from None
     except OSError as error:

@@ -30,14 +30,12 @@ def file(tmp_path):
         TEXT.rstrip().encode(),
         TEXT.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         TEXT.replace("\n", "\r").encode(),
-        TEXT.replace("\n", "\n\ufeff").encode(),
-        TEXT.replace("\n", "\r\n").encode("utf-16"),
-        TEXT.replace("timestamp", "durée").encode("latin-1"),
+        TEXT.replace("timestamp", "durée").encode(),
         TEXT.replace("7", '"7"', 1).replace("8", '"a8f"').encode(),
         ("# note\n" + TEXT.replace("7", "7.0", 1).replace("}", "},")).encode(),
         gzip.compress(TEXT[:9].encode("utf-8-sig"), mtime=0) + gzip.compress(TEXT[9:].encode(), mtime=0),
     ],
-    ids=["unended", "windows", "cr", "joined", "utf-16", "latin-1", "strings", "edited", "gzip"],
+    ids=["unended", "windows", "cr", "accents", "strings", "edited", "gzip"],
 )
 def test_a_trace_is_read_as_people_save_it(file, data):
     file.write_bytes(data)
@@ -72,6 +70,10 @@ def test_damaged_empty_and_oversized_traces_are_refused(file, monkeypatch):
     for data, message in [
         (gzip.compress(TEXT.encode())[:-6], "cut short"),
         (b"\n", "no blocks"),
+        (TEXT.encode("utf-16"), "is not UTF-8 .*0xff"),
+        (TEXT.encode("utf-16-le"), "line 1: .* in UTF-8"),
+        (TEXT.replace("timestamp", "durée").encode("latin-1"), "is not UTF-8 .*0xe9"),
+        (TEXT.encode("utf-8-sig") * 2, "line 5: .*BOM"),
         (b'{"a":' * 100_000, "line 1"),
         (gzip.compress(b" " * (17 << 20), 1), "line 1: it has over"),
         (TEXT.encode() * 2, "line 5: the trace has over 8 blocks"),
