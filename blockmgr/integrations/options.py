@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
+import psutil
+
+from blockmgr.cache.eviction import POLICIES
+from blockmgr.cache.naming import MAX_VERSION_LENGTH
 from blockmgr.errors import ConfigError
+from blockmgr.paths import local_path
+from blockmgr.registry import url
 from blockmgr.sizes import parse_size
 
 _SIZES = ("host_bytes", "disk_bytes", "queue_bytes")
@@ -17,6 +25,7 @@ CACHE_OPTIONS = (*_SIZES, *_TEXTS, "weight_version")
 DEFAULT_HOST_BYTES = 2 << 30
 # Other connectors' words for the same things.
 _SYNONYMS = {"size": "bytes", "path": "dir", "cpu": "host", "storage": "disk"}
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def check_names(given: object, known: Collection[str], where: str) -> None:
@@ -44,6 +53,49 @@ def manager_options(given: Mapping[str, Any], where: str, *, others: Collection[
             raise ConfigError(f"weight_version in {where} is {value!r:.80}; give text or a whole number")
     if ("disk_dir" in options) != bool(options.get("disk_bytes")):
         raise ConfigError(f'a disk tier needs both disk_dir and disk_bytes (such as "100GiB") in {where}')
+    if len(str(options.get("weight_version"))) > MAX_VERSION_LENGTH or options.get("weight_version") == "":
+        raise ConfigError(f"weight_version in {where} must have 1 to {MAX_VERSION_LENGTH} characters")
+    if options.get("eviction", POLICIES[0]) not in POLICIES:
+        raise ConfigError(f"eviction in {where} is {options['eviction']!r:.80}; choose {' or '.join(POLICIES)}")
+    if options.get("queue_bytes") == 0:
+        raise ConfigError(f"queue_bytes in {where} is 0, which would drop every store; raise it")
+    if "registry" in options:
+        url.parse(options["registry"])
     if "disk_dir" in options:
-        options["disk_dir"] = os.path.expanduser(options["disk_dir"])
+        options["disk_dir"] = local_path(options["disk_dir"], "disk_dir")
     return options
+
+
+def check_budgets(options: Mapping[str, Any], ranks: int, where: str) -> None:
+    """Refuse what `ranks` managers with these options could never get from this machine, however idle it were."""
+    limits = {"host_bytes": (_memory_limit(), "this machine or its container has")}
+    if "disk_dir" in options:
+        limits["disk_bytes"] = _file_system_size(options["disk_dir"]), f"the file system of {options['disk_dir']!r} has"
+    for name, (limit, holder) in limits.items():
+        if 0 < limit < (total := options.get(name, 0) * ranks):
+            raise ConfigError(
+                f"{name} in {where} is {options[name]:,} for each rank, so {total:,} for {ranks} here, but {holder} "
+                f"{limit:,} bytes; ask for less than {limit // ranks:,}"
+            )
+
+
+def _memory_limit() -> int:
+    """The machine's memory, or the lowest limit of this process's cgroup and those above it, in version 1 or 2."""
+    limits = [int(psutil.virtual_memory().total)]
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for level in (own := Path(group.lstrip("/")), *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # Not mounted here, or "max".
+                    limits.append(int((_CGROUPS / controllers / level / name).read_text()))
+    return min(limits)
+
+
+def _file_system_size(path: str) -> int:
+    """Where the directory is or will be. 0 if the file system does not say."""
+    for folder in (Path(path), *Path(path).parents):
+        with contextlib.suppress(OSError):
+            status = os.statvfs(folder)
+            return status.f_blocks * status.f_frsize
+    return 0

@@ -12,9 +12,12 @@ import json
 import pickle
 import time
 from collections import Counter, deque
+from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
+import vllm
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -22,11 +25,13 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-from vllm.v1.kv_cache_interface import MambaSpec, SlidingWindowSpec, group_kernel_blocks
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_cache_interface import MambaSpec, group_kernel_blocks
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -36,6 +41,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from blockmgr.integrations.vllm import identity
 
 BLOCK = 16
+POLICIES_APART = vllm.__version_tuple__ >= (0, 35)
 
 
 def vllm_config(model, role="kv_both", extra=None, **arguments):
@@ -50,24 +56,110 @@ def vllm_config(model, role="kv_both", extra=None, **arguments):
     ).create_engine_config()
 
 
+class Layer(NamedTuple):
+    """A kind of attention, as in the names of vLLM's managers, with its spec's fields and its policy's."""
+
+    kind: str
+    fields: dict
+    policy: dict = {}  # noqa: RUF012
+
+    def but(self, **fields):
+        return self._replace(fields=self.fields | fields)
+
+    def for_vllm(self):
+        if not POLICIES_APART:
+            return getattr(kv_cache_interface, f"{self.kind}Spec")(**self.fields, **self.policy)
+        manager = getattr(managers, f"{self.kind}Manager", managers.FullAttentionManager)
+        spec = getattr(kv_cache_interface, f"{self.kind}Spec", kv_cache_interface.AttentionSpec)
+        policy = {"enable_prefix_caching": True} if spec is MambaSpec else self.policy
+        config = kv_cache_interface.ManagerConfig(manager, manager.Params(**policy))
+        return kv_cache_interface.KVCacheLayerConfig(config, spec(**self.fields))
+
+
+def plan(config, layers, ranks):
+    """The scheduler's KV config, and each rank's."""
+    specs = [{name: layer.for_vllm() for name, layer in layers.items()} for _ in range(ranks)]
+    memory = [1 << 30] * ranks
+    if POLICIES_APART:
+        from vllm.v1.core import kv_cache_planning as planning
+
+        return planning.plan_kv_cache(config, specs, memory, planning.get_global_kv_cache_groups(config, specs))
+    managers.register_all_kvcache_specs(config)
+    per_rank = kv_cache_utils.get_kv_cache_configs(config, specs, memory)
+    return kv_cache_utils.generate_scheduler_kv_cache_config(per_rank), per_rank
+
+
+class Executor:
+    """Calls each rank's worker in this process. `model` is all that the connector sees of a rank's weights."""
+
+    def __init__(self, ranks):
+        self.models, self.sleeping_tags = [torch.nn.Linear(4, 4) for _ in range(ranks)], set()
+
+    @property
+    def is_sleeping(self):
+        return bool(self.sleeping_tags)
+
+    def get_model(self, rank):
+        assert not self.is_sleeping, "the weights are unmapped"
+        return self.models[rank]
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        workers = [
+            SimpleNamespace(parallel_config=SimpleNamespace(rank=rank), get_model=partial(self.get_model, rank))
+            for rank in range(len(self.models))
+        ]
+        return [method(worker, *args) if callable(method) else None for worker in workers]
+
+    def sleep(self, level):
+        self.sleeping_tags = {"weights", "kv_cache"}
+
+    def wake_up(self, tags):
+        self.sleeping_tags = set()
+
+    def __getattr__(self, name):
+        return lambda *_: True
+
+
+class Core(EngineCore):
+    """vLLM's own pause, sleep, reset and calls to workers, without the start that loads a model."""
+
+    def __init__(self, config, scheduler, workers):
+        self.vllm_config, self.scheduler, self.workers = config, scheduler, workers
+        self.model_executor, self.mm_receiver_cache, self.batch_queue = Executor(len(workers)), None, None
+        self.model_executor.vllm_config, self._kv_cache_reclaimable = config, False
+        self.model_executor.get_kv_connector_handshake_metadata = lambda: [self.handshakes()]
+        if states := getattr(vllm.v1.engine.core, "CheckpointState", None):
+            self._checkpoint_state = states.RUNNING
+        scheduler.connector.set_xfer_handshake_metadata_pp_aware(self.handshakes())
+
+    def handshakes(self):
+        return {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
+
+
 class Engine:
     def __init__(self, model, specs, *, layout="LBHNC", ranks=1, blocks=40, overlap=False, kernel_block=None, **config):
         self.config = config = vllm_config(model, num_gpu_blocks_override=blocks, tensor_parallel_size=ranks, **config)
         cache = config.cache_config
         cache.block_size, cache.kv_cache_layout = BLOCK, layout
-        if any(isinstance(spec, MambaSpec) for spec in specs.values()):
-            cache.mamba_cache_mode, cache.mamba_block_size = "align", BLOCK
+        if any(layer.kind == "Mamba" for layer in specs.values()):
+            cache.mamba_block_size = BLOCK
+            if not POLICIES_APART:
+                cache.mamba_cache_mode = "align"
         config.scheduler_config.async_scheduling = overlap
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
-        register_all_kvcache_specs(config)
-        per_rank = kv_cache_utils.get_kv_cache_configs(config, [dict(specs)] * ranks, [1 << 30] * ranks)
-        for each in per_rank:
+        self.layers, (self.kv_config, per_rank) = specs, plan(config, specs, ranks)
+        for each in (self.kv_config, *per_rank):
             each.kv_cache_layout = layout
-        self.kv_config = kv_cache_utils.generate_scheduler_kv_cache_config(per_rank)
         cache.num_gpu_blocks = self.kv_config.num_blocks
         alignment, hash_tokens = kv_cache_utils.resolve_kv_cache_block_sizes(self.kv_config, config)
         kv_cache_utils.init_none_hash(sha256)
-        self._hasher = kv_cache_utils.get_request_block_hasher(hash_tokens, sha256)
+        lookahead = [config.num_prefill_lookahead_tokens] if POLICIES_APART else []
+        self._hasher = kv_cache_utils.get_request_block_hasher(hash_tokens, sha256, *lookahead)
+        if POLICIES_APART:
+            config.num_hash_lookahead_tokens = config.num_prefill_lookahead_tokens
+            hits = kv_cache_utils.resolve_cache_hit_alignment_tokens(self.kv_config, config, alignment, hash_tokens)
+            for each in (self.kv_config, *per_rank):
+                each.hash_block_size, each.cache_hit_alignment_tokens = hash_tokens, hits
         self.tensors = [
             allocate_kv_cache(each, torch.device("cpu"), KVCacheLayout[layout], kernel_block and [kernel_block])
             for each in per_rank
@@ -75,7 +167,7 @@ class Engine:
         self.workers = self._start_workers(per_rank)
         kind = AsyncScheduler if overlap else Scheduler
         self.scheduler = kind(config, self.kv_config, StructuredOutputManager(config), alignment, hash_tokens)
-        self.shake_hands()
+        self.core = Core(config, self.scheduler, self.workers)
         self._aggregator = KVOutputAggregator(ranks)
         self._depth, self._steps = 2 if overlap else 1, deque()
         self._numbers, self._tokens = itertools.count(), {}
@@ -83,13 +175,19 @@ class Engine:
         self.weights, self._weights_of = 0, {}
         self.unsaved_ranks = set()  # They are told to save only in steps without a forward pass.
 
-    def shake_hands(self):
-        shaken = {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(shaken)
+    def write_weights(self, rank=-1):
+        """Change one value in place, telling nobody."""
+        self.core.model_executor.models[rank].weight.data[0, 0] += 1
+        self.weights += 1
 
     def _start_workers(self, per_rank):
         said, workers, real = [], [], identity.get_world_group
-        identity.get_world_group = lambda: SimpleNamespace(broadcast_object=lambda own: (said.append(own), said[0])[1])
+        identity.get_world_group = lambda: SimpleNamespace(
+            local_rank=len(workers) - 1,
+            rank_in_group=len(workers) - 1,
+            world_size=1,  # The ranks start one after another, so they hear only the first.
+            broadcast_object=lambda own, _: (said.append(own), said[0])[1],
+        )
         try:
             for rank, (kv_config, tensors) in enumerate(zip(per_rank, self.tensors, strict=True)):
                 config = copy.deepcopy(self.config)
@@ -173,9 +271,9 @@ class Engine:
             )
             worker.clear_connector_metadata()
             index = {name: place for place, name in enumerate(names)}
-            outputs.append(
-                ModelRunnerOutput(names, index, sampled, kv_connector_output=pickle.loads(pickle.dumps(reply)))
-            )
+            fields = {"req_id_to_index": index} if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__ else {}
+            reply = pickle.loads(pickle.dumps(reply))
+            outputs.append(ModelRunnerOutput(names, sampled_token_ids=sampled, kv_connector_output=reply, **fields))
         return self._aggregator.aggregate(outputs)
 
     def _forward(self, name, count):
@@ -185,21 +283,27 @@ class Engine:
         self.computed[name] += count
         # A request that spans a weight update keeps what it has, until it is preempted.
         weights = self._weights_of.setdefault((name, request.num_preemptions), self.weights)
-        media = [feature.identifier for feature in request.mm_features]
+        media = [
+            (each.mm_position.offset, each.data and each.data["pixels"].data.tolist()) for each in request.mm_features
+        ]
         lora = request.lora_request and request.lora_request.lora_path
         tables = self.scheduler.kv_cache_manager.get_block_ids(name)
         for group, table in zip(self.kv_config.kv_cache_groups, tables, strict=True):
-            spec = group.kv_cache_spec
-            size, last = spec.block_size, (end - 1) // spec.block_size
+            kind, _, policy = self.layers[group.layer_names[0]]
+            size = getattr(group, "kv_cache_spec", group).block_size
+            last = (end - 1) // size
             read, written = range(-(-start // size)), range(start // size, last + 1)
-            if isinstance(spec, SlidingWindowSpec):
-                read = read[max(start - spec.sliding_window + 1, 0) // size :]
-            elif isinstance(spec, MambaSpec):
+            if kind == "SlidingWindow":
+                read = read[max(start - policy["sliding_window"] + 1, 0) // size :]
+            elif kind == "DFlashSlidingWindow":  # A test looks at these itself.
+                read, written = [], [place for place in written if table[place]]
+            elif kind == "Mamba":
                 read, written = read[-1:], written[-1:]
             for (rank, tensors), layer in itertools.product(enumerate(self.tensors), group.layer_names):
                 pages = group_kernel_blocks(tensors[layer], self.kv_config.num_blocks).view(torch.uint8)
                 for place, reach in [*((place, start) for place in read), *((place, end) for place in written)]:
-                    cause = [weights, lora, media, rank, layer, tokens[: min((place + 1) * size, reach)]]
+                    seen = tokens[: min((place + 1) * size, reach)]
+                    cause = [weights, lora, [item for item in media if item[0] < len(seen)], rank, layer, seen]
                     page = pages[table[place]]
                     content = bytearray(hashlib.shake_128(json.dumps(cause).encode()).digest(page.numel()))
                     content = torch.frombuffer(content, dtype=torch.uint8).view(page.shape)

@@ -2,12 +2,12 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 ENGINES = Path(__file__).parents[2] / ".venv-engines"
+PYTHON = ENGINES / "0.32/bin/python"  # The other one puts its own vLLM first.
 IMPORT_ALL = """
 import importlib, pkgutil, sys
 engine, version = sys.argv[1].split("-")
@@ -22,5 +22,5 @@ for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
 def test_the_integration_imports(release):
     path = os.pathsep.join([str(ENGINES / "releases" / release), str(ENGINES.parent)])
     env = os.environ | {"PYTHONPATH": path, "VLLM_TARGET_DEVICE": "cpu", "PYTHONDONTWRITEBYTECODE": ""}
-    ran = subprocess.run([sys.executable, "-c", IMPORT_ALL, release], env=env, capture_output=True, text=True)
+    ran = subprocess.run([PYTHON, "-c", IMPORT_ALL, release], env=env, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr[-3000:]

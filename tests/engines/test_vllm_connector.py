@@ -1,64 +1,23 @@
 """The connector under vLLM's own scheduler. The driver's model fails the test if it ever reads a wrong block."""
 
-import errno
-import os
 import random
 import time
-from dataclasses import replace
 
 import pytest
 import torch
-from vllm.config import KVEventsConfig, MultiModalConfig, PoolerConfig, VllmConfig
+from vllm.config import KVEventsConfig, MultiModalConfig, VllmConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.kv_cache_interface import (
-    ChunkedLocalAttentionSpec,
-    FullAttentionSpec,
-    MambaSpec,
-    MLAAttentionSpec,
-    RSWASpec,
-    SlidingWindowSpec,
-)
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
-from blockmgr import ConfigError, LayoutError
-from blockmgr.integrations.vllm import BlockmgrConnector, identity, scheduler
+from blockmgr import LayoutError
+from blockmgr.integrations.vllm import identity, scheduler
 from blockmgr.integrations.vllm.pages import wrap_groups
 from tests.damage import block_files, flip_a_bit, flip_bits_throughout
 from tests.engines import driver
-from tests.engines.driver import BLOCK, Engine, vllm_config
+from tests.engines.driver import BLOCK, POLICIES_APART, Engine, Layer
+from tests.engines.layers import DENSE, FULL, HOST, MODELS, PROMPT, SHAPE, WINDOW, disk, layers
 from tests.tiny_models import tokens
-
-SHAPE = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 32, "dtype": torch.bfloat16}
-FULL, WINDOW = FullAttentionSpec(**SHAPE), SlidingWindowSpec(**SHAPE, sliding_window=40)
-MLA = MLAAttentionSpec(**SHAPE | {"num_kv_heads": 1, "head_size": 576})
-STATE = MambaSpec(BLOCK, ((3, 64), (2, 8, 16)), (torch.float32,) * 2, FULL.page_size_bytes, mamba_cache_mode="align")
-
-
-def layers(*specs):
-    return {f"model.layers.{index}.attn": spec for index, spec in enumerate(specs)}
-
-
-DENSE = layers(FULL, FULL, FULL)
-MODELS = {
-    "dense": DENSE,
-    "fp8": layers(*[replace(FULL, dtype=torch.float8_e4m3fn)] * 2),
-    "MLA": layers(MLA, MLA),
-    "MLA with an indexer": layers(MLA, replace(MLA, head_size=132, dtype=torch.uint8), MLA),
-    "sliding": layers(WINDOW, WINDOW),
-    "sliding and full": layers(WINDOW, WINDOW, FULL, WINDOW, WINDOW, FULL),
-    "unlike block sizes": layers(replace(WINDOW, num_kv_heads=1), FULL),
-    "state and full": layers(STATE, FULL, STATE, FULL),
-}
-HOST = {"host_bytes": "16MiB"}
-PROMPT = tokens(135, 0)
-
-
-def disk(path):
-    return {"host_bytes": 0, "disk_dir": str(path), "disk_bytes": "8MiB"}
 
 
 def each_model(*names):
@@ -126,8 +85,10 @@ def test_hits_of_every_length(llama):
 
 
 def test_blocks_that_vllm_keeps_below_a_window_are_loaded_too(llama, monkeypatch):
-    monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 12)
-    with Engine(llama, MODELS["sliding"], extra=HOST) as engine:
+    if not POLICIES_APART:  # It works the policy out from this.
+        monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 12)
+    window = WINDOW._replace(policy=WINDOW.policy | {"extra_retained_tokens": 11})
+    with Engine(llama, layers(window, window), extra=HOST) as engine:
         engine.run(PROMPT)
         engine.forget()
         request = engine.add(PROMPT)
@@ -137,6 +98,27 @@ def test_blocks_that_vllm_keeps_below_a_window_are_loaded_too(llama, monkeypatch
         engine.drain()
         assert len(kept) == 4  # The window itself spans three.
         assert all(pages[block].view(torch.uint8).any() for pages in engine.tensors[0].values() for block in kept)
+
+
+@pytest.mark.skipif(not POLICIES_APART, reason="older releases allocate all of a drafter's window")
+@pytest.mark.parametrize("length", [129, 135, 144])
+def test_a_dflash_drafter_that_has_only_its_tail_gets_a_hit_and_no_stale_bytes(llama, length):
+    draft = Layer("DFlashSlidingWindow", SHAPE, {"sliding_window": 40})
+    with Engine(llama, layers(FULL, draft), extra=HOST, max_num_batched_tokens=256) as engine:
+        engine.run(tokens(length, 0))
+        engine.forget()
+        pages = engine.tensors[0]["model.layers.1.attn"]
+        pages.fill_(float("inf"))
+        request = engine.add(tokens(length, 0))
+        while not engine.computed[request.request_id]:
+            assert request.status != RequestStatus.RUNNING
+            tables = engine.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+            engine.step()
+        engine.drain()
+        assert engine.computed[request.request_id] == length - 128
+        loaded = [block for block in min(tables, key=lambda table: table[0]) if block]
+        assert len(loaded) == 3
+        assert not any(pages[block].isinf().all() for block in loaded)
 
 
 @pytest.mark.parametrize("lookahead", [1, 3])
@@ -173,7 +155,10 @@ def test_the_blocks_before_a_corrupt_one_are_still_used(llama, specs, tmp_path):
     for path in block_files(tmp_path):
         flip_a_bit(path, 0.8)
     with Engine(llama, specs, blocks=80, extra=disk(tmp_path)) as engine:
-        assert engine.run(PROMPT) == 96
+        if POLICIES_APART and specs is not DENSE:  # vLLM 0.36 asks once, and cannot keep the start of such a load.
+            assert engine.run(PROMPT) == 0
+        else:
+            assert engine.run(PROMPT) == 96
 
 
 @each_model("dense", "sliding and full")
@@ -221,118 +206,6 @@ def test_the_replicas_of_a_dense_model_get_a_directory_each(llama, tmp_path, mon
                 assert engine.run(PROMPT) == 0
                 engine.forget()
                 assert engine.run(PROMPT) == 128
-
-
-@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapping steps"])
-def test_a_reset_asks_for_no_step_of_an_engine_that_may_be_asleep(llama, overlap):
-    with Engine(llama, DENSE, ranks=2, overlap=overlap, extra=HOST) as engine:
-        engine.run(PROMPT)
-        for _ in range(2):
-            assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-        assert not engine.scheduler.has_requests()
-        assert not any(worker._worker.manager.stats()["host_used_bytes"] for worker in engine.workers)
-        assert engine.run(PROMPT) == 0
-        engine.forget()
-        assert engine.run(PROMPT) == 128
-
-
-def test_the_salt_the_adapter_and_media_are_in_the_key(llama):
-    def image(name):
-        return {"mm_features": [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(0, 8))]}
-
-    variants = [
-        {},
-        {"cache_salt": "a"},
-        {"cache_salt": "b"},
-        {"lora_request": LoRARequest("one", 1, "/adapters/one")},
-        {"lora_request": LoRARequest("one", 1, "/adapters/two")},
-        image("cat"),
-        image("dog"),
-    ]
-    with Engine(llama, DENSE, extra=HOST) as engine:
-        # This model has no encoder for the scheduler to budget for.
-        engine.scheduler._try_schedule_encoder_inputs = lambda _, __, tokens, budget, **___: (
-            [],
-            tokens,
-            budget,
-            [],
-            [],
-        )
-        for hit in (0, 128):
-            for fields in variants:
-                engine.forget()
-                assert engine.run(PROMPT, **fields) == hit
-
-
-def test_an_adapter_that_was_trained_further_between_two_starts_misses(llama, tmp_path):
-    weights = tmp_path / "adapter" / "adapter_model.safetensors"
-    weights.parent.mkdir()
-    for saved, hit in [(b"first", 0), (None, 128), (b"second", 0)]:
-        if saved:
-            weights.write_bytes(saved)
-        with Engine(llama, DENSE, extra=disk(tmp_path / "kv")) as engine:
-            assert engine.run(PROMPT, lora_request=LoRARequest("one", 1, str(weights.parent))) == hit
-
-
-@pytest.mark.parametrize("again", [{"lora_int_id": 2}, {"lora_int_id": 1, "load_inplace": True}])
-def test_an_adapter_that_is_saved_and_loaded_again_misses_in_vllms_own_cache_too(llama, again, tmp_path):
-    weights = tmp_path / "adapter_model.safetensors"
-    with Engine(llama, DENSE, extra=HOST) as engine:
-        weights.write_bytes(b"first")
-        engine.run(PROMPT, lora_request=LoRARequest("one", 1, str(tmp_path)))
-        weights.write_bytes(b"second")
-        lora = LoRARequest("one", lora_path=str(tmp_path), **again)
-        assert [engine.run(PROMPT, lora_request=lora) for _ in range(2)] == [0, 128]
-
-
-def test_a_reset_empties_the_tiers_for_good(llama, tmp_path):
-    with Engine(llama, DENSE, ranks=2, extra=disk(tmp_path) | HOST) as engine:
-        engine.run(PROMPT)
-        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-        engine.weights += 1  # A reset may be all that tells of it.
-        engine.shake_hands()  # As at a wake-up.
-        assert engine.run(PROMPT) == 0
-        engine.forget()
-        assert engine.run(PROMPT) == 128
-    with Engine(llama, DENSE, ranks=2, extra=disk(tmp_path) | HOST) as engine:
-        assert engine.run(PROMPT) == 0
-
-
-def test_a_reset_on_a_broken_disk_does_not_end_the_engine(llama, tmp_path, monkeypatch):
-    def broken(_):
-        raise OSError(errno.EIO, "broken")
-
-    with Engine(llama, DENSE, extra=disk(tmp_path)) as engine:
-        engine.run(PROMPT)
-        for sync in ("fsync", "fdatasync"):
-            monkeypatch.setattr(os, sync, broken)
-        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-        assert engine.run(PROMPT) == 0
-
-
-def test_nothing_from_before_a_weight_update_is_served_even_from_vllms_own_cache(llama):
-    with Engine(llama, DENSE, ranks=2, extra=HOST) as engine:
-        engine.run(PROMPT[:70])
-        spanning = engine.add(tokens(200, 1), 30)
-        engine.step()
-        engine.weights += 1
-        for worker in engine.workers:
-            worker._worker.set_weights("new")
-        engine.step()
-        assert engine.run(PROMPT[:70]) == 0
-        assert engine.run(spanning.all_token_ids) == 0
-        engine.forget()
-        assert engine.run(PROMPT[:70]) == 64
-
-
-def test_a_first_block_that_spans_a_weight_update_is_not_reused(llama):
-    with Engine(llama, DENSE, extra=HOST) as engine:
-        spanning = engine.add(PROMPT[:5], 40)
-        engine.step()
-        engine.weights += 1
-        engine.workers[0]._worker.set_weights("new")
-        engine.run(tokens(20, 1))
-        assert engine.run(spanning.all_token_ids) == 0
 
 
 def test_a_request_that_is_aborted_during_its_load_gives_its_blocks_back(llama):
@@ -443,73 +316,3 @@ def test_events_name_blocks_as_vllms_own_do(llama):
         engine.scheduler.reset_prefix_cache(reset_connector=True)
         engine.run(PROMPT[:5])
         assert not held()
-
-
-@pytest.mark.parametrize(
-    ("config", "told"),
-    [
-        ({"extra": {"disk_path": "/kv"}}, "no option 'disk_path'; did you mean 'disk_dir'"),
-        ({"extra": {"host_bytes": "lots"}}, "host_bytes is 'lots'"),
-        ({"role": "kv_consumer"}, "needs a registry"),
-    ],
-)
-def test_a_wrong_option_is_refused_before_the_model_loads(llama, config, told):
-    with pytest.raises(ConfigError, match=told):
-        BlockmgrConnector.get_required_kvcache_layout(vllm_config(llama, **config))
-
-
-@pytest.mark.parametrize(
-    ("part", "name", "value", "told"),
-    [
-        ("parallel_config", "prefill_context_parallel_size", 2, "--decode-context-parallel-size"),
-        ("parallel_config", "enable_elastic_ep", True, "--enable-elastic-ep"),
-        ("model_config", "enable_sleep_mode", True, "--enable-sleep-mode"),
-        ("model_config", "is_diffusion", True, "diffusion"),
-        ("aux_output_config", "enabled", True, "--enable-return-routed-experts"),
-    ],
-)
-def test_a_setup_in_which_it_could_not_be_right_is_refused(llama, part, name, value, told, tmp_path, monkeypatch):
-    config = vllm_config(llama, extra={"registry": str(tmp_path)})
-    BlockmgrConnector.get_required_kvcache_layout(config)
-    settings = getattr(config, part)
-    monkeypatch.setattr(type(settings), name, property(lambda _: value), raising=False)  # A CPU would refuse it first.
-    with pytest.raises(ConfigError, match=told):
-        BlockmgrConnector.get_required_kvcache_layout(config)
-
-
-def test_a_scheduler_that_does_not_hear_from_every_worker_refuses_to_start(llama):
-    with Engine(llama, DENSE, ranks=2, extra=HOST) as engine:
-        shaken = {(0, 0): engine.workers[0].get_handshake_metadata(), (0, 1): "another connector's"}
-        connector = BlockmgrConnector(engine.config, KVConnectorRole.SCHEDULER, engine.kv_config)
-        with pytest.raises(ConfigError, match="1 of 2 workers"):
-            connector.set_xfer_handshake_metadata_pp_aware(shaken)
-
-
-def test_media_that_vllm_would_not_hash_are_refused(llama):
-    config = vllm_config(llama)
-    config.model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
-    BlockmgrConnector.get_required_kvcache_layout(config)
-    config.cache_config.enable_prefix_caching = False
-    with pytest.raises(ConfigError, match="--mm-processor-cache-gb"):
-        BlockmgrConnector.get_required_kvcache_layout(config)
-
-
-def test_pooling_over_the_whole_prompt_is_refused(llama):
-    def start(pooling):
-        pooler = PoolerConfig(seq_pooling_type=pooling)
-        config = vllm_config(llama, runner="pooling", pooler_config=pooler, max_model_len=64)
-        BlockmgrConnector.get_required_kvcache_layout(config)
-
-    start("LAST")
-    with pytest.raises(ConfigError, match="whole prompt"):
-        start("MEAN")
-
-
-def test_layers_whose_kv_depends_on_the_prompts_end_are_refused(llama):
-    with pytest.raises(ConfigError, match="RSWA"):
-        Engine(llama, layers(*[RSWASpec(**SHAPE, rswa_window=32)] * 2), extra=HOST)
-
-
-def test_layers_that_it_cannot_cache_are_refused_with_the_way_out(llama):
-    with pytest.raises(ConfigError, match="--disable-hybrid-kv-cache-manager"):
-        Engine(llama, layers(*[ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=32)] * 2), extra=HOST)

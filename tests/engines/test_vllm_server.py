@@ -1,14 +1,19 @@
 """Real servers with the connector, against a real server without it."""
 
+import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import pytest
+import torch
 import zmq
 from vllm.distributed.kv_events import BlockStored, KVEventBatch
 
-from blockmgr import UnavailableError
+from blockmgr import Publisher, UnavailableError
 from blockmgr.bench.suites.engines.server import blockmgr_flags
+from blockmgr.integrations.vllm import refit
 from tests.damage import block_files, flip_a_bit
 from tests.engines.client import ONE_PROCESS, ask, ready, wait_for_disk
 from tests.tiny_models import tiny_model, tokens
@@ -107,23 +112,87 @@ def test_a_second_instance_decodes_what_the_first_has_prefilled(server, plain, l
     check(server, plain, tokens(300, 404), 0)
 
 
-def test_a_restart_keeps_the_disk_tier_and_a_corrupt_block_is_recomputed(plain, launch, llama, tmp_path):
-    flags = blockmgr_flags(host_bytes="4MiB", disk_dir=tmp_path, disk_bytes="4MiB")
+def test_a_server_offloads_restarts_restores_and_is_refitted(plain, launch, llama, tmp_path):
+    tiers = blockmgr_flags(host_bytes="4MiB", disk_dir=tmp_path / "kv", disk_bytes="4MiB")
+    flags = [*tiers, "--weight-transfer-config", '{"backend": "blockmgr"}']
     intact, damaged = tokens(300, 500), tokens(300, 501)
     (server,) = ready(launch(llama, *flags))
     for blocks, prompt in ((9, intact), (18, damaged)):
         check(server, plain, prompt, 0)
         wait_for_disk(server, blocks)
+        server.post("/pause")
+        server.post("/resume")
     server.stop()
-    flip_a_bit(*block_files(tmp_path), 0.75)
+    flip_a_bit(*block_files(tmp_path / "kv"), 0.75)
 
-    (server,) = ready(launch(llama, *flags))
+    new = tiny_model(seed=1)
+    new.save_pretrained(tmp_path / "new")
+    server, fresh = ready(launch(llama, *flags), launch(tmp_path / "new", env=ONE_PROCESS))
+    assert re.search(r"INFO .* 18 blocks", server.log.read_text())
     check(server, plain, intact, 288)
     assert ask(server, damaged).agrees_with(ask(plain, damaged))
     assert server.metric("blockmgr_corrupt_blocks_total", tier="disk") == 1
-
     server.reset(connector=True)
     check(server, plain, intact, 0)
+
+    assert ask(fresh, intact).tokens != ask(plain, intact).tokens
+    with Publisher(tmp_path / "job", model="policy") as publisher:
+        publisher.publish(new.state_dict(), version=1)
+        refit(server.url, tmp_path / "job", model="policy")
+    check(server, fresh, intact, 0)
+    server.reset()
+    check(server, fresh, intact, 288)
+    for each in (server, fresh):
+        each.stop()
+
+
+def test_updates_by_vllms_own_means_end_the_old_kv_on_two_ranks(launch, llama, tmp_path):
+    model, prompt = tiny_model(), tokens(300, 700)
+
+    def check(cached):
+        greedy = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=None)
+        answer = ask(server, prompt)
+        assert (answer.tokens, answer.cached) == (greedy[0, 300:].tolist(), cached)
+
+    flags = [*blockmgr_flags(host_bytes="4MiB", registry=tmp_path / "peers"), "--tensor-parallel-size", "2"]
+    flags += ["--worker-extension-cls", "tests.engines.extension.ScaleNorm"]
+    # On a CPU, vLLM cannot reload directly.
+    env = {"PYTHONPATH": str(Path(__file__).parents[2]), "VLLM_RELOAD_MODE": "layerwise"}
+    (server,) = ready(launch(llama, *flags, env=env))
+    check(0)
+    server.post("/collective_rpc", method="scale_norm", args=["1"])
+    for route in ("/pause", "/resume", "/sleep?level=2", "/wake_up"):
+        server.open(route).close()
+    check(288)
+
+    for resets in (True, False):
+        model.model.layers[0].input_layernorm.weight.data.mul_(2)
+        server.post("/collective_rpc", method="scale_norm", args=["2"])
+        if resets:
+            server.reset()
+        check(0)
+
+    # Only a weight that the kernel has packed, and that no digest can read.
+    model.model.layers[0].self_attn.v_proj.weight.data.mul_(2)
+    model.save_pretrained(tmp_path / "new")
+    server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(tmp_path / "new")})
+    check(0)
+    server.reset()
+    check(288)
+    server.stop()
+
+
+def test_it_serves_inside_a_multiconnector_that_would_fail_a_bad_load(plain, launch, llama, tmp_path):
+    ours = json.loads(blockmgr_flags(host_bytes=0, disk_dir=tmp_path, disk_bytes="4MiB")[1])
+    both = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": {"connectors": [ours]}}
+    (server,) = ready(launch(llama, "--kv-transfer-config", json.dumps(both), env=ONE_PROCESS))
+    prompt = tokens(300, 800)
+    check(server, plain, prompt, 0)
+    server.reset()
+    check(server, plain, prompt, 288)
+    server.reset()
+    flip_a_bit(*block_files(tmp_path))
+    assert ask(server, prompt).agrees_with(ask(plain, prompt))
     server.stop()
 
 
@@ -140,6 +209,9 @@ def test_a_model_with_sliding_and_full_layers(launch, tmp_path):
     check(server, plain, prompt[:200], 192)
 
 
-def test_a_misspelt_option_stops_the_start_and_names_the_right_one(launch, llama):
+def test_a_misspelt_option_stops_the_start_before_the_weights_load(plain, launch, llama):
+    server = launch(llama, *blockmgr_flags(host_byte="1GiB"), env=ONE_PROCESS)
     with pytest.raises(UnavailableError, match="no option 'host_byte'; did you mean 'host_bytes'"):
-        ready(launch(llama, *blockmgr_flags(host_byte="1GiB"), env=ONE_PROCESS))
+        ready(server)
+    assert "Loading safetensors" in plain.log.read_text()
+    assert "Loading safetensors" not in server.log.read_text()

@@ -1,8 +1,11 @@
-"""A KV connector and a weight receiver for vLLM. Run with vLLM 0.32 on a CPU."""
+"""A KV connector and a weight receiver for vLLM."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import contextlib
+import functools
+import importlib
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from blockmgr.integrations.vllm.connector import BlockmgrConnector
@@ -10,24 +13,41 @@ if TYPE_CHECKING:
 
 __all__ = ["BlockmgrConnector", "refit"]
 
-WEIGHT_BACKEND = "blockmgr"
+_HOMES = {"BlockmgrConnector": "connector", "WeightReceiver": "receiver", "refit": "trainer"}
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, whether blockmgr is used or not, so it only leaves names."""
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+    """vLLM calls this in each of its processes, whether blockmgr is used or not, so it loads nothing more of ours."""
+    # A release that lacks one of these must still run without blockmgr. With it, `check_version` names the range.
+    with contextlib.suppress(ImportError):
+        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    KVConnectorFactory.register_connector("BlockmgrConnector", f"{__name__}.connector", "BlockmgrConnector")
-    WeightTransferEngineFactory.register_engine(WEIGHT_BACKEND, f"{__name__}.receiver", "WeightReceiver")
+        KVConnectorFactory.register_connector("BlockmgrConnector", __name__, "BlockmgrConnector")
+        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+        WeightTransferEngineFactory.register_engine("blockmgr", __name__, "WeightReceiver")
+        init_device = WorkerWrapperBase.init_device
+
+        # No hook of a connector's comes before the weights load, which is the time to refuse a wrong option.
+        @functools.wraps(init_device)
+        def checked_init_device(worker: Any) -> Any:
+            if "BlockmgrConnector" in repr(worker.vllm_config.kv_transfer_config):
+                _module("startup").before_loading(worker.vllm_config, worker.local_rank)
+            return init_device(worker)
+
+        WorkerWrapperBase.init_device = checked_init_device
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        import importlib
-
-        homes = {"BlockmgrConnector": "connector", "refit": "trainer"}
-        if name not in homes:
+        if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}; it has {' and '.join(__all__)}")
-        return getattr(importlib.import_module(f"{__name__}.{homes[name]}"), name)
+        if name != "refit":  # A trainer needs no vLLM.
+            _module("startup").check_version()
+        return getattr(_module(_HOMES[name]), name)

@@ -13,7 +13,8 @@ from blockmgr.errors import ConfigError
 from blockmgr.integrations.vllm.messages import Handshake, Orders, Report
 from blockmgr.integrations.vllm.metrics import PromMetrics, Stats
 from blockmgr.integrations.vllm.scheduler import SchedulerSide
-from blockmgr.integrations.vllm.startup import checked_options, loads_from_peers
+from blockmgr.integrations.vllm.startup import checked_options, loads_from_peers, log_as_vllm_does
+from blockmgr.integrations.vllm.updates import UpdateWatch, calling_core
 from blockmgr.integrations.vllm.worker import WorkerSide
 
 
@@ -22,18 +23,12 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
 
     _scheduler: SchedulerSide
     _worker: WorkerSide
+    _watch: UpdateWatch
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options = checked_options(vllm_config)
-        # vLLM's default is to fail the request, which a cache has no reason to do.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
-
-    @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
-        """Any layout will do. vLLM asks before it loads the model, which is the time to refuse a wrong option."""
-        if vllm_config.kv_transfer_config.kv_connector == cls.__name__:
-            checked_options(vllm_config)
+        self._options = checked_options(vllm_config, vllm_config.kv_transfer_config)
+        log_as_vllm_does()
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -51,6 +46,10 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
     def shutdown(self) -> None:
         for name in ("_scheduler", "_worker"):
             if (side := self.__dict__.pop(name, None)) is not None:
@@ -65,9 +64,14 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
         if len(addresses) != (ranks := self._vllm_config.parallel_config.world_size):
             raise ConfigError(
                 f"BlockmgrConnector heard from {len(addresses)} of {ranks} workers; in a MultiConnector, "
-                "it cannot stand beside a connector that has a handshake of its own, such as NixlConnector"
+                "it needs vLLM 0.35 to stand beside a connector that has a handshake of its own, such as NixlConnector"
             )
+        if (core := calling_core()) is None:
+            raise ConfigError("BlockmgrConnector must be started by vLLM's EngineCore, to see updates of the weights")
+        # vLLM's default is to fail the request, which a cache has no reason to do.
+        core.scheduler.recompute_kv_load_failures = True
         self._scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, addresses, self._kv_cache_manager)
+        self._watch = UpdateWatch(core, self._scheduler, addresses)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
@@ -100,7 +104,9 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
         return events
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        """A pause resets caches in case the weights change. The watch finds out whether they do, so the tiers stay."""
+        if not self._watch.pausing:
+            self._scheduler.clear()
         return True
 
     # In a worker.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 
 from blockmgr.errors import ConfigError
@@ -20,6 +21,9 @@ class Rule(NamedTuple):
 def group_rules(vllm_config: Any, kv_cache_config: Any) -> dict[int, Rule]:
     """By the index of each group that a prefix decides. vLLM rebuilds the others itself."""
     groups = kv_cache_config.kv_cache_groups
+    for name, layer in vllm_config.compilation_config.static_forward_context.items():
+        if isinstance(layer, PrefillPrefixLMAttention):
+            raise ConfigError(f"BlockmgrConnector cannot cache {name}, whose tokens attend to later ones; leave it out")
     rules = {index: _rule(vllm_config, groups[index]) for index in kv_cache_config.prefix_cacheable_group_ids}
     if not rules:
         raise ConfigError("this model has no KV that a prefix decides, so BlockmgrConnector has nothing to cache")
@@ -27,8 +31,13 @@ def group_rules(vllm_config: Any, kv_cache_config: Any) -> dict[int, Rule]:
 
 
 def layer_specs(group: Any) -> list[Any]:
-    spec = getattr(group, "kv_cache_spec", group)
-    return list(spec.kv_cache_specs.values()) if hasattr(spec, "kv_cache_specs") else [spec]
+    """One for each layer, or before vLLM 0.35 one for all."""
+    return list(specs_by_layer(group).values()) or ([group.kv_cache_spec] if hasattr(group, "kv_cache_spec") else [])
+
+
+def specs_by_layer(group: Any) -> dict[str, Any]:
+    """Before vLLM 0.35 it is empty where all layers share one spec."""
+    return dict(getattr(getattr(group, "kv_cache_spec", group), "kv_cache_specs", {}))
 
 
 def _rule(vllm_config: Any, group: Any) -> Rule:
@@ -44,13 +53,16 @@ def _rule(vllm_config: Any, group: Any) -> Rule:
         if not aligned:
             raise ConfigError("vLLM keeps no snapshots of this model's state; start it with --enable-prefix-caching")
         return Rule(tokens, state=True)
+    if "DFlashSlidingWindow" in kinds:
+        # Only the window at a prompt's end is ever computed, and a hit ends up to a block before that. This KV is a
+        # drafter's, so a block of zeros at the window's far edge can cost a draft, but never change an answer.
+        return Rule(tokens, window=max(policy.sliding_window - tokens, 1))
     if "SlidingWindow" in kinds:
         # For multi-module drafters vLLM allocates and caches blocks below the window too, so they must be loaded.
         return Rule(tokens, window=policy.sliding_window + getattr(policy, "extra_retained_tokens", 0))
     if "ChunkedLocalAttention" in kinds:
         raise ConfigError("chunked local attention can be cached only with --disable-hybrid-kv-cache-manager")
     # With a reference sliding window, a token's KV also depends on where the prompt ended.
-    causal = "RSWA" not in kinds and not any(getattr(s, "non_causal", False) for s in (policy, *layer_specs(group)))
-    if "FullAttention" not in kinds or not causal or group.host_resident:
+    if "FullAttention" not in kinds or "RSWA" in kinds or group.host_resident:
         raise ConfigError(f"BlockmgrConnector cannot cache this model's layers, which have a {kind.__name__}")
     return Rule(tokens)

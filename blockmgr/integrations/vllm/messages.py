@@ -24,6 +24,8 @@ class Load:
     keys: list[bytes]
     block_ids: dict[int, list[int | None]]
     """For each of vLLM's groups, the blocks that the keys span."""
+    zeroed_ids: dict[int, list[int]]
+    """Blocks below a window that are not loaded. vLLM zeroes none that it allocates for a load."""
 
 
 @dataclass
@@ -47,8 +49,6 @@ class Orders(KVConnectorMetadata):
 
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
-    reset: bool = False
-    """vLLM's user has reset the cache since the last step."""
     idle: bool = False
     """The model does not run in this step."""
     handoff: bool = False
@@ -60,8 +60,6 @@ class Report(KVConnectorWorkerMetadata):
     released: Counter[int]
     """For each store's number, how many workers have let go of its blocks."""
     events: list[Any]
-    resets: int
-    """How many workers have seen a reset."""
 
     def aggregate(self, other: Report) -> Report:
-        return Report(self.released + other.released, self.events + other.events, self.resets + other.resets)
+        return Report(self.released + other.released, self.events + other.events)

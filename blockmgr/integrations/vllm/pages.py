@@ -11,7 +11,7 @@ from torch import Tensor
 
 from blockmgr.cache import LayerGroup
 from blockmgr.errors import LayoutError
-from blockmgr.integrations.vllm.groups import group_rules, layer_specs
+from blockmgr.integrations.vllm.groups import group_rules, specs_by_layer
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
 
 
@@ -22,10 +22,10 @@ def wrap_groups(vllm_config: Any, kv_cache_config: Any, tensors: Mapping[str, Te
         # Layers of one group may differ in size, and a layer may read another's KV in place of having its own.
         alike: defaultdict[tuple[int, ...], dict[int, Tensor]] = defaultdict(dict)
         group = kv_cache_config.kv_cache_groups[index]
+        own = specs_by_layer(group)
         for name in group.layer_names:
-            own = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name)
-            most = max(spec.page_size_bytes for spec in ([own] if own else layer_specs(group)))
-            pages = _pages(tensors[name], kv_cache_config.num_blocks, most, name)
+            spec = own.get(name) or group.kv_cache_spec
+            pages = _pages(tensors[name], kv_cache_config.num_blocks, spec.page_size_bytes, name)
             alike[tuple(pages.shape)].setdefault(pages.data_ptr(), pages)
         for (blocks, runs, run_bytes), layers in alike.items():
             config = LayoutConfig(blocks, len(layers), runs, 1, run_bytes, torch.uint8)

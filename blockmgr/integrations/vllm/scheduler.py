@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import logging
 import os
+import sys
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,16 +15,18 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
 from blockmgr.cache import CacheClient
 from blockmgr.errors import PeerError
+from blockmgr.integrations.vllm.checkpoints import AdapterNames
 from blockmgr.integrations.vllm.events import describe_blocks
 from blockmgr.integrations.vllm.groups import group_rules
-from blockmgr.integrations.vllm.identity import AdapterNames
+from blockmgr.integrations.vllm.media import MediaNames
 from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
 
 _log = logging.getLogger(__name__)
 
 # Bound like a block's hash, it gives a key that names the weights.
 _WEIGHTS = b"weights"
-# After a failed load vLLM asks again, which finds the good prefix. A tier that keeps failing must not hold it there.
+# Before 0.36, vLLM asks again after a failed load, which finds the good prefix. A tier that keeps failing must not hold
+# the request there.
 _LOAD_ATTEMPTS = 2
 # vLLM preempts nobody while a store is about to free blocks. One that is this old may be stuck.
 _HOLD_SECONDS = 2.0
@@ -31,10 +35,14 @@ _HOLD_SECONDS = 2.0
 @dataclass
 class _Tracked:
     request: Any
-    adapter: bytes
+    adapter: str | None
+    """None if the request cannot be cached."""
+    media: list[tuple[int, str | None]] = field(default_factory=list)
+    """Where each item starts, and its name. Nothing from the start of a nameless one on can be cached."""
     weights: bytes = b""
     hit: list[bytes] = field(default_factory=list)
     hit_start: int = 0
+    zeroed: dict[int, list[int]] = field(default_factory=dict)
     loads: int = 0
     hashes_sent: int = 0
     tokens_offered: int = 0
@@ -51,9 +59,11 @@ class SchedulerSide:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, addresses: list[str], kv_manager: Any) -> None:
         self._rules = group_rules(vllm_config, kv_cache_config)
         self._alignment, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
-        # A drafter's KV at a position depends on the tokens after it. The hashes of vLLM 0.35 cover those; ours must.
+        # A drafter's KV at a position depends on the tokens after it. The hashes of vLLM 0.33 cover those; ours must.
         self._lookahead: int = vllm_config.num_prefill_lookahead_tokens
-        self._unhashed = 0 if hasattr(vllm_config, "num_hash_lookahead_tokens") else self._lookahead
+        self._unhashed = (
+            0 if getattr(vllm_config, "num_hash_lookahead_tokens", 0) >= self._lookahead else self._lookahead
+        )
         self._role = vllm_config.kv_transfer_config
         self._describes = bool(vllm_config.kv_events_config and vllm_config.kv_events_config.enable_kv_cache_events)
         self._kv_manager, self._pool = kv_manager, kv_manager.block_pool
@@ -61,12 +71,11 @@ class SchedulerSide:
         self._client = CacheClient(addresses)
         self._key_tokens: int = self._client.block_tokens
         self._weights = self._client.bind([_WEIGHTS])[0]
-        self._adapters = AdapterNames()
+        self.adapters, self._media = AdapterNames(), MediaNames(vllm_config)
         self._tracked: dict[str, _Tracked] = {}
         self._held: dict[int, _Held] = {}
         self._numbers = itertools.count()
         self._orders = Orders()
-        self._unseen_resets = 0
         self.events: list[Any] = []
 
     @property
@@ -81,21 +90,18 @@ class SchedulerSide:
     def match(self, request: Any, computed: int) -> int | None:
         """How many tokens after the first `computed` can be loaded, or None if vLLM must look again."""
         if request.request_id not in self._tracked:
-            adapter, replaced = self._adapters.of(request.lora_request)
+            adapter, replaced = self.name_adapter(request.lora_request)
             self._tracked[request.request_id] = _Tracked(request, adapter)
             if replaced:
-                self._forget_old_weights()
                 return None
         tracked = self._tracked[request.request_id]
-        if self._unseen_resets:  # The workers are about to give the weights a new name.
-            return None
         wanted = self._role.is_kv_consumer and tracked.loads < _LOAD_ATTEMPTS + request.num_preemptions
+        wanted = wanted and not getattr(request, "skip_reading_external_kv", False)
         # The last token is always run, for its logits.
-        end = max(request.num_tokens - max(self._lookahead, 1), 0) if wanted else 0
+        end = min(max(request.num_tokens - max(self._lookahead, 1), 0), self._nameable(tracked)) if wanted else 0
         keys = self._client.bind([_WEIGHTS, *self._names(tracked, computed, end - end % self._alignment)])
         if keys[0] != self._weights:
-            self._weights = keys[0]
-            self._forget_old_weights()
+            self.weights_replaced()
             return None
         tracked.weights, tracked.hit_start = self._weights, computed
         tracked.tokens_offered = tracked.hashes_sent = 0
@@ -103,6 +109,24 @@ class SchedulerSide:
         if keys or tracked.hit:
             tracked.hit = list(keys[: self._client.match(keys, pin=request.request_id)])
         return len(tracked.hit) * self._key_tokens
+
+    def name_adapter(self, lora: Any) -> tuple[str | None, bool]:
+        """Its name, and whether it replaces another, whose blocks in vLLM's own cache are then evicted."""
+        name, replaced = ("", False) if lora is None else self.adapters.of(lora)
+        if replaced:
+            self._forget_old_weights()
+        return name, replaced
+
+    def _nameable(self, tracked: _Tracked) -> int:
+        """How many of a request's first tokens have KV whose causes are all known."""
+        for feature in tracked.request.mm_features[len(tracked.media) :]:  # A streamed request gains more.
+            tracked.media.append((feature.mm_position.offset, self._media.of(feature)))
+        unknown = [max(offset - self._lookahead, 0) for offset, name in tracked.media if name is None]
+        return 0 if tracked.adapter is None else min(unknown, default=sys.maxsize)
+
+    def weights_replaced(self) -> None:
+        self._weights = self._client.bind([_WEIGHTS])[0]
+        self._forget_old_weights()
 
     def _forget_old_weights(self) -> None:
         """vLLM keeps its own prefix cache across a weight update, and would serve it."""
@@ -128,7 +152,10 @@ class SchedulerSide:
         for group, rule in self._rules.items():
             first, count = tracked.hit_start // rule.block_tokens, tokens // rule.block_tokens
             ids[group] = [None if block.is_null else block.block_id for block in blocks.blocks[group][first:][:count]]
-        self._orders.loads.append(Load(request.request_id, keys, ids))
+            if rule.window:  # Only a DFlash drafter has a block there.
+                below = ids[group][: -max(-(-(rule.window - 1) // rule.block_tokens), 1)]
+                tracked.zeroed[group] = [block for block in below if block is not None]
+        self._orders.loads.append(Load(request.request_id, keys, ids, dict(tracked.zeroed)))
 
     def orders(self, step: Any) -> Orders:
         if self._role.is_kv_producer:
@@ -137,16 +164,18 @@ class SchedulerSide:
                 tracked = self._tracked.get(name)
                 if tracked is None or tracked.weights != self._weights:
                     continue
-                tokens = self._final_tokens(tracked.request, scheduled)
+                tokens = self._final_tokens(tracked, scheduled)
                 if tokens > tracked.tokens_offered or name in states:
                     self._store(tracked, tokens, states.get(name, ()))
         orders, self._orders = self._orders, Orders()
         orders.idle = not step.total_num_scheduled_tokens
         return orders
 
-    def _final_tokens(self, request: Any, scheduled: int) -> int:
+    def _final_tokens(self, tracked: _Tracked, scheduled: int) -> int:
         """How many tokens fill whole keys, and have KV that nothing will write again after this step."""
+        request = tracked.request
         tokens: int = min(
+            self._nameable(tracked),
             # A drafter with several modules runs its last positions again.
             request.num_computed_tokens + scheduled - max(self._lookahead - 1, 0),
             # Tokens that are speculated, or not sampled yet, have no hash.
@@ -164,7 +193,8 @@ class SchedulerSide:
             if not rule.state:
                 table, size = tables[group], rule.block_tokens
                 places = range(tracked.tokens_offered // size, tokens // size)
-                ids[group] = {place: table[place].block_id for place in places if not table[place].is_null}
+                filled = ((place, table[place].block_id) for place in places if not table[place].is_null)
+                ids[group] = {place: block for place, block in filled if block not in tracked.zeroed.get(group, ())}
         for group, block_id, boundary in states:
             if group in ids and boundary <= tokens and not boundary % self._rules[group].block_tokens:
                 ids[group][boundary // self._rules[group].block_tokens - 1] = block_id
@@ -192,8 +222,14 @@ class SchedulerSide:
         return list(request.block_hashes[start // self._hash_tokens + step - 1 : end // self._hash_tokens : step])
 
     def _names(self, tracked: _Tracked, start: int, end: int) -> list[bytes]:
-        """Each hash with what it leaves out: the adapter's files, and the tokens that a drafter looks ahead to."""
-        names = [own + tracked.adapter for own in self._hashes(tracked.request, start, end)]
+        """Each hash with what it leaves out: the content of the adapter and media, and a drafter's lookahead."""
+        adapter = (tracked.adapter or "").encode()
+        names = [own + adapter for own in self._hashes(tracked.request, start, end)]
+        chained = b""
+        firsts = [max((offset - self._lookahead - start) // self._key_tokens, 0) for offset, _ in tracked.media]
+        for (_, content), (first, last) in zip(tracked.media, itertools.pairwise([*firsts, None]), strict=True):
+            chained = hashlib.sha256(b"%b%a" % (chained, content)).digest()
+            names[first:last] = [name + chained for name in names[first:last]]
         if self._unhashed:
             tokens, ends = tracked.request.all_token_ids, itertools.count(start + self._key_tokens, self._key_tokens)
             names = [b"%b%a" % (name, tokens[at : at + self._unhashed]) for name, at in zip(names, ends, strict=False)]
@@ -201,7 +237,6 @@ class SchedulerSide:
 
     def reported(self, report: Report) -> None:
         self.events += report.events
-        self._unseen_resets -= report.resets
         for number, workers in report.released.items():
             held = self._held[number]
             held.workers -= workers
@@ -213,15 +248,11 @@ class SchedulerSide:
         if tracked is not None and tracked.hit:
             self._client.unpin(request.request_id)
 
-    def reset(self) -> None:
-        """It asks for no step, since vLLM resets just before it goes to sleep. The next request brings one."""
-        if not self._orders.reset:
-            self._orders.reset = True
-            self._unseen_resets += self._workers
+    def clear(self) -> None:
         try:
             self._client.clear()
         except PeerError as error:
-            # vLLM could neither pause nor sleep. What a restart may find again is right for its weights.
+            # An error would end the engine. What a restart may find again is right for its weights.
             _log.warning("the cache may not have recorded its reset: %s", error)
 
     def close(self) -> None:

@@ -2,19 +2,65 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
+import vllm
+from vllm.config import KVTransferConfig
+
 from blockmgr.errors import ConfigError
-from blockmgr.integrations.options import DEFAULT_HOST_BYTES, manager_options
+from blockmgr.integrations.options import DEFAULT_HOST_BYTES, check_budgets, manager_options
+from blockmgr.integrations.vllm import checkpoints
 
 _WHERE = "kv_connector_extra_config"
+_OLDEST, _NEWEST = (0, 31), (0, 36)
 
 
-def checked_options(vllm_config: Any) -> dict[str, Any]:
-    transfer = vllm_config.kv_transfer_config
+def check_version() -> None:
+    """The integration leans on vLLM's internals, so a release that nobody has read it against could answer wrongly."""
+    release = tuple(int(part) for part in vllm.__version__.split(".")[:2] if part.isdigit())
+    if not _OLDEST <= release <= _NEWEST:
+        raise ConfigError(
+            "blockmgr supports vLLM {}.{} to {}.{}, ".format(*_OLDEST, *_NEWEST)
+            + f"and this is {vllm.__version__}; install one of those, or a newer blockmgr"
+        )
+
+
+def before_loading(vllm_config: Any, local_rank: int) -> None:
+    """Called in each worker, so on the machine whose memory and disk the budgets ask for."""
+    check_version()
+    parallel = vllm_config.parallel_config
+    # vLLM tells each replica of a dense model that it is the only one, but leaves it its number on this machine.
+    replicas = max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
+    # Ray places the ranks as it likes. The last one on a machine knows how many are there.
+    ranks = local_rank + 1 if parallel.distributed_executor_backend == "ray" else parallel.local_world_size * replicas
+    for transfer in _our_configs(vllm_config.kv_transfer_config):
+        check_budgets(checked_options(vllm_config, transfer), ranks, _WHERE)
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        checkpoints.watch_start(vllm_config.model_config)
+
+
+def _our_configs(transfer: Any) -> Iterator[Any]:
+    """This connector's own config, which may be inside a MultiConnector's."""
+    if transfer.kv_connector == "BlockmgrConnector":
+        yield transfer
+    else:
+        for child in transfer.kv_connector_extra_config.get("connectors", ()):
+            yield from _our_configs(KVTransferConfig(**child))
+
+
+def log_as_vllm_does() -> None:
+    """vLLM gives a handler to its own logger alone, so our lines would be lost. A user's settings for ours stay."""
+    ours, theirs = logging.getLogger("blockmgr"), logging.getLogger("vllm")
+    if not ours.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), theirs.propagate
+        ours.setLevel(ours.level or theirs.level)
+
+
+def checked_options(vllm_config: Any, transfer: Any) -> dict[str, Any]:
     options = {"host_bytes": DEFAULT_HOST_BYTES} | manager_options(transfer.kv_connector_extra_config, _WHERE)
-    for refusal in _refusals(vllm_config):
+    for refusal in _refusals(vllm_config, transfer):
         raise ConfigError(f"BlockmgrConnector {refusal}")
     return options
 
@@ -24,8 +70,8 @@ def loads_from_peers(transfer: Any) -> bool:
     return bool(transfer.is_kv_consumer and transfer.kv_connector_extra_config.get("registry"))
 
 
-def _refusals(config: Any) -> Iterator[str]:
-    transfer, parallel, model = config.kv_transfer_config, config.parallel_config, config.model_config
+def _refusals(config: Any, transfer: Any) -> Iterator[str]:
+    parallel, model = config.parallel_config, config.model_config
     if transfer.kv_role != "kv_both" and not transfer.kv_connector_extra_config.get("registry"):
         yield f"needs a registry in {_WHERE} to be a {transfer.kv_role}; for a cache of its own, use kv_both"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
@@ -40,12 +86,6 @@ def _refusals(config: Any) -> Iterator[str]:
         yield "cannot load from peers into memory that sleep remaps; leave out the registry or --enable-sleep-mode"
     if config.aux_output_config.enabled:
         yield "keeps no record of the experts that a hit was routed to; leave out --enable-return-routed-experts"
-    media = model.multimodal_config
-    if media and media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching:
-        yield (
-            "would serve another image's blocks, since vLLM hashes no media with both of its own caches off; "
-            "set --mm-processor-cache-gb above 0, or --enable-prefix-caching"
-        )
     if model.is_diffusion:
         yield "cannot cache a diffusion model, whose tokens attend to later ones; leave it out"
     if model.pooler_config and not model.is_prefix_caching_supported:

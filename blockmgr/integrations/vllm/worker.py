@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import shutil
 import tempfile
@@ -17,18 +18,23 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.utils.network_utils import get_ip
 
 from blockmgr.cache import BlockManager
-from blockmgr.errors import TransferTimeoutError
-from blockmgr.integrations.vllm import WEIGHT_BACKEND
+from blockmgr.errors import BlockmgrError, TransferTimeoutError
 from blockmgr.integrations.vllm.events import EventLog
-from blockmgr.integrations.vllm.identity import ReloadWatch, WeightNames
+from blockmgr.integrations.vllm.identity import WeightNames
 from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
 from blockmgr.integrations.vllm.metrics import Stats
 from blockmgr.integrations.vllm.pages import wrap_groups, zero_blocks
+from blockmgr.integrations.vllm.snapshot import weights_snapshot
 from blockmgr.runtime.handle import TransferHandle
+
+_log = logging.getLogger(__name__)
 
 _IDLE_WAIT = 0.005
 _HANDOFF_WAIT = 10.0
 _STATS_INTERVAL = 0.5
+_DISK = ("disk_dir", "disk_bytes")
+# What a rank does without, in turn, if it cannot start with all its tiers.
+_LEFT_OUT = (_DISK, ("registry",), (*_DISK, "registry"), ("host_bytes",), (*_DISK, "registry", "host_bytes"))
 
 LIVE: weakref.WeakSet[WorkerSide] = weakref.WeakSet()
 """The connectors of this process, which the weight receiver tells of an update."""
@@ -45,16 +51,17 @@ class WorkerSide:
         # vLLM can keep the good start of a load only where it has every earlier block.
         self._keeps_prefix = len(kv_cache_config.kv_cache_groups) == 1 and not (groups[0].window or groups[0].state)
         self._names = WeightNames(vllm_config, kv_cache_config, options)
-        self._reloads = ReloadWatch(vllm_config)
-        self._told_of_updates = getattr(vllm_config.weight_transfer_config, "backend", None) == WEIGHT_BACKEND
+        self._model: Any = None
+        self._snapshot: object = None
+        self.rank: int = parallel.rank
         listened = getattr(vllm_config.kv_events_config, "enable_kv_cache_events", False) and parallel.rank == 0
         self._events = EventLog(self._groups) if listened else None
         options = options | {"weight_version": self._names.current}
         # By the index alone: vLLM tells each replica of a dense model that it is the only one.
         if "disk_dir" in options and parallel.data_parallel_index:
             options["disk_dir"] += f"/replica-{parallel.data_parallel_index}"
-        self.manager = BlockManager(
-            groups,
+        self.manager, reduced = _start_manager(
+            kv=groups,
             model=vllm_config.model_config.hf_config.model_type,
             rank=parallel.rank % parallel.world_size,
             world_size=parallel.world_size,
@@ -70,26 +77,34 @@ class WorkerSide:
         self._stores: dict[int, tuple[TransferHandle[int], list[bytes]]] = {}
         self._due: list[Store] = []
         self._skipped: list[int] = []
-        self._resets = 0
         self._failed_blocks: set[int] = set()
         self._stats: dict[str, float] = {}
         self._stats_due = 0.0
+        self._started_cold = reduced or self._names.unshared
         LIVE.add(self)
 
     def set_weights(self, identity: str, *, partial: bool = False) -> None:
-        self._reloads.reloaded()
+        """The weight receiver has written the weights that `identity` names."""
         self.manager.set_weight_version(self._names.rename(identity, partial=partial))
+        self.weights_changed(self._model)
+
+    def weights_changed(self, model: Any) -> bool:
+        """Whether the weights differ from those at the last call."""
+        before, self._model, self._snapshot = self._snapshot, model, weights_snapshot(model)
+        return before != self._snapshot
+
+    def forget_weights(self, model: Any) -> None:
+        self.manager.set_weight_version(self._names.forget())
 
     def begin(self, orders: Orders) -> None:
         # With a drafter, vLLM's first model runner never calls `save` on a pipeline's earlier stages.
         self._start_stores()
         self._due = orders.stores
-        # A reset is also how vLLM's users say that they have changed the weights by some way of their own.
-        if self._reloads.reloaded() or (orders.reset and not self._told_of_updates):
-            self.manager.set_weight_version(self._names.forget())
-        self._resets += orders.reset
         for load in orders.loads:
             ids = [load.block_ids[group] for group in self._groups]
+            for index, group in zip(self._groups, self._layer_groups, strict=True):
+                if blocks := load.zeroed_ids.get(index):
+                    zero_blocks(group.layout, blocks)
             self._loads.append((load, self.manager.load(load.keys, ids, pin=load.request)))
 
     def save(self, orders: Orders, *, wait: bool) -> None:
@@ -163,6 +178,7 @@ class WorkerSide:
         if now < self._stats_due and not any(handle.released() for handle, _ in self._stores.values()):
             return None
         before, self._stats, self._stats_due = self._stats, self.manager.stats(), now + _STATS_INTERVAL
+        self._stats["cold_starts"] += self._started_cold
         return Stats.between(before, self._stats)
 
     def report(self) -> Report | None:
@@ -173,13 +189,26 @@ class WorkerSide:
             if self._events:
                 self._events.settle(keys)
         released, self._skipped = released + self._skipped, []
-        resets, self._resets = self._resets, 0
-        return Report(Counter(released), events, resets) if released or events or resets else None
+        return Report(Counter(released), events) if released or events else None
 
     def close(self) -> None:
         LIVE.discard(self)
         self.manager.close()
         self._remove_socket()
+
+
+def _start_manager(**options: Any) -> tuple[BlockManager, bool]:
+    """A manager, and whether it lacks a tier. The model is loaded by now, and a cache is no reason to end it."""
+    try:
+        return BlockManager(**options), False
+    except (BlockmgrError, OSError, MemoryError) as error:
+        for names in _LEFT_OUT:
+            if options.keys() >= set(names) or names is _LEFT_OUT[-1]:
+                with contextlib.suppress(BlockmgrError, OSError, MemoryError):
+                    manager = BlockManager(**{name: value for name, value in options.items() if name not in names})
+                    _log.warning("the cache starts without %s: %s", ", ".join(sorted(options.keys() & names)), error)
+                    return manager, True
+        raise
 
 
 def _remove(directory: str, owner: int) -> None:

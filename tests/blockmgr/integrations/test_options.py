@@ -1,10 +1,12 @@
 import os
+import shutil
 
 import pytest
 
 from blockmgr import ConfigError
+from blockmgr.integrations import options
 from blockmgr.integrations.checkpoint import checkpoint_identity
-from blockmgr.integrations.options import manager_options
+from blockmgr.integrations.options import check_budgets, manager_options
 
 
 @pytest.mark.parametrize(
@@ -19,6 +21,11 @@ from blockmgr.integrations.options import manager_options
         ({"disk_bytes": "1GiB"}, "both disk_dir and disk_bytes"),
         ({"registry": 7}, "registry in the flag is 7"),
         ({"weight_version": True}, "weight_version in the flag is True"),
+        ({"weight_version": ""}, "1 to 4096 characters"),
+        ({"eviction": "fifo"}, "choose adaptive or lru"),
+        ({"queue_bytes": 0}, "would drop every store"),
+        ({"registry": "rediz://cache"}, "registry's address"),
+        ({"disk_dir": "s3://bucket", "disk_bytes": 1}, "disk_dir is a s3:// URL"),
         (["host_bytes"], "the flag is a list"),
     ],
 )
@@ -34,6 +41,32 @@ def test_options_are_read_as_people_type_them():
         "disk_bytes": 2000,
         "disk_dir": os.path.expanduser("~/kv"),
     }
+
+
+def test_the_disk_budgets_of_all_ranks_must_fit_the_file_system(tmp_path):
+    given = {"disk_dir": f"file://{tmp_path}/not/made/yet", "disk_bytes": shutil.disk_usage(tmp_path).total // 2}
+    check_budgets(manager_options(given, "the flag"), 2, "the flag")
+    with pytest.raises(ConfigError, match="for 3 here, but the file system"):
+        check_budgets(manager_options(given, "the flag"), 3, "the flag")
+
+
+@pytest.mark.parametrize(
+    ("own", "limits"),
+    [
+        ("0::/pod/engine", {"pod/memory.max": "4000", "pod/engine/memory.max": "max"}),
+        ("0::/seen/from/outside", {"memory.max": "4000"}),
+        ("4:memory:/engine\n1:cpu:/\n0::/", {"memory/engine/memory.limit_in_bytes": "4000"}),
+    ],
+)
+def test_the_host_budgets_of_all_ranks_must_fit_the_container(own, limits, tmp_path, monkeypatch):
+    for name, text in {"own": own, **limits}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(options, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(options, "_CGROUPS", tmp_path)
+    check_budgets({"host_bytes": 1000}, 4, "the flag")
+    with pytest.raises(ConfigError, match="5,000 for 5 here, but this machine or its container has 4,000 bytes"):
+        check_budgets({"host_bytes": 1000}, 5, "the flag")
 
 
 def test_a_checkpoint_keeps_its_identity_until_its_weights_change(tmp_path):

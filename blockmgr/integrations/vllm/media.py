@@ -1,0 +1,58 @@
+"""Names for images, audio and video, from their content.
+
+vLLM's hashes hold an item's identifier, which a client may choose: a uuid, or an image's EXIF id. vLLM trusts it while
+the item is in its own caches. The tiers outlive those, and other servers' clients read them.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from blockmgr.errors import ConfigError
+from blockmgr.weights.fingerprint import tensors_name
+
+_REMEMBERED = 1 << 17
+"""More items than vLLM's encoder cache and prefix cache can hold."""
+
+
+class MediaNames:
+    """Owns the content that each recent identifier stood for. The scheduler's thread calls it."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        self._encodes_here = vllm_config.ec_transfer_config is None
+        self._seen: OrderedDict[str, str | None] = OrderedDict()
+
+    def of(self, feature: Any) -> str | None:
+        """None if the model's input is not known, and so must not be cached."""
+        name = self._content(feature)
+        # Where one identifier has stood for two contents, vLLM may compute with either.
+        if self._seen.pop(feature.identifier, name) != name:
+            name = None
+        self._seen[feature.identifier] = name
+        if len(self._seen) > _REMEMBERED:
+            self._seen.popitem(last=False)
+        return name
+
+    def _content(self, feature: Any) -> str | None:
+        if feature.data is None or not self._encodes_here:
+            return None
+        parts = [part for key in sorted(feature.data) for part in _leaves(key, feature.data[key].data)]
+        # With --mm-processor-cache-type shm, the scheduler gets an address in place of the tensors.
+        if not all(isinstance(value, Tensor) for _, value in parts):
+            return None
+        try:
+            return tensors_name(parts)
+        except ConfigError:
+            return None
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _leaves(f"{name}.{index}", item)
+    else:
+        yield name, value

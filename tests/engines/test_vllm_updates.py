@@ -1,0 +1,216 @@
+"""Resets, pauses and weight updates, through vLLM's own engine core. The driver's model fails on KV of old weights."""
+
+import errno
+import os
+
+import pytest
+import torch
+from vllm.config import WeightTransferConfig
+from vllm.v1.request import RequestStatus
+
+from tests.engines.driver import Engine
+from tests.engines.layers import DENSE, HOST, PROMPT, disk
+from tests.tiny_models import tokens
+
+RECEIVER = {"weight_transfer_config": WeightTransferConfig(backend="blockmgr")}
+
+
+def in_a_call_to_the_workers(engine):
+    engine.core.collective_rpc(lambda worker: worker.parallel_config.rank and engine.write_weights())
+
+
+def in_a_call_that_fails(engine):
+    with pytest.raises(ZeroDivisionError):
+        engine.core.collective_rpc(lambda _: (engine.write_weights(), 1 / 0))
+
+
+def before_a_bare_reset(engine):
+    engine.write_weights()
+    assert engine.core.reset_prefix_cache()
+
+
+def before_a_reset_that_vllm_refuses(engine):
+    engine.add(tokens(20, 9), 5)
+    engine.step()
+    engine.write_weights()
+    assert not engine.core.reset_prefix_cache()
+
+
+def in_a_pause(engine):
+    engine.core.pause_scheduler()
+    engine.write_weights()
+    engine.core.resume_scheduler()
+
+
+def after_a_sleep(engine):
+    engine.core.sleep(2)
+    engine.core.wake_up()
+    engine.write_weights()
+
+
+def in_a_buffer(engine):
+    engine.core.model_executor.models[0].register_buffer("scale", torch.ones(1))
+    engine.weights += 1
+    assert engine.core.reset_prefix_cache()
+
+
+def in_a_cpu_kernel(engine):
+    engine.core.model_executor.models[0].cpu_linear = lambda: None
+    engine.weights += 1
+    assert engine.core.reset_prefix_cache()
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        *(in_a_call_to_the_workers, in_a_call_that_fails, before_a_bare_reset, before_a_reset_that_vllm_refuses),
+        *(in_a_pause, after_a_sleep, in_a_buffer, in_a_cpu_kernel),
+    ],
+)
+def test_a_change_on_one_rank_ends_the_old_kv_and_the_name(llama, update, tmp_path):
+    options = disk(tmp_path) | HOST | {"weight_version": "release-1"}
+    with Engine(llama, DENSE, ranks=2, extra=options, **RECEIVER) as engine:
+        engine.run(PROMPT)
+        update(engine)
+        assert engine.run(PROMPT) == 0
+        engine.forget()
+        assert engine.run(PROMPT) == 128
+    with Engine(llama, DENSE, ranks=2, extra=options) as engine:
+        assert engine.run(PROMPT) == 0
+
+
+def test_without_a_change_a_server_keeps_its_blocks_its_peers_and_its_next_start(llama, tmp_path):
+    shared = HOST | {"registry": str(tmp_path / "registry")}
+    options = disk(tmp_path / "kv") | shared
+    with Engine(llama, DENSE, ranks=2, extra=options) as engine, Engine(llama, DENSE, ranks=2, extra=shared) as peer:
+        core = engine.core
+        engine.run(PROMPT)
+        for calls in [
+            (core.pause_scheduler, core.resume_scheduler),
+            (lambda: core.sleep(2), core.wake_up),
+            (lambda: core.collective_rpc("report"), core.reset_prefix_cache),
+        ]:
+            for call in calls:
+                call()
+            assert engine.run(PROMPT) == 128
+        assert core.reset_prefix_cache(reset_connector=True)
+        assert engine.run(PROMPT) == 0
+        assert peer.run(PROMPT) == 128
+    with Engine(llama, DENSE, ranks=2, extra=options) as engine:
+        assert engine.run(PROMPT) == 128
+
+
+def test_the_weights_are_not_read_while_they_are_asleep(llama):
+    with Engine(llama, DENSE, extra=HOST) as engine:
+        engine.run(PROMPT)
+        engine.core.sleep(1)
+        request = engine.add(PROMPT)
+        engine.abort(request)
+        engine.drain()
+        assert request.status == RequestStatus.FINISHED_ABORTED
+        engine.core.wake_up()
+        assert engine.run(PROMPT) == 128
+
+
+def refit(engine, identity, *, partial):
+    """The calls that the weight receiver's update makes and gets."""
+
+    def update(method, *rest, real=engine.core.model_executor.collective_rpc):
+        if method == "update_weights":
+            engine.write_weights()
+            for worker in engine.workers:
+                worker._worker.set_weights(identity, partial=partial)
+        return real(method, *rest)
+
+    engine.core.pause_scheduler()
+    engine.core.collective_rpc("start_weight_update")
+    engine.core.model_executor.collective_rpc = update
+    engine.core.collective_rpc("update_weights")
+    del engine.core.model_executor.collective_rpc
+    engine.core.collective_rpc("finish_weight_update")
+    engine.core.resume_scheduler()
+
+
+@pytest.mark.parametrize(
+    ("other", "partial", "hit"),
+    [
+        ("the same base", True, 128),
+        ("another base", True, 0),
+        ("a base that was written to", True, 0),
+        ("dummy weights", True, 0),
+        ("another base", False, 128),
+        ("dummy weights", False, 128),
+    ],
+)
+def test_a_partial_refit_builds_on_the_name_of_its_base(llama, other, partial, hit, tmp_path):
+    options = HOST | {"registry": str(tmp_path), "weight_version": "base"}
+    theirs = options | ({"weight_version": "other"} if other == "another base" else {})
+    load_format = "dummy" if other == "dummy weights" else "auto"
+    with (
+        Engine(llama, DENSE, extra=options, **RECEIVER) as first,
+        Engine(llama, DENSE, extra=theirs, load_format=load_format, **RECEIVER) as second,
+    ):
+        if other == "a base that was written to":
+            second.write_weights()
+        for engine in (first, second):
+            refit(engine, "update", partial=partial)
+        first.run(PROMPT)
+        assert second.run(PROMPT) == hit
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapping steps"])
+def test_a_reset_asks_for_no_step_of_an_engine_that_may_be_asleep(llama, overlap):
+    with Engine(llama, DENSE, ranks=2, overlap=overlap, extra=HOST) as engine:
+        engine.run(PROMPT)
+        for _ in range(2):
+            assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+        assert not engine.scheduler.has_requests()
+        assert not any(worker._worker.manager.stats()["host_used_bytes"] for worker in engine.workers)
+        assert engine.run(PROMPT) == 0
+        engine.forget()
+        assert engine.run(PROMPT) == 128
+
+
+def test_a_reset_empties_the_tiers_for_good(llama, tmp_path):
+    with Engine(llama, DENSE, ranks=2, extra=disk(tmp_path) | HOST) as engine:
+        engine.run(PROMPT)
+        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    with Engine(llama, DENSE, ranks=2, extra=disk(tmp_path) | HOST) as engine:
+        assert engine.run(PROMPT) == 0
+
+
+def test_a_reset_on_a_broken_disk_does_not_end_the_engine(llama, tmp_path, monkeypatch):
+    def broken(_):
+        raise OSError(errno.EIO, "broken")
+
+    with Engine(llama, DENSE, extra=disk(tmp_path)) as engine:
+        engine.run(PROMPT)
+        for sync in ("fsync", "fdatasync"):
+            monkeypatch.setattr(os, sync, broken)
+        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+        assert engine.run(PROMPT) == 0
+
+
+def test_nothing_from_before_a_weight_update_is_served_even_from_vllms_own_cache(llama):
+    with Engine(llama, DENSE, ranks=2, extra=HOST) as engine:
+        engine.run(PROMPT[:70])
+        spanning = engine.add(tokens(200, 1), 30)
+        engine.step()
+        engine.weights += 1
+        for worker in engine.workers:
+            worker._worker.set_weights("new")
+        engine.step()
+        assert engine.run(PROMPT[:70]) == 0
+        assert engine.run(spanning.all_token_ids) == 0
+        engine.forget()
+        assert engine.run(PROMPT[:70]) == 64
+
+
+def test_a_first_block_that_spans_a_weight_update_is_not_reused(llama):
+    with Engine(llama, DENSE, extra=HOST) as engine:
+        spanning = engine.add(PROMPT[:5], 40)
+        engine.step()
+        engine.weights += 1
+        engine.workers[0]._worker.set_weights("new")
+        engine.run(tokens(20, 1))
+        assert engine.run(spanning.all_token_ids) == 0
