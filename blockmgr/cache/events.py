@@ -22,7 +22,10 @@ class CacheEvent:
 
 
 class EventQueue:
-    """Events that nobody takes give way to "cleared": a router then knows too little, but nothing false."""
+    """Owns the events that have not been taken. It is called under the cache's lock.
+
+    Too many of them give way to "cleared": a router then knows too little, but nothing false.
+    """
 
     def __init__(self) -> None:
         self._events: list[CacheEvent] = []

@@ -46,7 +46,7 @@ class LayerGroup:
             raise ConfigError("a group has a window or is a state, not both; leave one out")
 
 
-class Rule(NamedTuple):
+class HitRule(NamedTuple):
     """A group's block stands for `stride` keys. A hit needs its last `reach` blocks, or all if that is None."""
 
     stride: int
@@ -69,12 +69,13 @@ class Groups:
             raise LayoutError(f"there are {len(given)} layer groups; pass 1 to {MAX_GROUPS}")
         self.members = tuple(item if isinstance(item, LayerGroup) else LayerGroup(item) for item in given)
         self.layouts = [group.layout for group in self.members]
+        self.block_bytes = [layout.config.block_bytes for layout in self.layouts]
         if len({layout.device for layout in self.layouts}) > 1:
             raise LayoutError("the layer groups are on several devices; make one BlockManager for each, with rank=")
         tokens = [group.block_tokens or group.layout.config.page_size for group in self.members]
         self.block_tokens = math.gcd(*tokens)
         self.rules = [
-            Rule(size // self.block_tokens, _reach(group, size))
+            HitRule(size // self.block_tokens, _reach(group, size))
             for group, size in zip(self.members, tokens, strict=True)
         ]
         self.unit = math.lcm(*(rule.stride for rule in self.rules))
@@ -94,7 +95,11 @@ class Groups:
         return [keys if stride == 1 else keys[stride - 1 :: stride] for stride, _ in self.rules]
 
     def nbytes(self, keys: Sequence[list[bytes]]) -> int:
-        return sum(len(own) * layout.config.block_bytes for own, layout in zip(keys, self.layouts, strict=True))
+        return sum(len(own) * size for own, size in zip(keys, self.block_bytes, strict=True))
+
+    def needed(self, hit: int) -> list[range]:
+        """For each group, the blocks that a hit of so many keys needs."""
+        return [rule.needed(hit) for rule in self.rules]
 
     def hit(self, held: Sequence[Mask]) -> int:
         """The most keys for which every group has the blocks it needs. `held` has a mask for each group."""

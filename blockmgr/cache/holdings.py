@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import compress
 
 import numpy as np
 
-from blockmgr.cache.groups import Mask
+from blockmgr.cache.groups import Groups, Mask, Offers
 from blockmgr.cache.tiers.base import Rows, Tier
 
 
 class Holdings:
     """Owns one request's masks, which one thread fills in and reads. `held` has, for each group, what any tier has."""
 
-    def __init__(self, keys: list[list[bytes]]) -> None:
-        self.keys = keys
+    def __init__(self, groups: Groups, keys: list[list[bytes]]) -> None:
+        self._groups, self.keys = groups, keys
         self.held = [np.zeros(len(listed), np.bool_) for listed in keys]
         self._tiers: list[list[tuple[Tier, Mask]]] = [[] for _ in keys]
 
@@ -26,6 +26,13 @@ class Holdings:
         """Tiers are added in the chain's order."""
         self.held[group] |= mask
         self._tiers[group].append((tier, mask))
+
+    def hit(self, ids: Sequence[Offers] = ()) -> int:
+        """How many leading keys can be had. Given a load's `ids`, a block without one counts as missing."""
+        for mask, offered in zip(self.held, ids, strict=False):
+            if None in offered:
+                mask &= [block is not None for block in offered]
+        return self._groups.hit(self.held)
 
     def locate(self, group: int, rows: Rows) -> Iterator[tuple[Tier, Rows]]:
         """Each row in the first tier that has it. Rows that none has are left out."""

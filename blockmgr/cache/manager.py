@@ -46,7 +46,9 @@ TIERS: list[type[Tier]] = [HostTier, DiskTier, PeerTier]
 
 
 class BlockManager:
-    """A prefix cache below an engine's blocks `kv`: host memory, then disk, then peers. Any thread may use it.
+    """A prefix cache below an engine's blocks `kv`: host memory, then disk, then peers.
+
+    It owns the tiers and their threads. Any thread may use it.
 
     `model` goes into every key and marks the directory. `weight_version` names the weights that the engine starts with;
     without one, blocks are private to this manager. `rank` and `world_size` default to those of the process group.
@@ -345,7 +347,9 @@ class BlockManager:
         return self._chain.match_later(request, pin, length if count else 0, patient)
 
     def _limit(self, request: CacheRequest, timeout: float | None) -> float:
-        return self._chain.patience(self._chain.groups.nbytes(request.keys)) if timeout is None else seconds(timeout)
+        return (
+            self._chain.work.patience(self._chain.groups.nbytes(request.keys)) if timeout is None else seconds(timeout)
+        )
 
     def _stream(self, stream: Any) -> Any:
         """A copy may start on another thread, where "the current stream" is another one."""

@@ -44,6 +44,8 @@ TIER_GAUGES = {
 
 @dataclass
 class Latency:
+    """A histogram of seconds, which its `TierStats` owns."""
+
     buckets: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
     seconds: float = 0.0
 
@@ -71,6 +73,8 @@ class TierStats:
 
 
 class Snapshot(NamedTuple):
+    """A copy of all figures at one moment."""
+
     cache: Mapping[str, int]
     tiers: dict[str, TierStats]
 
@@ -84,7 +88,7 @@ class Snapshot(NamedTuple):
 
 
 class Scraper:
-    """A Prometheus collector. It reads the figures at each scrape, so that they cost nothing in between."""
+    """A Prometheus collector that owns nothing: the scraping thread reads the figures, which cost nothing between."""
 
     def __init__(self, snapshot: Callable[[], Snapshot], labels: Mapping[str, str]) -> None:
         self._snapshot = snapshot

@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from blockmgr.cache.eviction import BlockIndex
+from blockmgr.cache.manager import BlockManager
 from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferTimeoutError
-from blockmgr.runtime.forks import check_process
+from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import TransferHandle, finished, seconds
-from blockmgr.runtime.signals import uninterrupted
 from blockmgr.runtime.wakeup import Wakeup
 
-if TYPE_CHECKING:
-    from blockmgr.cache.manager import BlockManager
+_Run: TypeAlias = tuple[list[bytes], list[int | None]]  # Keys that continue each other, and their blocks.
 
 
 class BlockPool:
-    """Hands out the block ids of a manager's layout. Thread-safe.
+    """Owns the block ids of a manager's layout, and hands them out. Any thread may use it.
 
     Each id that a method returns carries one reference, which `release` gives back. A block is reused only when no
     reference is left and no transfer touches it. A committed block can be shared until then, and is never written.
     """
 
+    @entry_point
     def __init__(self, cache: BlockManager, *, eviction: str = "adaptive") -> None:
         group = cache.groups[0]
         if len(cache.groups) > 1 or group.window is not None or group.state:
@@ -40,8 +39,7 @@ class BlockPool:
         self._references: Counter[int] = Counter()
         self._parents: list[bytes | None] = [None] * self.num_blocks
         self._witness = cache.bind([0])  # a key that goes stale when the weights change
-        self._pid = os.getpid()
-        self._own_lock = threading.RLock()  # Never held across a call to the manager, whose callbacks take it.
+        self._lock = threading.RLock()  # Never held across a call to the manager, whose callbacks take it.
         self._waiters: list[Wakeup] = []
 
     @property
@@ -49,51 +47,47 @@ class BlockPool:
         """How many blocks have no reference, and so can be allocated."""
         return self.num_blocks - len(self._references)
 
+    @entry_point(undo="release")
     def allocate(self, count: int, *, timeout: float = 30.0) -> list[int]:
         """Blocks to write into: all `count`, or CapacityError. Evicted blocks that no tier holds are stored first."""
         if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
             raise ConfigError(f"count is {count!r:.80}; give a number of blocks, 0 or more")
-        ids: list[int] = []
-        try:
-            self._allocate(operator.index(count), ids, time.monotonic() + seconds(timeout))
-        except BaseException:
-            self._keep(ids, 0)
-            raise
-        return ids
+        return self._allocate(operator.index(count), time.monotonic() + seconds(timeout))
 
+    @entry_point(undo="release")
     def share(self, keys: Sequence[bytes]) -> list[int]:
         """The blocks of the leading keys that are in the pool. Nothing is copied."""
-        ids: list[int] = []
-        try:
-            self._share(self._current(keys), ids)
-        except BaseException:
-            self._keep(ids, 0)
-            raise
+        keys = self._current(keys)
+        with self._lock:
+            found = keys[: self._index.match(keys)]
+            ids = list(map(self._index.slots.__getitem__, found))
+            self._index.pin(ids)
+            self._index.touch(found)
+            self._references.update(ids)
         return ids
 
+    @entry_point(undo="release")
     def onboard(self, keys: Sequence[bytes], *, timeout: float = 30.0) -> list[int]:
         """As `share`, followed by the blocks that the tiers hold, as far as they fit, arrive in time and verify."""
         deadline = time.monotonic() + seconds(timeout)
         keys, pin = self._current(keys), f"pool-{id(self)}-{threading.get_ident()}"
-        ids: list[int] = []
+        ids, kept = self.share(keys), 0
         try:
-            self._share(keys, ids)
             good = len(ids)
             with contextlib.suppress(CapacityError, TransferTimeoutError):
                 # The pin keeps the hit in its tier while the blocks evicted to make room are stored there.
-                self._allocate(min(self._cache.match(keys[good:], pin=pin), self.available), ids, deadline)
-                if len(ids) > good:
-                    good += self._load(keys[good : len(ids)], ids[good:], pin, deadline).wait()
+                ids += self._allocate(min(self._cache.match(keys[good:], pin=pin), self.available), deadline)
+                if new := ids[good:]:
+                    left = max(deadline - time.monotonic(), 0)
+                    good += self._hold(new, self._cache.load(keys[good : len(ids)], new, pin=pin, timeout=left)).wait()
                     self._publish(keys[:good], ids[:good])
-            self._keep(ids, good)
+            kept = good
+        finally:
+            self.release(ids[kept:])
             self._cache.unpin(pin)
-        except BaseException:
-            self._keep(ids, 0)
-            self._cache.unpin(pin)
-            raise
-        return ids
+        return ids[:kept]
 
-    @uninterrupted
+    @entry_point
     def retain(self, block_ids: Iterable[int]) -> None:
         """Add a reference to blocks that have one, as when a request forks."""
         with self._lock:
@@ -101,7 +95,7 @@ class BlockPool:
             self._index.pin(ids)
             self._references.update(ids)
 
-    @uninterrupted
+    @entry_point
     def commit(self, keys: Sequence[bytes], block_ids: Iterable[int], *, stream: Any = None) -> TransferHandle[int]:
         """Declare a request's full blocks, from its first, as written. They can be shared at once.
 
@@ -114,11 +108,9 @@ class BlockPool:
         if not (keys := self._current(keys)):
             return finished(0)
         self._publish(keys, ids)
-        handle = self._cache.store(keys, ids, stream=stream)
-        self._hold(ids, handle)
-        return handle
+        return self._hold(ids, self._cache.store(keys, ids, stream=stream))
 
-    @uninterrupted
+    @entry_point
     def release(self, block_ids: Iterable[int]) -> None:
         """Give back one reference to each block. This may be called while a store still reads them."""
         with self._lock:
@@ -129,12 +121,14 @@ class BlockPool:
                     del self._references[block]
             self._unpin(ids)
 
+    @entry_point
     def clear(self) -> None:
         """Forget every committed block, here and in the tiers. References stay valid."""
-        self._forget()
+        with self._lock:
+            self._index.clear()
         self._cache.clear()
 
-    @uninterrupted
+    @entry_point
     def check_integrity(self) -> None:
         """Raise AssertionError if the bookkeeping contradicts itself. For an engine's tests."""
         with self._lock:
@@ -142,25 +136,23 @@ class BlockPool:
             for block, count in self._references.items():
                 assert 0 < count <= self._index.pins(block), f"block {block} has a reference without a pin"
 
-    @property
-    def _lock(self) -> threading.RLock:
-        check_process(self._pid, "BlockPool")
-        return self._own_lock
-
-    # These add to the caller's list `ids`, so that Ctrl-C cannot come between taking a reference and knowing of it.
-
-    def _allocate(self, count: int, ids: list[int], deadline: float) -> None:
+    def _allocate(self, count: int, deadline: float) -> list[int]:
         self._follow_weights()
         woken = Wakeup()
-        while (stores := self._take(count, ids, woken)) is None:
+        while (taken := self._take(count, woken)) is None:
             if not woken.wait(deadline - time.monotonic()):
                 raise TransferTimeoutError("the free blocks are still being copied; try again, or wait longer")
-        for store in stores:
-            store.wait_released(max(deadline - time.monotonic(), 0))
+        ids, evicted = taken
+        try:
+            for store in [self._offload(keys, blocks) for keys, blocks in evicted]:
+                store.wait_released(max(deadline - time.monotonic(), 0))
+        except BaseException:
+            self.release(ids)
+            raise
+        return ids
 
-    @uninterrupted
-    def _take(self, count: int, ids: list[int], woken: Wakeup) -> list[TransferHandle[int]] | None:
-        """The stores of what was evicted. None while transfers hold too many blocks; `woken` then hears of a change."""
+    def _take(self, count: int, woken: Wakeup) -> tuple[list[int], list[_Run]] | None:
+        """New blocks, and what they held. None while transfers hold too many; `woken` then hears of a change."""
         with self._lock:
             if count > self.available:
                 raise CapacityError(
@@ -170,31 +162,9 @@ class BlockPool:
             if count > self._index.available:
                 self._waiters.append(woken)
                 return None
-            new, evicted = self._index.reserve(count)
-            self._references.update(new)
-            ids += new
-            chains = self._chains(evicted)
-        return [self._offload(keys, blocks) for keys, blocks in chains]
-
-    @uninterrupted
-    def _share(self, keys: Sequence[bytes], ids: list[int]) -> None:
-        with self._lock:
-            found = keys[: self._index.match(keys)]
-            ids += map(self._index.slots.__getitem__, found)
-            self._index.pin(ids)
-            self._index.touch(found)
+            ids, evicted = self._index.reserve(count)
             self._references.update(ids)
-
-    @uninterrupted
-    def _keep(self, ids: list[int], count: int) -> None:
-        self.release(ids[count:])
-        del ids[count:]
-
-    @uninterrupted
-    def _load(self, keys: Sequence[bytes], ids: list[int], pin: str, deadline: float) -> TransferHandle[int]:
-        handle = self._cache.load(keys, ids, pin=pin, timeout=max(deadline - time.monotonic(), 0))
-        self._hold(ids, handle)
-        return handle
+            return ids, self._runs(evicted)
 
     def _current(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         """The keys in the manager's spelling, or none if they were made under other weights."""
@@ -202,12 +172,6 @@ class BlockPool:
         keys = self._cache.bind(keys)
         return keys if self._cache.is_current(keys) else []
 
-    @uninterrupted
-    def _forget(self) -> None:
-        with self._lock:
-            self._index.clear()
-
-    @uninterrupted
     def _follow_weights(self) -> None:
         if not self._cache.is_current(self._witness):
             witness = self._cache.bind([0])
@@ -225,7 +189,6 @@ class BlockPool:
                 raise BlockIdError(f"block {block} has {self._references[block]} references; was it released already?")
         return ids
 
-    @uninterrupted
     def _publish(self, keys: Sequence[bytes], ids: list[int]) -> None:
         with self._lock:
             before = list(map(self._index.key_at, ids))
@@ -236,16 +199,16 @@ class BlockPool:
             for block, parent in zip(ids, [None, *keys], strict=False):
                 self._parents[block] = parent
 
-    def _chains(self, evicted: list[tuple[bytes, int]]) -> list[tuple[list[bytes], list[int | None]]]:
-        """Evicted blocks, which come tail first, as chains. Each starts at its parent, for the tiers to link it."""
-        chains: list[tuple[list[bytes], list[int | None]]] = []
+    def _runs(self, evicted: list[tuple[bytes, int]]) -> list[_Run]:
+        """Evicted blocks, which come tail first, as runs. Each starts at its parent, for the tiers to link it."""
+        runs: list[_Run] = []
         for key, block in reversed(evicted):
             parent = self._parents[block]
-            if not chains or chains[-1][0][-1] != parent:
-                chains.append(([], []) if parent is None else ([parent], [None]))
-            chains[-1][0].append(key)
-            chains[-1][1].append(block)
-        return chains
+            if not runs or runs[-1][0][-1] != parent:
+                runs.append(([], []) if parent is None else ([parent], [None]))
+            runs[-1][0].append(key)
+            runs[-1][1].append(block)
+        return runs
 
     def _offload(self, keys: list[bytes], blocks: list[int | None]) -> TransferHandle[int]:
         if not self._cache.is_current(keys):
@@ -253,17 +216,15 @@ class BlockPool:
         missing = [None if held else block for held, block in zip(self._cache.contains(keys), blocks, strict=True)]
         if not (read := [block for block in missing if block is not None]):
             return finished(0)
-        handle = self._cache.store(keys, missing)
-        self._hold(read, handle)
-        return handle
+        return self._hold(read, self._cache.store(keys, missing))
 
-    def _hold(self, ids: list[int], handle: TransferHandle[int]) -> None:
+    def _hold(self, ids: list[int], handle: TransferHandle[int]) -> TransferHandle[int]:
         """Keep referenced blocks from reuse until a transfer has let go of them."""
         with self._lock:
             self._index.pin(ids)
         handle.add_done_callback(lambda _: self._unpin(ids), released=True)
+        return handle
 
-    @uninterrupted
     def _unpin(self, ids: list[int]) -> None:
         with self._lock:
             self._index.unpin(ids)

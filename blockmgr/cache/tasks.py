@@ -50,9 +50,9 @@ class Task(Generic[T]):
     Its `handle` ends with what the generator returns or raises, and is released when all of that work is.
     """
 
-    def __init__(self, lock: threading.RLock, timer: Timer, options: TaskOptions, layers: range = range(0)) -> None:
+    def __init__(self, lock: threading.RLock, timer: Timer, options: TaskOptions) -> None:
         self.options = options
-        self.state: Completion[T] = Completion(layers, self.stop)
+        self.state: Completion[T] = Completion(on_cancel=self.stop)
         self.handle = TransferHandle(self.state)
         self.stopped = False
         self._lock, self._timer = lock, timer

@@ -33,10 +33,11 @@ class TierTransfer(Task[Rows]):
     """
 
     def __init__(
-        self, lock: threading.RLock, timer: Timer, options: TaskOptions, tier: Tier, keys: list[bytes], block_bytes: int
+        self, lock: threading.RLock, timer: Timer, options: TaskOptions, tier: Tier, group: int, keys: list[bytes]
     ) -> None:
         super().__init__(lock, timer, options)
-        self.tier, self.keys, self.block_bytes = tier, keys, block_bytes
+        self.tier, self.group, self.keys = tier, group, keys
+        self.block_bytes = tier.context.groups.block_bytes[group]
         self._suspect = False
 
     @property
@@ -89,12 +90,15 @@ class LoadProgress:
 
 
 class LoadHandle(TransferHandle[int]):
-    """A load that falls short still has a result, but none of its layers is whole: waiting for one raises."""
+    """A load's handle, for any thread. One that falls short has a result, but waiting for one of its layers raises."""
 
     __slots__ = ("_is_void", "_progress")
 
-    def __init__(self, completion: Completion[int], progress: LoadProgress, is_void: Callable[[], bool]) -> None:
+    def __init__(
+        self, completion: Completion[int], layers: range, progress: LoadProgress, is_void: Callable[[], bool]
+    ) -> None:
         super().__init__(completion)
+        completion.layers = layers
         self._progress = progress
         self._is_void = is_void
 

@@ -7,13 +7,14 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 from blockmgr.errors import BlockmgrError, CapacityError
 from blockmgr.runtime.forks import check_process
 from blockmgr.runtime.signals import run_deferring
 
 F = TypeVar("F", bound=Callable[..., Any])
+Undo: TypeAlias = Callable[[Any], object] | str | None
 
 _SHORT_OF = {
     errno.EMFILE: "file descriptors; raise `ulimit -n`",
@@ -26,12 +27,13 @@ _SHORT_OF = {
 @overload
 def entry_point(work: F, /) -> F: ...
 @overload
-def entry_point(*, undo: Callable[[Any], object] | None = None, closes: bool = False) -> Callable[[F], F]: ...
-def entry_point(work: Any = None, /, *, undo: Callable[[Any], object] | None = None, closes: bool = False) -> Any:
+def entry_point(*, undo: Undo = None, closes: bool = False) -> Callable[[F], F]: ...
+def entry_point(work: Any = None, /, *, undo: Undo = None, closes: bool = False) -> Any:
     """Marks a function or method that users call.
 
     - Ctrl-C takes effect only where it waits (see `signals.interruptible`) or as it returns. In the second case the
-      caller never sees the result, so `undo` gets it; an object whose `__init__` has returned is closed.
+      caller never sees the result, so `undo`, or the method of that name, gets it. An object whose `__init__` has
+      returned is closed.
     - In a forked child, a method raises ClosedError, or does nothing if it `closes`. The object's process is `_pid`,
       which a decorated `__init__` sets.
     - Running out of memory or descriptors is a CapacityError.
@@ -49,7 +51,7 @@ def entry_point(work: Any = None, /, *, undo: Callable[[Any], object] | None = N
             if constructs:
                 args[0]._pid = os.getpid()
                 return run_deferring(work, args, kwargs, lambda _: getattr(args[0], "close", int)())
-            return run_deferring(work, args, kwargs, undo)
+            return run_deferring(work, args, kwargs, getattr(args[0], undo) if isinstance(undo, str) else undo)
         except (MemoryError, OSError, RuntimeError) as error:
             if (typed := shortage(error)) is None:
                 raise

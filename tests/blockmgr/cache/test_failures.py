@@ -14,7 +14,7 @@ from blockmgr import (
     TransferError,
     TransferTimeoutError,
 )
-from blockmgr.cache import breaker, chain, transfers
+from blockmgr.cache import breaker, inflight, transfers
 from blockmgr.cache.tiers.disk.index import IndexFile
 from blockmgr.transfer.backends import posix
 from tests.blockmgr.cache.rig import (
@@ -321,7 +321,7 @@ def test_flush_says_so_when_a_file_was_deleted(tmp_path, name):
 
 
 def test_nothing_waits_for_ever_on_a_disk_that_hangs(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr(chain, "RELEASE_SECONDS", 0)
+    monkeypatch.setattr(inflight, "RELEASE_SECONDS", 0)
     monkeypatch.setattr(transfers, "BASE_SECONDS", 0.3)
     with TransferEngine() as engine:
         with make_cache(make_kv(), disk=16, path=tmp_path, engine=engine) as cache:
@@ -357,7 +357,7 @@ def test_a_disk_that_hangs_in_its_index_is_skipped_and_the_host_tier_goes_on(tmp
             try:
                 assert put(cache, cache.keys(prompt(1, 4))) == 4
                 until(lambda: not cache.stats()["disk_available"], 20)
-                until(lambda: not cache._chain.tasks)
+                until(lambda: not cache._chain.work.tasks)
                 assert [put(cache, cache.keys(prompt(seed, 4))) for seed in (2, 3, 4)] == [4] * 3
             finally:
                 thawed.set()

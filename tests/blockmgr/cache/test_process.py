@@ -21,7 +21,7 @@ from tests.processes import Child
 
 
 def assert_nothing_is_held(cache):
-    while tasks := cache._chain.tasks.copy():
+    while tasks := cache._chain.work.tasks.copy():
         tasks.pop().handle.wait_released(60)
     assert not any(pool.pins for tier in cache._chain.tiers for pool in tier.pools)
     cache.check_integrity()
@@ -60,7 +60,7 @@ def test_ctrl_c_at_any_step_of_an_update_keeps_old_blocks_from_matching():
 
 def test_a_signal_handler_can_close_the_cache_since_it_never_runs_under_a_lock(tmp_path):
     def handler(number, frame):
-        held.append(cache._chain.lock._is_owned() or pool._own_lock._is_owned())
+        held.append(cache._chain.lock._is_owned() or pool._lock._is_owned())
         raise KeyboardInterrupt
 
     def calls():
@@ -83,7 +83,7 @@ def test_a_store_that_raises_ctrl_c_no_longer_reads_its_blocks(tmp_path, monkeyp
         monkeypatch.setattr(TierTransfer, "start", lambda *args: (start(*args), signal.raise_signal(signal.SIGINT)))
         with pytest.raises(KeyboardInterrupt):
             cache.store(keys, range(3))
-        assert not cache._chain.tasks
+        assert not cache._chain.work.tasks
 
 
 @pytest.mark.parametrize("slow", ["index", "greeting"])

@@ -11,6 +11,9 @@ from blockmgr.cache.tiers.disk.index import Change
 from blockmgr.errors import ClosedError
 from blockmgr.runtime.handle import RELEASE_SECONDS, Completion, TransferHandle
 from blockmgr.runtime.threads import WorkerPool
+from blockmgr.runtime.wakeup import Wakeup
+
+_GATHER_SECONDS = 0.02  # Changes that nobody waits for are written together, so that a hit costs no system call.
 
 
 class IndexWriter:
@@ -25,6 +28,7 @@ class IndexWriter:
         self._directory, self._lock, self._on_failure = directory, lock, on_failure
         self._next: Completion[None] | None = None
         self._sync = self._awaited = False
+        self._hurry = Wakeup()
         self._worker = WorkerPool("cache-index", 1)
         self._worker.start()
 
@@ -39,6 +43,8 @@ class IndexWriter:
                 done.end(error=error)
         self._sync |= sync
         self._awaited |= awaited
+        if awaited:
+            self._hurry.ring()
         return TransferHandle(done)
 
     def mend_first(self) -> None:
@@ -47,9 +53,11 @@ class IndexWriter:
             self.repairs.append(self._directory.mend)
 
     def close(self) -> None:
+        self._hurry.ring()
         self._worker.close(time.monotonic() + RELEASE_SECONDS)
 
     def _work(self) -> None:
+        self._hurry.wait(_GATHER_SECONDS)
         with self._lock:
             done, self._next, sync, awaited = self._next, None, self._sync, self._awaited
             counts, repairs = list(map(len, self.journals)), len(self.repairs)
