@@ -1,74 +1,40 @@
-"""The storage backend as SGLang's factory makes it, over its real host pools."""
+"""The storage backend as SGLang's factory makes it, over its real host pools, updaters and controller."""
 
+import dataclasses
 import hashlib
+import json
+import os
+import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from unittest.mock import MagicMock
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
 
+import psutil
 import pytest
 import torch
-from sglang.srt import runtime_context
-from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.mem_cache import device_pool_info as info
-from sglang.srt.mem_cache.hicache_storage import (
-    HiCacheStorageConfig,
-    HiCacheStorageExtraInfo,
-    PoolHitPolicy,
-    PoolName,
-    PoolTransfer,
-)
-from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
-from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
-from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
-from sglang.srt.mem_cache.storage import StorageBackendFactory
 
-from blockmgr import BlockIdError, ConfigError, LayoutError
+import blockmgr.integrations.sglang
+from blockmgr import BlockIdError, BlockManager, ConfigError, LayoutError, UnavailableError
+from blockmgr.integrations.sglang import hooks
+from blockmgr.integrations.sglang import server as backend_server
 from tests.damage import block_files, flip_a_bit
+from tests.engines.sglang_parts import OLD, PAGE, MLATokenToKVPoolHost, mamba, mha, mla, srt
 
-PAGE, LAYERS, TOKENS, CPU = 16, 3, 256, torch.device("cpu")
-SIZING = {"host_to_device_ratio": 2, "host_size": 0, "pin_memory": False}
-PAGED = SIZING | {"page_size": PAGE, "device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS}
+runtime_context, storage = srt("runtime_context"), srt("mem_cache.hicache_storage")
+PoolName, PoolTransfer = storage.PoolName, storage.PoolTransfer
+BACKEND = {"backend_name": "blockmgr", "module_path": "blockmgr.integrations.sglang", "class_name": "BlockmgrStorage"}
+MEMORY = psutil.virtual_memory().total
 KEYS = [hashlib.sha256(bytes([page])).hexdigest() for page in range(6)]
-
-
-def mha(layout="page_first"):
-    k, v = (tuple(torch.zeros(TOKENS, 2, 32, dtype=torch.bfloat16) for _ in range(LAYERS)) for _ in "kv")
-    pointers = (torch.tensor([layer.data_ptr() for layer in side], dtype=torch.uint64) for side in (k, v))
-    buffers = info.KVBuffers(
-        k=k, v=v, k_data_ptrs=next(pointers), v_data_ptrs=next(pointers), layout=info.KVBufferLayout.NHD
-    )
-    described = info.MHABufferInfo(
-        buffers=buffers, page_size=PAGE, head_num=2, head_dim=32, v_head_dim=32, dtype=torch.bfloat16, device=CPU
-    )
-    return MHATokenToKVPoolHost(described, layout=layout, **PAGED)
-
-
-def mla(layout):
-    buffers = tuple(torch.zeros(TOKENS, 1, 96, dtype=torch.bfloat16) for _ in range(LAYERS))
-    described = info.MLABufferInfo(
-        buffers=buffers,
-        data_ptrs=torch.tensor([layer.data_ptr() for layer in buffers], dtype=torch.uint64),
-        layer_indices=tuple(range(LAYERS)),
-        device_layer_num=LAYERS,
-        page_size=PAGE,
-        kv_lora_rank=64,
-        qk_rope_head_dim=32,
-        kv_cache_dim=96,
-        dtype=torch.bfloat16,
-        device=CPU,
-    )
-    return MLATokenToKVPoolHost(described, layout=layout, target_layer_num=LAYERS, **PAGED)
-
-
-def mamba():
-    described = info.MambaStateBufferInfo(temporal=torch.zeros(2, 8, 2, 8, 16), conv=(torch.zeros(2, 8, 64, 3),))
-    return MambaPoolHost(described, device_capacity=8, layout="page_first", **SIZING)
 
 
 def filled(pool, seed):
     torch.manual_seed(seed)
-    for buffer in pool.get_hybrid_pool_buffer():
+    for buffer in getattr(pool, "get_hybrid_pool_buffer", lambda: [pool.kv_buffer])():
         buffer.view(torch.uint8).random_(1, 256)
     return pool
 
@@ -84,25 +50,23 @@ def contents(pool):
 
 
 @pytest.fixture
-def attach(tmp_path, llama):
-    """Makes a backend by the calls that SGLang's controller makes, which itself needs CUDA's packages to import."""
+def attach(tmp_path, llama, monkeypatch):
+    """Makes a backend by the calls that SGLang's controller makes."""
     backends = []
+    monkeypatch.setattr(hooks, "_writes", 0)
+    monkeypatch.setattr(backend_server, "_named_before_loading", None)
 
     def attach(pool, others=None, rank=0, ranks=1, **options):
-        flag = {
-            "backend_name": "blockmgr",
-            "module_path": "blockmgr.integrations.sglang",
-            "class_name": "BlockmgrStorage",
-        }
-        flag |= {"disk_dir": str(tmp_path), "disk_bytes": "2MiB", "file_storage_path": "unused"} | options
+        flag = BACKEND | {"disk_dir": str(tmp_path), "disk_bytes": "2MiB", "file_storage_path": "unused"} | options
         is_mla = isinstance(pool, MLATokenToKVPoolHost)
-        config = HiCacheStorageConfig(rank, ranks, 0, 1, 0, 1, is_mla, False, True, llama, extra_config=flag)
-        backend = StorageBackendFactory.create_backend("dynamic", config, pool)
+        config = storage.HiCacheStorageConfig(rank, ranks, 0, 1, 0, 1, is_mla, False, True, llama, extra_config=flag)
+        backend = srt("mem_cache.storage").StorageBackendFactory.create_backend("dynamic", config, pool)
         backends.append(backend)
         backend.register_mem_pool_host(pool)
         for name, other in ({PoolName.KV: pool} | (others or {})).items():
             backend.register_mem_host_pool_v2(other, name)
-        backend.on_host_pools_registered()
+        if not OLD:
+            backend.on_host_pools_registered()
         assert flag["interface_v1"]
         return backend
 
@@ -114,7 +78,8 @@ def attach(tmp_path, llama):
 @pytest.mark.parametrize(
     ("make", "layout"),
     [
-        *((mha, layout) for layout in ("layer_first", "page_first", "page_first_direct", "page_head", "page_unified")),
+        *((mha, layout) for layout in ("layer_first", "page_first", "page_first_direct", "page_head")),
+        *([] if OLD else [(mha, "page_unified")]),
         *((mla, layout) for layout in ("layer_first", "page_first", "page_first_direct")),
     ],
 )
@@ -138,7 +103,7 @@ def test_a_chain_is_stored_in_batches_and_read_from_its_middle(attach):
     source, target = filled(mha(), 0), mha()
     backend = attach(source)
     for first in (0, 3):
-        before = HiCacheStorageExtraInfo(prefix_keys=KEYS[:first])
+        before = storage.HiCacheStorageExtraInfo(prefix_keys=KEYS[:first])
         assert all(backend.batch_set_v1(KEYS[first : first + 3], slots(source, range(first, first + 3)), before))
     backend.close()
     assert attach(target).batch_get_v1([*KEYS[2:], "0" * 64], slots(target, range(2, 7))) == [True] * 4 + [False]
@@ -163,7 +128,9 @@ def test_a_hybrid_hit_ends_where_its_state_was_kept(attach):
     kept = PoolTransfer(PoolName.MAMBA, slots(states, [4, 6, 7]), keys=[KEYS[1], KEYS[3], KEYS[5]])
     assert backend.batch_set_v2([kept]) == {"mamba": [True] * 3}
 
-    last = PoolTransfer(PoolName.MAMBA, slots(states, [0]), keys=[KEYS[3]], hit_policy=PoolHitPolicy.TRAILING_PAGES)
+    last = PoolTransfer(
+        PoolName.MAMBA, slots(states, [0]), keys=[KEYS[3]], hit_policy=storage.PoolHitPolicy.TRAILING_PAGES
+    )
     hit = backend.batch_exists_v2(KEYS, [last])
     assert (hit.kv_hit_pages, hit.restorable_prefix_pages) == (4, [2, 4])
     assert backend.batch_exists_v2(KEYS, [PoolTransfer(PoolName.MAMBA)]).kv_hit_pages == 0
@@ -192,36 +159,261 @@ def server(llama, monkeypatch):
 
     @contextmanager
     def server(replica=None, **settings):
-        published = runtime_context.get_context().override_server_args(model_path=llama, **settings)
+        published = runtime_context.get_context().override_server_args(**{"model_path": llama} | settings)
         with published, runtime_context.get_parallel().override(dp_rank=replica):
             yield
 
     return server
 
 
-def update(how, backend):
+def update(how):
     """By the calls that SGLang's scheduler makes."""
     context = runtime_context.get_context()
-    if how == "cleared":
-        backend.clear()
-    elif how == "new weight version":
+    if how == "new weight version":
         context.override("scheduler.weight_version", weight_version="2")
     else:
         context.override("model_runner.update_model_fields", model_path=context.config_leaf("model_path"))
 
 
-@pytest.mark.parametrize("how", ["cleared", "new weight version", "loaded from disk again"])
+class Model(torch.nn.Linear):
+    def load_weights(self, tensors):
+        for name, tensor in tensors:
+            getattr(self, name).data.copy_(tensor)
+
+
+@pytest.fixture
+def scheduler(monkeypatch):
+    """SGLang's handlers of weight updates around one layer, each bound at the start, as its scheduler binds them."""
+    runners = srt("model_executor.model_runner_components.weight_updater")
+    handlers = srt("managers.scheduler_components.weight_updater")
+    for name in ("control_request_barrier", "get_parallel"):
+        monkeypatch.setattr(handlers, name, MagicMock(), raising=False)
+    monkeypatch.setattr(handlers, "control_request_all_gather_object", lambda mine: [mine], raising=False)
+    monkeypatch.setattr(torch.distributed, "barrier", Mock())
+    monkeypatch.setattr(runners, "get_parallel", MagicMock(), raising=False)
+    monkeypatch.setattr(runners, "_engine_rank", lambda: 0, raising=False)
+    monkeypatch.setattr(runners, "monkey_patch_torch_reductions", Mock())
+
+    def made(kind, **given):
+        needed = [each.name for each in dataclasses.fields(kind) if each.init and each.default is each.default_factory]
+        return kind(**{name: MagicMock() for name in needed} | given)
+
+    def scheduler(pool):
+        model, worker = Model(2, 2), MagicMock()
+        updater = made(runners.WeightUpdater, tp_rank=0, device="cpu", get_model=lambda: model)
+        worker.model_runner = SimpleNamespace(weight_updater=updater, model=model, device="cpu")
+        worker.weight_update_runners.return_value = [("target", worker.model_runner)]
+        worker.deserialize_own_rank.return_value = [("weight", torch.ones(2, 2))]
+        monkeypatch.setattr(
+            type(updater), "receive_weights_from_distributed", Mock(return_value=[("weight", torch.ones(2, 2))])
+        )
+        manager = made(
+            handlers.SchedulerWeightUpdaterManager,
+            tp_worker=worker,
+            draft_worker=None,
+            scheduler=MagicMock(),
+            flush_cache=lambda **_: pool.clear() or True,
+        )
+        return model, {name: getattr(manager, name) for name in dir(type(manager)) if hasattr(manager, name)}
+
+    return scheduler
+
+
+def request(**fields):
+    return Mock(**{"selector": "all", "load_format": None, "weight_version": None, "flush_cache": False} | fields)
+
+
+def stored(backend, pool):
+    assert backend.batch_set_v1(KEYS, slots(pool, range(6))) == [True] * 6
+    return backend
+
+
+@pytest.mark.parametrize("flush", [True, False])
+@pytest.mark.parametrize("source", ["tensor", "distributed"])
+def test_an_update_with_no_new_version_ends_the_old_pages(attach, server, scheduler, source, flush):
+    pool = filled(mha(), 0)
+    with server():
+        model, handle = scheduler(pool)
+        backend = stored(attach(pool, weight_version="base"), pool)
+        handle["begin_weight_update"](request())
+        stored(backend, pool)
+        assert handle[f"update_weights_from_{source}"](request(flush_cache=flush)).success
+        assert model.weight.eq(1).all()
+        assert not backend.exists(KEYS[0])
+        handle["end_weight_update"](request())
+        stored(backend, pool).close()
+        hooks._writes = 0  # The next start.
+        assert attach(pool, weight_version="base").batch_exists(KEYS) == 0
+
+
+@pytest.mark.parametrize("call", ["update_weights_from_disk", "update_weights_from_ipc", "begin_weight_update"])
+def test_an_update_that_fails_or_is_written_from_outside_ends_them_too(attach, server, scheduler, call):
+    pool = filled(mha(), 0)
+    with server():
+        _, handle = scheduler(pool)
+        backend = stored(attach(pool), pool)
+        with suppress(Exception):
+            handle[call](request())
+        assert not backend.exists(KEYS[0])
+
+
+@pytest.mark.parametrize(("saver", "backup", "hit"), [(False, False, 6), (True, True, 6), (True, False, 0)])
+def test_released_weights_keep_their_name_only_if_they_come_back(attach, server, scheduler, saver, backup, hit):
+    pool = filled(mha(), 0)
+    with server(enable_memory_saver=saver, enable_weights_cpu_backup=backup):
+        _, handle = scheduler(pool)
+        backend = stored(attach(pool), pool)
+        for call in ("release_memory_occupation", "resume_memory_occupation"):
+            handle[call](request(tags=["weights"]))
+        assert backend.batch_exists(KEYS) == hit
+
+
+def test_weights_that_the_checker_scrambled_lose_their_name(attach, server):
+    checker = srt("utils.weight_checker" if OLD else "model_executor.weight_checker").WeightChecker
+    pool = filled(mha(), 0)
+    with server():
+        backend = stored(attach(pool), pool)
+        checker._reset_tensors(MagicMock())
+        assert not backend.exists(KEYS[0])
+
+
+@pytest.mark.parametrize("how", ["new weight version", "loaded from disk again"])
 def test_nothing_crosses_a_change_of_weights(attach, server, how):
     pool = filled(mha(), 0)
     with server():
-        backend = attach(pool)
-        backend.batch_set_v1(KEYS, slots(pool, range(6)))
-        update(how, backend)
+        backend = stored(attach(pool), pool)
+        update(how)
         assert not backend.exists(KEYS[0])
-        assert backend.batch_set_v1(KEYS, slots(pool, range(6))) == [True] * 6
-        backend.close()
+        stored(backend, pool).close()
     with server():
         assert attach(pool).batch_exists(KEYS) == 0
+
+
+def test_a_flush_or_clear_leaves_it_sharing_with_its_next_start_on_a_copy_of_the_model(attach, server, llama, tmp_path):
+    pool = filled(mha(), 0)
+    with server():
+        backend = stored(attach(pool), pool)
+        pool.clear()
+        assert backend.batch_exists(KEYS) == 6
+        backend.clear()
+        assert backend.batch_exists(KEYS) == 0
+        stored(backend, pool).close()
+    with server(model_path=str(shutil.copytree(llama, tmp_path / "copy", copy_function=shutil.copyfile))):
+        assert attach(pool).batch_exists(KEYS) == 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({"load_format": "dummy"}, {"weight_version": "real"}),
+        ({"load_format": "remote_instance"}, {}),
+        ({"model_path": "s3://bucket/model"}, {}),
+    ],
+    ids=str,
+)
+def test_unknown_weights_start_cold_and_share_nothing(attach, server, settings, options, caplog):
+    pool = filled(mha(), 0)
+    for each in (settings, settings, {}):
+        with server(**each):
+            backend = attach(pool, **options)
+            assert backend.batch_exists(KEYS) == 0
+            stored(backend, pool).close()
+    assert "not shared" in caplog.text
+
+
+@pytest.mark.parametrize(("options", "hit"), [({}, 0), ({"weight_version": "named"}, 6)])
+def test_a_backend_that_is_attached_to_a_running_server_shares_only_under_a_given_name(attach, server, options, hit):
+    pool, running, hits = filled(mha(), 0), MagicMock(), []
+    running.tree_cache.attach_storage_backend = lambda **_: (
+        hits.append(attach(pool, **options).batch_exists(KEYS)),
+        "",
+    )
+    with server():
+        stored(attach(pool, **options), pool).close()
+        srt("managers.scheduler").Scheduler.attach_hicache_storage_wrapped(running, Mock())
+    assert hits == [hit]
+
+
+def test_under_mla_every_rank_stores(attach):
+    controller = object.__new__(srt("managers.cache_controller").HiCacheController)
+    controller.storage_config = Mock(is_mla_model=True, tp_rank=1)
+    vars(controller)["backup_skip"] = True
+    controller.storage_backend = attach(mla("page_first"), rank=1, ranks=2)
+    assert not controller.backup_skip
+    if OLD:
+        controller.storage_backend = object()
+        assert controller.backup_skip
+
+
+def test_a_disk_that_does_not_open_or_a_copy_that_does_not_start_is_a_miss(attach, tmp_path, monkeypatch):
+    pool = filled(mha(), 0)
+    (tmp_path / "file").touch()
+    assert attach(pool, disk_dir=str(tmp_path / "file")).batch_set_v1(KEYS, slots(pool, range(6))) == [False] * 6
+    backend = stored(attach(pool), pool)
+    monkeypatch.setattr(BlockManager, "load", Mock(side_effect=UnavailableError("no thread can start")))
+    assert backend.batch_get_v1(KEYS, slots(pool, range(6))) == [False] * 6
+
+
+@pytest.fixture(scope="module")
+def load_weights():
+    """The scheduler's step that loads the weights, as it is once SGLang has run the plugin."""
+    scheduler = srt("managers.scheduler").Scheduler
+    declared = '"sglang.srt.plugins"]\nblockmgr = "blockmgr.integrations.sglang:_register"'
+    assert declared in (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert hasattr(scheduler, "init_model_worker")
+    scheduler.init_model_worker = lambda _: "loaded"
+    blockmgr.integrations.sglang._register()
+    srt("plugins.hook_registry").HookRegistry.apply_hooks()
+    return lambda: scheduler.init_model_worker(None)
+
+
+def flags(**options):
+    config = json.dumps(BACKEND | {"disk_dir": "kv", "disk_bytes": "1MiB"} | options)
+    return {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config": config}
+
+
+@pytest.mark.parametrize(
+    ("options", "told"), [({"disk_byte": 1}, "did you mean 'disk_bytes'"), ({"host_bytes": MEMORY // 3}, "for 4 here")]
+)
+def test_a_wrong_option_stops_the_start_before_the_weights_load(server, load_weights, options, told):
+    with server(**flags(**options), tp_size=4), pytest.raises(ConfigError, match=told):
+        load_weights()
+    for others in ({}, flags(**options, module_path="another")):
+        with server(**others):
+            assert load_weights() == "loaded"
+
+
+def test_files_that_are_overwritten_after_the_load_do_not_lend_it_their_name(attach, server, load_weights, tmp_path):
+    pool, weights = filled(mha(), 0), tmp_path / "model.safetensors"
+    weights.write_bytes(b"loaded")
+    with server(**flags(), model_path=str(weights)):
+        for _ in range(2):
+            backend_server._named_before_loading = None
+            load_weights()
+            weights.write_bytes(b"saved later")
+            backend = attach(pool)
+            assert backend.batch_exists(KEYS) == 0
+            stored(backend, pool).close()
+
+
+@pytest.mark.parametrize("version", ["0.5.20", "1.1.0", "2.0.0rc1"])
+def test_other_releases_are_refused_with_the_range(attach, monkeypatch, version):
+    monkeypatch.setattr(metadata, "version", lambda _: version)
+    with pytest.raises(ConfigError, match=r"0\.5\.21 to 1\.0"):
+        attach(mha())
+    # A server that does not use the backend is left alone.
+    monkeypatch.setattr(srt("plugins.hook_registry").HookRegistry, "register", register := Mock())
+    blockmgr.integrations.sglang._register()
+    register.assert_not_called()
+
+
+@pytest.mark.skipif(OLD, reason="this is that run")
+def test_all_of_this_holds_on_the_oldest_release():
+    root = Path(__file__).parents[2]
+    path = os.pathsep.join([str(root / ".venv-engines/releases/sglang-0.5.21"), str(root)])
+    command = [sys.executable, "-m", "pytest", "-q", __file__]
+    ran = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    assert ran.returncode == 0 and "1 skipped" in ran.stdout, ran.stdout[-5000:]
 
 
 def test_a_backend_that_is_attached_after_an_update_does_not_take_the_weights_for_the_files(attach, server):
@@ -230,7 +422,7 @@ def test_a_backend_that_is_attached_after_an_update_does_not_take_the_weights_fo
         backend = attach(pool)
         backend.batch_set_v1(KEYS, slots(pool, range(6)))
         backend.close()
-        update("loaded from disk again", backend)
+        update("loaded from disk again")
         assert attach(pool).batch_exists(KEYS) == 0
 
 
@@ -238,7 +430,7 @@ def test_pages_that_arrive_between_an_update_and_its_flush_are_dropped_with_it(a
     pool = filled(mha(), 0)
     with server():
         backend = attach(pool)
-        update("new weight version", backend)
+        update("new weight version")
         for hit in (0, 6):  # Any other flush leaves the storage alone.
             backend.batch_set_v1(KEYS, slots(pool, range(6)))
             pool.clear()
@@ -263,7 +455,9 @@ def test_an_adapter_that_was_trained_further_between_two_starts_misses(attach, s
     for saved, hit in [(b"first", 0), (None, 6), (b"second", 0)]:
         if saved:
             (folder / "adapter_model.safetensors").write_bytes(saved)
-        with server(enable_lora=True, lora_paths=[LoRARef(lora_name="one", lora_path=str(folder))]):
+        with server(
+            enable_lora=True, lora_paths=[srt("lora.lora_registry").LoRARef(lora_name="one", lora_path=str(folder))]
+        ):
             backend = attach(pool)
             assert backend.batch_exists(KEYS) == hit
             backend.batch_set_v1(KEYS, slots(pool, range(6)))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.hicache_storage import l3_page_span
+from sglang.srt.mem_cache import hicache_storage
 from torch import Tensor
 
 from blockmgr.errors import BlockIdError, LayoutError
@@ -15,17 +15,21 @@ from blockmgr.layouts import LayoutConfig, PhysicalLayout
 
 
 class Pages:
-    """The pool says where the pieces of a page lie, which serves for every kind of pool and every host layout."""
+    """Views of one host pool, which SGLang owns. They never change, so any thread may use them.
+
+    The pool says where the pieces of a page lie, which serves for every kind of pool and every host layout.
+    """
 
     def __init__(self, pool: Any) -> None:
-        self._span: int = l3_page_span(pool)
+        # SGLang 0.5 has no such function, and each of its keys covers one page.
+        self._span: int = getattr(hicache_storage, "l3_page_span", lambda pool: pool.page_size)(pool)
         self._name = f"{type(pool).__name__} with the layout {pool.layout}"
         count = pool.size // pool.page_size
         if hasattr(pool, "owned_storage_pages"):  # Its indices count the pages of all ranks.
             raise LayoutError("BlockmgrStorage cannot follow a striped pool; leave out --enable-kv-cache-sharding")
         try:
             first, second, last = (self._pieces(pool, page) for page in (0, min(1, count - 1), count - 1))
-            buffers = pool.get_hybrid_pool_buffer()
+            buffers = getattr(pool, "get_hybrid_pool_buffer", lambda: [pool.kv_buffer])()
         except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
             raise self._refusal(str(error)) from error
         alike: defaultdict[int, list[Tensor]] = defaultdict(list)
@@ -42,7 +46,7 @@ class Pages:
             for size, views in alike.items()
         ]
         self.nbytes = sum(layout.config.nbytes for layout in self.layouts)
-        self.format = [self._name, str(pool.dtype), pool.storage_format_tag, self._span]
+        self.format = [self._name, str(pool.dtype), getattr(pool, "storage_format_tag", None), self._span]
 
     def ids(self, host_indices: Tensor, count: int) -> list[list[int]]:
         """For each layout, the pages that these token slots make up."""

@@ -1,59 +1,124 @@
-"""What SGLang's runtime context says of the server around the backend: its weights, its settings and its replica."""
+"""The server around the backend, as SGLang's runtime context describes it: options, settings and first weights."""
 
 from __future__ import annotations
 
-from importlib import metadata
+import logging
+import math
+import secrets
+import traceback
+from importlib import import_module, metadata
 from typing import Any
 
-from sglang.srt import runtime_context
-
 from blockmgr.errors import ConfigError
-from blockmgr.integrations.checkpoint import checkpoint_identity, unknown_weights
+from blockmgr.integrations.options import check_budgets, manager_options
+from blockmgr.weights.fingerprint import fingerprint
 
+_log = logging.getLogger(__name__)
+
+_WHERE = "--hicache-storage-backend-extra-config"
+_SGLANG_OPTIONS = (
+    *("backend_name", "module_path", "class_name", "interface_v1", "file_storage_path", "prefetch_threshold"),
+    *("prefetch_timeout_base", "prefetch_timeout_per_ki_token", "hicache_storage_pass_prefix_keys"),
+)
 # Each of these changes the bytes of a page, and none is in SGLang's keys.
 _SETTINGS = (
     *("json_model_override_args", "dtype", "quantization", "quantization_param_path", "kv_cache_dtype"),
     *("attention_backend", "mamba_ssm_dtype", "context_length", "mm_process_config"),
     *("speculative_algorithm", "speculative_draft_model_path", "weight_version"),
 )
+# The other load formats take their weights from somewhere else than the model's files.
+_FROM_FILES = (
+    *("auto", "pt", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "npcache"),
+    *("sharded_state", "gguf", "bitsandbytes", "mistral", "layered"),
+)
+
+_named_before_loading: int | str | None = None
 
 
-def starting_weights(model_name: str) -> str:
-    if not _in_server():
-        return checkpoint_identity(model_name)
-    if weight_updates() or _setting("load_format") == "dummy":  # A backend can be attached at any time.
-        return unknown_weights()
-    return checkpoint_identity(_setting("model_path"), _setting("revision"), _setting("download_dir"))
+def configured_options() -> dict[str, Any] | None:
+    """The options on the server's command line, if it names this backend."""
+    if setting("hicache_storage_backend") != "dynamic":
+        return None
+    from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+
+    given, *_ = HybridCacheController.parse_storage_backend_extra_config(
+        setting("hicache_storage_backend_extra_config")
+    )
+    return given if str(given.get("module_path")).startswith("blockmgr.") else None
 
 
-def settings() -> list[object]:
+def prepare(given: dict[str, Any]) -> None:
+    """Before the weights load: refuse wrong options, and name the files while they hold what is about to be read."""
+    global _named_before_loading
+    _named_before_loading = starting_weights(checked_options(given), setting("model_path"))
+
+
+def checked_options(given: Any) -> dict[str, Any]:
+    options = manager_options(given, _WHERE, others=_SGLANG_OPTIONS)
+    if not ("disk_dir" in options or options.get("host_bytes")):
+        raise ConfigError(f"{_WHERE} names no tier; give disk_dir and disk_bytes")
+    ranks = math.prod(setting(name) or 1 for name in ("tp_size", "pp_size", "dp_size"))
+    # In SGLang 0.5, this flag puts the replicas among the tensor-parallel ranks.
+    if metadata.version("sglang").startswith("0.") and setting("enable_dp_attention"):
+        ranks //= setting("dp_size")
+    check_budgets(options, max(ranks // (setting("nnodes") or 1), 1), _WHERE)
+    return options
+
+
+def starting_weights(options: dict[str, Any], model_name: str) -> int | str:
+    """The name of the weights that the server loaded at its start."""
+    load_format = setting("load_format") or "auto"
+    named: int | str | None = options.get("weight_version", _named_before_loading)
+    if load_format == "dummy":
+        return private_name("the weights are dummies")
+    if named is not None:
+        return named
+    if load_format not in _FROM_FILES:
+        return private_name(f"--load-format is {load_format}; set the option weight_version to share them")
+    # Neither the files nor the model need be what they were when a running server loaded the one into the other.
+    if any(frame.name == "attach_hicache_storage_wrapped" for frame in traceback.extract_stack()):
+        return private_name("the backend was attached to a running server; set the option weight_version to share them")
+    if not ("disk_dir" in options or "registry" in options):
+        return secrets.token_hex(16)
+    return _name_of(setting("model_path") or model_name, setting("revision"), setting("download_dir"))
+
+
+def private_name(why: str) -> str:
+    _log.warning("pages are not shared with peers or with the next start: %s", why)
+    return secrets.token_hex(16)
+
+
+def settings() -> dict[str, object]:
     # An adapter that is named at the start gets its id from its name and path, so its files may have changed since.
-    named = _setting("lora_paths") if _setting("enable_lora") else None
-    adapters = [_adapter_files(adapter.lora_path) for adapter in named or ()]
-    return [metadata.version("sglang"), adapters, *map(_setting, _SETTINGS)]
-
-
-def weight_updates() -> int:
-    """How often the weights were loaded from disk again, or given a new name. Other updates leave no trace."""
-    log = runtime_context.get_context().overrides_log()
-    return sum("weight_version" in fields or source.endswith("update_model_fields") for source, fields in log)
+    # One that is loaded later gets a random id, which is part of SGLang's keys.
+    named = setting("lora_paths") if setting("enable_lora") else None
+    adapters = [_name_of(adapter.lora_path) for adapter in named or ()]
+    return {"SGLang version": metadata.version("sglang"), "adapters": adapters} | {
+        name: setting(name) for name in _SETTINGS
+    }
 
 
 def replica(storage_config: Any) -> int:
     """SGLang's storage config tells replicas apart only under data-parallel attention."""
-    return int(storage_config.dp_rank or (_in_server() and runtime_context.get_parallel().dp_rank) or 0)
+    return int(storage_config.dp_rank or (setting("model_path") and _runtime().get_parallel().dp_rank) or 0)
 
 
-def _adapter_files(path: str) -> str:
+def overrides() -> list[tuple[str, dict[str, Any]]]:
+    """The settings that were changed while the server ran, each with who changed it."""
+    return list(_runtime().get_context().overrides_log())
+
+
+def setting(name: str) -> Any:
+    context = _runtime().get_context()
+    return context.config_leaf(name) if context.is_config_namespace_published("model") else None
+
+
+def _runtime() -> Any:
+    return import_module("sglang.srt.runtime_context")
+
+
+def _name_of(path: str, revision: str | None = None, download_dir: str | None = None) -> str:
     try:
-        return checkpoint_identity(path)
-    except (ConfigError, OSError):
-        return unknown_weights()
-
-
-def _setting(name: str) -> Any:
-    return runtime_context.get_context().config_leaf(name) if _in_server() else None
-
-
-def _in_server() -> bool:
-    return bool(runtime_context.get_context().is_config_namespace_published("model"))
+        return fingerprint(path, revision=revision, download_dir=download_dir)
+    except ConfigError as error:
+        return private_name(str(error))

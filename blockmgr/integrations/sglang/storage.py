@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
+import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 from urllib.parse import quote
 
@@ -12,38 +15,42 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, 
 from torch import Tensor
 
 from blockmgr.cache import BlockManager
-from blockmgr.errors import ClosedError, ConfigError, UnavailableError
-from blockmgr.integrations.checkpoint import unknown_weights
-from blockmgr.integrations.options import manager_options
-from blockmgr.integrations.sglang import server
+from blockmgr.cache.description import DescribedVersion
+from blockmgr.errors import BlockmgrError, ConfigError, UnavailableError
+from blockmgr.integrations.sglang import hooks, server
 from blockmgr.integrations.sglang.pages import Pages
+from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.handle import TransferHandle
 
-_WHERE = "--hicache-storage-backend-extra-config"
-_SGLANG_OPTIONS = (
-    *("backend_name", "module_path", "class_name", "interface_v1", "file_storage_path", "prefetch_threshold"),
-    *("prefetch_timeout_base", "prefetch_timeout_per_ki_token", "hicache_storage_pass_prefix_keys"),
-)
+_log = logging.getLogger(__name__)
+
 _KV: str = PoolName.KV.value
 
 
 class BlockmgrStorage(HiCacheStorage):
-    """The tier behind SGLang's host pool: a disk and other instances. Each page that it returns is verified."""
+    """The tier behind SGLang's host pool: a disk and other instances. Each page that it returns is verified.
+
+    It owns one manager for each host pool. SGLang's scheduler makes and clears it; its prefetch and backup threads
+    make the other calls, at the same time.
+    """
 
     # Each rank has tiers of its own, so it must store its pages even where another rank's are the same.
     requires_rank_local_backup = True
 
     def __init__(self, storage_config: Any, kwargs: Any = None) -> None:
         config = self._config = storage_config
-        self._options = manager_options(config.extra_config, _WHERE, others=_SGLANG_OPTIONS)
-        if not ("disk_dir" in self._options or self._options.get("host_bytes")):
-            raise ConfigError(f"{_WHERE} names no tier; give disk_dir and disk_bytes")
-        if config.should_split_heads or config.unified_suffixes is not None:
+        self._options = server.checked_options(config.extra_config)
+        if config.should_split_heads or getattr(config, "unified_suffixes", None) is not None:
             raise ConfigError("BlockmgrStorage keeps pages by rank; leave out tp_lcm_size and the unified key scheme")
         # SGLang reads this after it has made the backend, and then uses the calls that need no copy.
         config.extra_config["interface_v1"] = 1
-        named = self._options.pop("weight_version", None)
-        self._weights = server.starting_weights(config.model_name or "") if named is None else named
-        self._settings, self._updates = server.settings(), server.weight_updates()
+        hooks.install()
+        self._settings, self._updates = server.settings(), hooks.weight_updates()
+        if self._updates:
+            self._weights: int | str = server.private_name("the weights were updated before the backend was attached")
+        else:
+            self._weights = server.starting_weights(self._options, config.model_name or "")
+        self._options.pop("weight_version", None)
         self._slots: object = None
         self._holds_old_pages = False
         self._pages: dict[str, Pages] = {}
@@ -64,9 +71,8 @@ class BlockmgrStorage(HiCacheStorage):
     def on_host_pools_registered(self) -> None:
         self._manager(_KV)
 
+    @entry_point
     def _manager(self, pool: str) -> BlockManager:
-        if os.getpid() != self._pid:  # The child may have been born with the lock held.
-            raise ClosedError("this BlockmgrStorage belongs to the process that this one was forked from")
         with self._lock:
             if not self._managers:
                 for name in self._pages:
@@ -76,13 +82,13 @@ class BlockmgrStorage(HiCacheStorage):
 
     def _follow_updates(self) -> None:
         # SGLang tells its storage of neither an update nor a flush. A flush gives the pool a new table of its slots.
-        slots, updates = getattr(self.mem_pool_host, "slot_used", None), server.weight_updates()
+        slots, updates = getattr(self.mem_pool_host, "slot_used", None), hooks.weight_updates()
         flushed, updated = slots is not self._slots, updates != self._updates
         self._slots, self._updates = slots, updates
         # Between an update and its flush, SGLang may still hand over pages of the old weights.
         if updated or (flushed and self._holds_old_pages):
             self._forget_weights()
-            self._holds_old_pages = updated and not flushed
+            self._holds_old_pages = updated  # Even if it flushed too, since that may have come first.
 
     def _open(self, pool: str) -> BlockManager:
         config, options = self._config, dict(self._options)
@@ -92,36 +98,42 @@ class BlockmgrStorage(HiCacheStorage):
             options[budget] = options[budget] * self._pages[pool].nbytes // whole
         if "disk_dir" in options:
             options["disk_dir"] = os.path.join(options["disk_dir"], f"{quote(pool, safe='')}-{server.replica(config)}")
-        return BlockManager(
+        make = functools.partial(
+            BlockManager,
             self._pages[pool].layouts,
             model=f"{config.model_name} {pool}",
             weight_version=self._identity(pool),
             rank=(config.pp_rank * config.attn_cp_size + config.attn_cp_rank) * config.tp_size + config.tp_rank,
             world_size=config.pp_size * config.attn_cp_size * config.tp_size,
-            **options,
         )
+        try:
+            return make(**options)
+        except BlockmgrError as error:
+            _log.warning("the %s pool has no storage, since its tiers did not open: %s", pool, error)
+            return make()
 
     def _identity(self, pool: str) -> str:
-        split = [self._config.tp_size, self._config.pp_size, self._config.dcp_size]
-        return repr([self._weights, self._settings, split, self._pages[pool].format])
+        split = [self._config.tp_size, self._config.pp_size, getattr(self._config, "dcp_size", 1)]
+        pages = self._pages[pool].format
+        fields = {"weights": self._weights, **self._settings, "split": split, "page format": pages}
+        return DescribedVersion(repr([self._weights, list(self._settings.values()), split, pages]), fields)
 
     def _forget_weights(self) -> None:
-        self._weights = unknown_weights()
+        self._weights = secrets.token_hex(16)
         for pool, manager in self._managers.items():
             manager.set_weight_version(self._identity(pool))
 
     def _get(self, pool: str, keys: Sequence[str], host_indices: Tensor) -> list[bool]:
         manager = self._manager(pool)
-        handle = manager.load(manager.bind(keys), self._pages[pool].ids(host_indices, len(keys)))
-        handle.wait_released()
-        return _leading(handle.wait(), len(keys))
+        ids = self._pages[pool].ids(host_indices, len(keys))
+        return _leading(_moved(manager.load, manager.bind(keys), ids), len(keys))
 
     def _set(self, pool: str, keys: Sequence[str], host_indices: Tensor, extra_info: Any) -> list[bool]:
         manager = self._manager(pool)
         prefix = (getattr(extra_info, "prefix_keys", None) or []) if pool == _KV else []
         chain = manager.bind([*prefix, *keys])
         ids = [[None] * len(prefix) + pages for pages in self._pages[pool].ids(host_indices, len(keys))]
-        manager.store(chain, ids).wait_released()
+        _moved(manager.store, chain, ids)
         return manager.contains(chain[len(prefix) :])
 
     def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
@@ -146,7 +158,7 @@ class BlockmgrStorage(HiCacheStorage):
                 if run >= min(window, end):
                     possible.add(end)
             hits[transfer.name] = max(possible, default=0)
-            if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # Those never limit the hit.
+            if transfer.hit_policy != getattr(PoolHitPolicy, "BLOCK_GROUPS", None):  # Those never limit the hit.
                 ends &= possible
         return PoolTransferResult(max(ends, default=0), hits, sorted(ends))
 
@@ -167,17 +179,25 @@ class BlockmgrStorage(HiCacheStorage):
     set = batch_get = batch_set = get
 
     def clear(self) -> None:
-        """SGLang's users clear it after they change the weights, so neither peers nor a restart may match any more."""
-        self._manager(_KV)
-        with self._lock:
-            self._forget_weights()
+        for pool in self._pages:
+            self._manager(pool).clear()
 
+    @entry_point(closes=True)
     def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
         with self._lock:
             while self._managers:
                 self._managers.popitem()[1].close()
+
+
+def _moved(copy: Callable[..., TransferHandle[int]], keys: list[bytes], ids: object) -> int:
+    """A copy that fails is a miss. An error would end SGLang's thread, and its requests would wait for good."""
+    try:
+        handle = copy(keys, ids)
+        handle.wait_released()
+        return handle.wait()
+    except BlockmgrError as error:
+        _log.warning("%d pages were not moved: %s", len(keys), error)
+        return 0
 
 
 def _leading(count: int, total: int) -> list[bool]:

@@ -5,7 +5,6 @@ import pytest
 
 from blockmgr import ConfigError
 from blockmgr.integrations import options
-from blockmgr.integrations.checkpoint import checkpoint_identity
 from blockmgr.integrations.options import check_budgets, manager_options
 
 
@@ -67,48 +66,3 @@ def test_the_host_budgets_of_all_ranks_must_fit_the_container(own, limits, tmp_p
     check_budgets({"host_bytes": 1000}, 4, "the flag")
     with pytest.raises(ConfigError, match="5,000 for 5 here, but this machine or its container has 4,000 bytes"):
         check_budgets({"host_bytes": 1000}, 5, "the flag")
-
-
-def test_a_checkpoint_keeps_its_identity_until_its_weights_change(tmp_path):
-    weights = tmp_path / "model" / "model.safetensors"
-    weights.parent.mkdir()
-    weights.write_bytes(b"a" * 10_000)
-    os.utime(weights, ns=(0, 0))
-    first = checkpoint_identity(str(weights.parent))
-    (weights.parent / "README.md").write_text("notes")
-    assert checkpoint_identity(str(weights.parent)) == first
-
-    weights.write_bytes(b"b" * 10_000)
-    saved_again = checkpoint_identity(str(weights.parent))
-    os.utime(weights, ns=(0, 0))
-    assert len({first, saved_again, checkpoint_identity(str(weights.parent))}) == 3
-
-
-@pytest.mark.parametrize("name", ["config.json", "adapter_config.json", "preprocessor_config.json"])
-def test_settings_that_change_what_the_weights_compute_are_part_of_their_identity(name, tmp_path):
-    (tmp_path / "model.safetensors").write_bytes(b"weights")
-    found = []
-    for alpha in (8, 8, 16):
-        (tmp_path / name).write_text(f'{{"lora_alpha": {alpha}}}')
-        found.append(checkpoint_identity(str(tmp_path)))
-    assert found[0] == found[1] != found[2]
-
-
-def test_a_hub_model_has_the_same_identity_wherever_it_was_downloaded(tmp_path):
-    def download(folder, blob):
-        root = tmp_path / folder / "models--org--name"
-        for part in ("blobs", "refs", "snapshots/abc"):
-            (root / part).mkdir(parents=True)
-        (root / "refs/main").write_text("abc")
-        (root / "snapshots/abc/config.json").write_text("{}")
-        (root / "blobs" / blob).write_bytes(b"weights")
-        (root / "snapshots/abc/model.safetensors").symlink_to(f"../../blobs/{blob}")
-        return checkpoint_identity("org/name", download_dir=str(root.parent))
-
-    assert download("here", "11") == download("there", "11") != download("newer", "22")
-
-
-@pytest.mark.parametrize("model", ["s3://bucket/model", "org/never-downloaded", ""])
-def test_weights_that_cannot_be_found_must_be_named(model, tmp_path):
-    with pytest.raises(ConfigError, match="weight_version"):
-        checkpoint_identity(model, download_dir=str(tmp_path))
