@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 MAX_QUEUED_KEYS = 1 << 20
@@ -19,6 +20,9 @@ class CacheEvent:
     parent: bytes | None = None
     group: int = 0
     """The layer group's position in `BlockManager.groups`."""
+
+    def _respelled(self, spell: Callable[[Sequence[bytes]], list[bytes]]) -> CacheEvent:
+        return replace(self, keys=tuple(spell(self.keys)), parent=self.parent and spell([self.parent])[0])
 
 
 class EventQueue:

@@ -91,6 +91,10 @@ class KeySpace:
     # Weights can go from A to B and back to A. Keys repeat then, so the spaces of one history are numbered.
     _history: int = field(default_factory=lambda: randbits(64), repr=False, compare=False)
     _updates: int = field(default=0, repr=False, compare=False)
+    returns: int = 0  # How often its manager has had these weights before.
+    stamp: bytes = field(init=False, repr=False)
+    """The bytes that the keys which it hands out end with. They differ from `tag` once the weights have returned, so
+    that even a plain copy of a key from their earlier time is known to be stale."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
@@ -108,15 +112,17 @@ class KeySpace:
             weights=self.weights if self.private is None else (self.weights, self.private),
         )
         object.__setattr__(self, "identity", identity)
+        again = _hash(b"return", space=identity, returns=self.returns) if self.returns else identity
+        object.__setattr__(self, "stamp", again[_HASH_BYTES:])
 
     @property
     def tag(self) -> bytes:
-        """The bytes that every key of this space ends with."""
+        """The bytes that every stored key of this space ends with."""
         return self.identity[_HASH_BYTES:]
 
     def with_weights(self, weights: Field, private: bytes | None = None) -> KeySpace:
         """The space that follows a weight update: this one, if the identity is the same."""
-        updated = replace(self, weights=weights, private=private, _updates=self._updates + 1)
+        updated = replace(self, weights=weights, private=private, returns=0, _updates=self._updates + 1)
         return self if updated.identity == self.identity else updated
 
     def keys(
@@ -171,7 +177,7 @@ class KeySpace:
         rest[:, : len(tag)] = tag
         rest[:, len(tag) :] = request.tokens[first:].view(np.uint8)
         pages = np.frombuffer(rest, f"V{rest.shape[1]}").tolist()
-        key, hashes = request.keys[first - 1].tobytes() if first else request.root, []
+        key, hashes = request.keys[first - 1, :_HASH_BYTES].tobytes() + self.tag if first else request.root, []
         fresh = blake2b(digest_size=_HASH_BYTES).copy  # faster than making a new one
         for start, stop in pairwise(sorted({0, blocks, *(block for block in marks if 0 < block < blocks)})):
             if start in marks:
@@ -183,20 +189,20 @@ class KeySpace:
                 hashes.append(key := state.digest())
             key += self.tag
         keys[:, :_HASH_BYTES] = np.frombuffer(b"".join(hashes), np.uint8).reshape(blocks, _HASH_BYTES)
-        keys[:, _HASH_BYTES:] = tag
+        keys[:, _HASH_BYTES:] = np.frombuffer(self.stamp, np.uint8)
 
     def bind(self, hashes: Iterable[int | str | bytes], *, salt: Field = None, lora: Field = None) -> Keys:
         """Keys for an engine that hashes for itself. Each of its hashes must cover its block's whole prefix."""
         if isinstance(hashes, str | bytes) or not isinstance(hashes, Iterable):
             raise ConfigError(f"keys is {hashes!r:.80}; give a list with one hash for each block")
         fresh = blake2b(self._root(b"engine", salt, lora), digest_size=_HASH_BYTES, person=b"bound").copy
-        keys, tag = Keys((), self), self.tag
+        keys, stamp = Keys((), self), self.stamp
         for own in hashes:
             if not isinstance(own, bytes | str) and not _is_int(own):
                 raise ConfigError(f"key {len(keys)} is {own!r:.80}; an engine's own key is bytes, a str or an int")
             state = fresh()
             state.update(_encode(own, "key"))
-            keys.append(state.digest() + tag)
+            keys.append(state.digest() + stamp)
         return keys
 
     def owns(self, keys: Sequence[bytes]) -> bool:
@@ -211,7 +217,7 @@ class KeySpace:
         except TypeError:
             return False
         return len(joined) == len(keys) * KEY_BYTES and all(
-            joined[at::KEY_BYTES].count(self.identity[at]) == len(keys) for at in range(_HASH_BYTES, KEY_BYTES)
+            joined[at::KEY_BYTES].count(byte) == len(keys) for at, byte in enumerate(self.stamp, _HASH_BYTES)
         )
 
     def _root(self, kind: bytes, salt: Field, lora: Field) -> bytes:

@@ -17,7 +17,7 @@ from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups, LayerGroup
 from blockmgr.cache.keys import Field, KeySpace, Media, Tokens
 from blockmgr.cache.metrics import Scraper, Snapshot
-from blockmgr.cache.naming import AnyKeys, Naming, Version, checked_pin
+from blockmgr.cache.naming import AnyKeys, Naming, Version, checked_pin, listed_keys
 from blockmgr.cache.ranks import check_still_alone, shard_of
 from blockmgr.cache.tasks import TaskOptions
 from blockmgr.cache.tiers.base import Selector, Tier, TierOptions
@@ -30,7 +30,7 @@ from blockmgr.layouts.file import StrPath
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.paths import local_path
 from blockmgr.runtime.entry import entry_point
-from blockmgr.runtime.handle import TransferHandle, seconds, withdraw
+from blockmgr.runtime.handle import TransferHandle, finished, seconds, withdraw
 from blockmgr.runtime.signals import locked, shielded
 from blockmgr.sizes import parse_size
 from blockmgr.transfer.engine import TransferEngine, resources_of
@@ -101,6 +101,8 @@ class BlockManager:
         """How many tokens a key stands for."""
         self._labels = {"model": model, "rank": str(rank)}
         self._closed = False
+        self._in_use = weight_version is not None  # Whether a request may have begun under the present weights.
+        self._hashes_may_be_stale = self._warned_of_hashes = False
         self._closing = threading.RLock()
         options = TierOptions(
             model=model,
@@ -196,8 +198,16 @@ class BlockManager:
         `block_ids` is one list, or one for each layer group; None stands for a block that is not offered. On a GPU the
         copy starts after the work queued on `stream` (the current one). The blocks are free once it is `released`.
         """
-        request, count = self._request(keys)
+        request, count = self._request(keys := listed_keys(keys))
         ids = self._chain.groups.offers(block_ids, count, "source")
+        if count and self._hashes_may_be_stale and self._naming.are_hashes(keys):
+            if not self._warned_of_hashes:
+                _log.warning(
+                    "since the weights have changed, blocks are not stored under an engine's own hashes, which may be "
+                    "from before the update; pass what bind(hashes) returned when the request began"
+                )
+            self._warned_of_hashes = True
+            return finished(0)
         return self._chain.store(request, ids, count, self._stream(stream))
 
     @entry_point(undo=withdraw)
@@ -249,6 +259,7 @@ class BlockManager:
         self._check_open()
         with self._chain.lock:
             if (naming := self._naming.with_weights(version, partial=partial)) is not self._naming:
+                self._hashes_may_be_stale, self._in_use = self._in_use, True
                 self._naming, self._version = naming, version
                 self._chain.drop(Selector(keep_tag=naming.own.tag))
 
@@ -273,7 +284,8 @@ class BlockManager:
         if (events := self._chain.context.events) is None:
             raise ConfigError("events are not being kept; make the BlockManager with events=True")
         with self._chain.lock:
-            return events.take()
+            taken, naming = events.take(), self._naming
+        return [event._respelled(naming.restamped) for event in taken] if naming.own.returns else taken
 
     @entry_point
     def serve(self, address: StrPath) -> str:
@@ -326,6 +338,7 @@ class BlockManager:
         self._check_open()
         if self._assumed_alone:
             check_still_alone()
+        self._in_use = True
         epoch = self._chain.epoch  # Read first, so that an update during this call voids the request.
         own, current = self._naming.resolve(keys)
         return CacheRequest(self._chain.groups.keys_by_group(own), epoch if current else -1), len(own)

@@ -57,14 +57,15 @@ def void_space(page_size: int) -> KeySpace:
 class Naming:
     """The keys under one set of weights. It never changes, so any thread may use it; an update makes a new one."""
 
-    def __init__(self, own: KeySpace, tags: set[bytes] | None = None) -> None:
+    def __init__(self, own: KeySpace, earlier: Naming | None = None) -> None:
         self.own = own
         self.common = replace(own, dtype="", geometry=None, shard=None, private=None)
-        # The tags of all spaces so far tell stale keys from an engine's own hashes.
-        self._tags = {void_space(own.page_size).tag} if tags is None else tags
-        self._tags.update((own.tag, self.common.tag))
-        tags_differ = bytes(ours ^ theirs for ours, theirs in zip(own.tag, self.common.tag, strict=True))
-        self._mask = own.identity[: -len(own.tag)] + tags_differ
+        # The stamps of all spaces so far tell stale keys from an engine's own hashes.
+        self._stamps: set[bytes] = {void_space(own.page_size).stamp} if earlier is None else earlier._stamps
+        self._stamps.update((own.stamp, self.common.stamp))
+        self._visits: dict[Field, int] = {} if earlier is None else earlier._visits
+        self._visits[own.weights] = own.returns + 1
+        self._mask = own.identity[: -len(own.stamp)] + _xor(own.stamp, self.common.stamp)
 
     @property
     def private(self) -> bool:
@@ -79,7 +80,12 @@ class Naming:
             name = "after " + hashlib.sha256(f"{name} {self.own.weights}".encode()).hexdigest()
         private = version is None or (partial and self.private)
         own = self.own.with_weights(name, secrets.token_bytes(16) if private else None)
-        return self if own is self.own else Naming(own, self._tags)
+        return self if own is self.own else Naming(replace(own, returns=self._visits.get(name, 0)), self)
+
+    @property
+    def unnamed_tag(self) -> bytes:
+        """The tag of the keys that release 0.1 made without a weight version."""
+        return self.own.with_weights(_weights_name(UNNAMED_BY_0_1)).tag
 
     def keys(self, tokens: Tokens, salt: Field, lora: Field, media: Media, known: Sequence[bytes]) -> Keys:
         if not self.own.owns(known):
@@ -89,14 +95,13 @@ class Naming:
             # The request began under other weights. Its later blocks must not pass for current ones.
             return Naming(maker).keys(tokens, salt, lora, media, known)
         hashed = self.common.hash_blocks(tokens, salt, lora, media, known)
-        return continuing(known, Keys(self._masked(hashed.keys), self.own, hashed))
+        return continuing(known, Keys(_masked(hashed.keys, self._mask), self.own, hashed))
 
     def bind(self, hashes: AnyKeys, salt: Field = None, lora: Field = None) -> Keys:
         """Own keys for any spelling. Stale keys stay stale."""
         listed = listed_keys(hashes)
         maker = listed.space if isinstance(listed, Keys) else None
-        # After many updates, one hash of an engine's may end with a tag by chance. Two hardly do.
-        if maker is None and not (listed and self._is_tagged(listed[0]) and self._is_tagged(listed[-1])):
+        if self.are_hashes(listed):
             return Keys(self._flip(self.common.bind(listed, salt=salt, lora=lora)), self.own)
         if salt is not None or lora is not None:
             raise ConfigError("these keys are bound already; give salt= and lora= to the call that makes them")
@@ -107,19 +112,37 @@ class Naming:
         return Keys(listed, void_space(self.own.page_size) if maker in (None, self.own) else maker)
 
     def resolve(self, keys: AnyKeys) -> tuple[list[bytes], bool]:
-        """Own keys as a plain list, and whether they were made under these weights."""
+        """The keys as the tiers store them, and whether they were made under these weights."""
         if isinstance(keys, Keys) and self.own.owns(keys):
-            return list(keys), True
+            return self.restamped(keys), True
         bound = self.bind(keys)
-        return list(bound), bound.space is self.own
+        return self.restamped(bound), bound.space is self.own
 
-    def _is_tagged(self, key: object) -> bool:
-        return isinstance(key, bytes) and key[KEY_BYTES - len(self.own.tag) :] in self._tags
+    def restamped(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Own keys as they are stored, or back. The two differ only once the weights have returned."""
+        if not self.own.returns:
+            return list(keys)
+        return _masked(b"".join(keys), _xor(self.own.stamp, self.own.tag).rjust(KEY_BYTES, b"\0"))
+
+    def are_hashes(self, listed: list[Any]) -> bool:
+        """Whether these are an engine's own hashes, which say nothing of the weights."""
+        if isinstance(listed, Keys) and listed.space is not None:
+            return False
+        # After many updates, one hash of an engine's may end with a stamp by chance. Two hardly do.
+        return not (listed and self._is_stamped(listed[0]) and self._is_stamped(listed[-1]))
+
+    def _is_stamped(self, key: object) -> bool:
+        return isinstance(key, bytes) and key[KEY_BYTES - len(self.own.stamp) :] in self._stamps
 
     def _flip(self, keys: Sequence[bytes]) -> list[bytes]:
         """Common keys to own ones, or back."""
-        return self._masked(b"".join(keys))
+        return _masked(b"".join(keys), self._mask)
 
-    def _masked(self, packed: bytes | NDArray[np.uint8]) -> list[bytes]:
-        words = np.frombuffer(packed, np.uint64)
-        return unpack_keys(words ^ np.frombuffer(self._mask * (len(words) // 2), np.uint64))
+
+def _masked(packed: bytes | NDArray[np.uint8], mask: bytes) -> list[bytes]:
+    words = np.frombuffer(packed, np.uint64)
+    return unpack_keys(words ^ np.frombuffer(mask * (len(words) // 2), np.uint64))
+
+
+def _xor(first: bytes, second: bytes) -> bytes:
+    return bytes(one ^ other for one, other in zip(first, second, strict=True))

@@ -38,7 +38,7 @@ class BlockPool:
         self._index = BlockIndex(self.num_blocks, eviction)  # a reference is a pin there, and so is a transfer
         self._references: Counter[int] = Counter()
         self._parents: list[bytes | None] = [None] * self.num_blocks
-        self._witness = cache.bind([0])  # a key that goes stale when the weights change
+        self._epoch = cache._chain.epoch
         self._lock = threading.RLock()  # Never held across a call to the manager, whose callbacks take it.
         self._waiters: list[Wakeup] = []
 
@@ -124,8 +124,6 @@ class BlockPool:
     @entry_point
     def clear(self) -> None:
         """Forget every committed block, here and in the tiers. References stay valid."""
-        with self._lock:
-            self._index.clear()
         self._cache.clear()
 
     @entry_point
@@ -137,7 +135,7 @@ class BlockPool:
                 assert 0 < count <= self._index.pins(block), f"block {block} has a reference without a pin"
 
     def _allocate(self, count: int, deadline: float) -> list[int]:
-        self._follow_weights()
+        self._follow_cache()
         woken = Wakeup()
         while (taken := self._take(count, woken)) is None:
             if not woken.wait(deadline - time.monotonic()):
@@ -168,16 +166,16 @@ class BlockPool:
 
     def _current(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         """The keys in the manager's spelling, or none if they were made under other weights."""
-        self._follow_weights()
+        self._follow_cache()
         keys = self._cache.bind(keys)
         return keys if self._cache.is_current(keys) else []
 
-    def _follow_weights(self) -> None:
-        if not self._cache.is_current(self._witness):
-            witness = self._cache.bind([0])
-            with self._lock:
+    def _follow_cache(self) -> None:
+        """Forget the committed blocks if the weights have changed or the cache was cleared."""
+        with self._lock:
+            if self._epoch != (epoch := self._cache._chain.epoch):
                 self._index.clear()
-                self._witness = witness
+                self._epoch = epoch
 
     def _referenced(self, block_ids: Iterable[int]) -> list[int]:
         try:

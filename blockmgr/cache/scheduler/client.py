@@ -247,4 +247,5 @@ class CacheClient:
 def _agreed(replies: Sequence[RankReply]) -> KeySpace:
     """A request that begins while the ranks have different weights must be stored by none of them."""
     first = replies[0].weights
-    return first.space() if all(reply.weights.name == first.name for reply in replies) else void_space(first.page_size)
+    same = all((reply.weights.name, reply.weights.returns) == (first.name, first.returns) for reply in replies)
+    return first.space() if same else void_space(first.page_size)

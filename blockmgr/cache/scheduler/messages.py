@@ -19,14 +19,23 @@ class Weights(NamedTuple):
     name: str
     history: int
     updates: int
+    returns: int
 
     @classmethod
     def of(cls, space: KeySpace) -> Weights:
-        return cls(space.model, space.page_size, str(space.weights), space._history, space._updates)
+        return cls(space.model, space.page_size, str(space.weights), space._history, space._updates, space.returns)
 
     def space(self) -> KeySpace:
-        model, page_size, name, history, updates = self
-        return KeySpace(model=model, dtype="", page_size=page_size, weights=name, _history=history, _updates=updates)
+        model, page_size, name, history, updates, returns = self
+        return KeySpace(
+            model=model,
+            dtype="",
+            page_size=page_size,
+            weights=name,
+            returns=returns,
+            _history=history,
+            _updates=updates,
+        )
 
 
 class RankReply(NamedTuple):

@@ -109,6 +109,13 @@ def breaker_of(cache, name):
     return cache._chain.breakers[tier_of(cache, name)]
 
 
+def lose_blocks(cache):
+    """As evictions would, without the pool hearing of it."""
+    with cache._chain.lock:
+        for tier in cache._chain.tiers:
+            tier.discard(0, tier.held(0))
+
+
 def index_is_written(cache):
     return not any(tier_of(cache, "disk")._writer.journals)
 

@@ -79,7 +79,7 @@ def test_the_scheduler_follows_the_ranks_weights(ranks):
         assert [client.match(keys) for keys in (before, during, after, ["a", "b"])] == [0, 0, 2, 2]
         for cache in caches:
             cache.set_weight_version(8), cache.set_weight_version(7)
-            assert cache.store(["a", "b"], [0, 1]).wait() == 2
+            assert [cache.store(keys, [0, 1]).wait() for keys in (list(after), cache.bind(["a", "b"]))] == [0, 2]
         assert (client.match(after), client.match(client.bind(["a", "b"]))) == (0, 2)
         client.clear()
         assert [cache.stats()["host_used_bytes"] for cache in caches] == [0, 0]

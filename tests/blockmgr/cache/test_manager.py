@@ -413,3 +413,36 @@ def test_a_bad_request_changes_nothing():
                 call()
         cache.check_integrity()
         assert get(cache, keys) == 2
+
+
+def test_a_plain_copy_of_keys_stays_stale_when_their_weights_return_and_new_keys_are_stored_as_ever(tmp_path):
+    tokens = prompt(1, 4)
+    with (
+        make_cache(make_kv(), disk=8, path=tmp_path, weight_version="a", events=True) as cache,
+        CacheClient(cache.serve("tcp://127.0.0.1:0"), timeout=60) as client,
+    ):
+        begun = []
+        for version in "baba":
+            begun += [list(cache.keys(tokens)), list(client.keys(tokens)), list(cache.bind(["a hash"]))]
+            cache.set_weight_version(version)
+            assert not any(cache.is_current(keys) or put(cache, keys) for keys in begun)
+        cache.events()
+        keys = cache.keys(tokens, known=cache.keys(tokens[: 2 * PAGE]))
+        assert put(cache, list(keys)[:1]) + put(cache, list(keys)) == 5
+        assert [(event.parent, *event.keys) for event in cache.events()] == [(None, keys[0]), tuple(keys)]
+        assert client.match(client.keys(tokens)) == cache.match(list(client.keys(tokens))) == get(cache, keys) == 4
+    with make_cache(make_kv(), disk=8, path=tmp_path, weight_version="a") as cache:
+        assert cache.match(cache.keys(tokens)) == 4
+
+
+def test_after_an_update_an_engines_hashes_are_stored_only_once_bound(caplog):
+    hashes = ["first", "second"]
+    with make_cache(make_kv(), host=8, weight_version=None) as cache:
+        cache.set_weight_version("the first name, before any request")
+        assert cache.store(hashes, [0, 1]).wait() == 2
+        cache.set_weight_version("the next")
+        assert (
+            cache.store(hashes, [0, 1]).wait() == cache.store(iter(hashes), [0, 1]).wait() == cache.match(hashes) == 0
+        )
+        assert caplog.text.count("pass what bind(hashes) returned") == 1
+        assert cache.store(cache.bind(hashes), [0, 1]).wait() == cache.match(hashes) == 2

@@ -13,6 +13,7 @@ from blockmgr import BlockManager, BlockPool, LayoutConfig, PhysicalLayout
 from blockmgr.cache import LayerGroup
 from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferTimeoutError
 from blockmgr.runtime.handle import Completion, TransferHandle
+from tests.blockmgr.cache.rig import lose_blocks
 
 BLOCKS = 6
 CONFIG = LayoutConfig(num_blocks=BLOCKS, num_layers=2, outer_dim=2, page_size=1, inner_dim=4, dtype=torch.float32)
@@ -172,9 +173,15 @@ def test_an_evicted_prefix_comes_back_from_the_tiers(served):
 def test_a_block_that_the_tiers_lost_is_stored_again_when_it_is_evicted(served):
     served.serve([1, 2, 3])
     served.serve([1, 4])
-    served.cache.clear()
+    lose_blocks(served.cache)
     served.serve([9] * 6)
     assert [served.serve(tokens) for tokens in ([1, 2, 3], [1, 4])] == [3, 2]
+
+
+def test_clearing_the_manager_clears_its_pool_too(served):
+    served.serve([1, 2, 3])
+    served.cache.clear()
+    assert served.serve([1, 2, 3]) == 0
 
 
 def test_allocation_waits_for_the_store_that_reads_a_released_block(served):

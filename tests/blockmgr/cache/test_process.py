@@ -15,7 +15,7 @@ from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.tiers.peer.tier import PeerTier
 from blockmgr.cache.transfers import TierTransfer
 from blockmgr.transfer.backends import posix
-from tests.blockmgr.cache.rig import compute, get, holds, make_cache, make_kv, prompt, put, until
+from tests.blockmgr.cache.rig import compute, get, holds, lose_blocks, make_cache, make_kv, prompt, put, until
 from tests.interrupting import at_every_step
 from tests.processes import Child
 
@@ -128,7 +128,7 @@ def test_ctrl_c_at_any_step_of_a_pool_call_loses_no_block(call):
             if call == "commit":
                 ids.extend(pool.onboard(keys))
             elif call == "allocate":
-                cache.clear()  # So that what is evicted is stored first.
+                lose_blocks(cache)  # So that what is evicted is stored first.
 
         work = {"allocate": partial(pool.allocate, 4), "commit": partial(pool.commit, keys, ids)}
         prepare()

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from blockmgr.cache.naming import UNNAMED_BY_0_1
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Tier, TierContext, at
 from blockmgr.cache.tiers.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT, owner_fields
@@ -56,7 +55,7 @@ class DiskTier(SlotTier):
         sizes = [slot_bytes(config) + INDEX_BYTES_PER_SLOT for config in configs]
         counts = groups.split(options.disk_bytes, sizes, FIXED_BYTES * len(sizes), "disk_bytes")
         owners = owner_fields(options.model, options.rank, options.world_size, groups.describe())
-        setup = Setup(options.rank, owners, naming.own.tag, naming.with_weights(UNNAMED_BY_0_1).own.tag)
+        setup = Setup(options.rank, owners, naming.own.tag, naming.unnamed_tag)
         sized = [replace(config, num_blocks=slots) for config, slots in zip(configs, counts, strict=True)]
         self._last_read = -_QUIET_SECONDS
         self._clears = recovered = 0
