@@ -47,7 +47,7 @@ class DiskTier(SlotTier):
         except (StorageError, FormatError) as error:
             _log.warning("starting without the disk tier: %s", error)
             context.counts["cold_starts"] += 1
-            return _NoDisk(context, str(error))
+            return _NoDisk(context, error)
 
     def __init__(self, context: TierContext, path: str) -> None:
         groups, options, naming = context.groups, context.options, context.options.naming()
@@ -145,13 +145,13 @@ class _NoDisk(Tier):
 
     name = DiskTier.name
 
-    def __init__(self, context: TierContext, why: str) -> None:
+    def __init__(self, context: TierContext, error: Exception) -> None:
         super().__init__(context)
-        self._why = why
+        self._kind, self._why = DiskFullError if isinstance(error, DiskFullError) else StorageError, str(error)
 
     def flush(self) -> TransferHandle[None]:
         failed: Completion[None] = Completion()
-        failed.end(error=StorageError(f"the manager started without its disk tier: {self._why}"))
+        failed.end(error=self._kind(f"the manager started without its disk tier: {self._why}"))
         return TransferHandle(failed)
 
     def gauges(self) -> tuple[bool, int, int]:

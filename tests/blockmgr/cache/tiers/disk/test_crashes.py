@@ -151,8 +151,10 @@ class Cramped:
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
     with Child(Cramped, tmp_path) as process:
         process.limit(30_000)
+        process.open(disk=16)
         with pytest.raises(DiskFullError, match="free some space"):
-            process.open(disk=16)
+            process.call("flush")
+        process.call("close")
         process.limit(resource.RLIM_INFINITY)
         process.open(host=8, disk=16), process.put(1), process.call("flush")
 
@@ -164,8 +166,10 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):
         process.call("close")
 
         process.limit(100_000)
+        process.open(disk=64)
         with pytest.raises(DiskFullError):
-            process.open(disk=64)
+            process.call("flush")
+        process.call("close")
         process.open(disk=16)
         assert process.get(1) == process.get(2) == 4
         process.call("close")
