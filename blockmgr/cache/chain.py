@@ -23,8 +23,8 @@ import numpy as np
 from blockmgr.cache.breaker import CircuitBreaker
 from blockmgr.cache.events import EventQueue
 from blockmgr.cache.groups import Groups, Mask, Offers
-from blockmgr.cache.holdings import Holdings
 from blockmgr.cache.inflight import InFlight
+from blockmgr.cache.locations import Locations
 from blockmgr.cache.metrics import CACHE_COUNTERS, CACHE_GAUGES, Snapshot
 from blockmgr.cache.tasks import Steps, Task, TaskOptions
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Source, Tier, TierContext, TierOptions, at
@@ -87,9 +87,9 @@ class TierChain:
             wanted = [~mask for mask in held]
             return {tier: tier.lookup(request.keys, wanted, prefix=prefix, patient=patient) for tier in remote}
 
-    def find(self, request: CacheRequest, answers: Answers, tiers: Sequence[Tier] | None = None) -> Holdings:
+    def find(self, request: CacheRequest, answers: Answers, tiers: Sequence[Tier] | None = None) -> Locations:
         """Where a request's blocks are: in the local tiers now, and in the remote ones that have answered."""
-        found = Holdings(self.groups, request.keys)
+        found = Locations(self.groups, request.keys)
         with self.lock:
             for tier in (self._usable() if tiers is None else tiers) if request.epoch == self.epoch else ():
                 answer = completion_of(answers[tier]).result if tier in answers else None
@@ -247,7 +247,7 @@ class TierChain:
         for tier, (group, used) in product(self._usable(), enumerate(self.groups.needed(hit))):
             tier.touch(group, request.keys[group][used.start : used.stop])
         if not all(read.whole for read in reads):
-            arrived = Holdings(self.groups, request.keys)
+            arrived = Locations(self.groups, request.keys)
             for read, rows in reads.items():
                 arrived.held[read.group][at(rows, read.state.result or ())] = True
             hit = arrived.hit()
@@ -256,7 +256,7 @@ class TierChain:
         return hit
 
     def _read_hit(
-        self, task: Task[int], found: Holdings, hit: int, ids: list[Offers], progress: LoadProgress
+        self, task: Task[int], found: Locations, hit: int, ids: list[Offers], progress: LoadProgress
     ) -> dict[TierTransfer, Rows]:
         def steps(into: Blocks, read: TierTransfer) -> Steps[Rows]:
             return self._guard(read.tier, partial(self._read, read, read.group, read.keys, into))
@@ -287,7 +287,7 @@ class TierChain:
         return self.find(request, {}, self._top()).hit()
 
     def _promote(
-        self, task: Task[Any], found: Holdings, hit: int, options: TaskOptions | None
+        self, task: Task[Any], found: Locations, hit: int, options: TaskOptions | None
     ) -> tuple[list[TierTransfer], set[TierTransfer]]:
         """Bring a hit into the first tier. Returns those transfers, and others that were doing so already."""
         own, joined = [], set[TierTransfer]()

@@ -20,7 +20,10 @@ _KIND_MASK, _MARK_MASK = (1 << _KIND_BITS) - 1, (1 << _MARK_BITS) - 1
 
 
 class Ghosts:
-    """A newer ghost overwrites an older one. A rare false match misjudges a block's worth and nothing else."""
+    """Owns the fingerprints of blocks that were evicted lately. Only its `EvictionOrder` calls it.
+
+    A newer ghost overwrites an older one. A rare false match misjudges a block's worth and nothing else.
+    """
 
     def __init__(self, capacity: int, model: ReuseModel) -> None:
         self._size = max(capacity * _PER_BLOCK, _FEWEST) | 1

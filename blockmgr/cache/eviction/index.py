@@ -18,7 +18,10 @@ MAX_CAPACITY = 1 << 30
 
 
 class BlockIndex:
-    """Slots run from 0 to `capacity` - 1. A store is `reserve`, the copy, `insert` and `unpin`."""
+    """Owns the keys, pins and eviction order of some slots. Any thread calls it, under its owner's lock.
+
+    Slots run from 0 to `capacity` - 1. A store is `reserve`, the copy, `insert` and `unpin`.
+    """
 
     def __init__(self, capacity: int, policy: str = "adaptive") -> None:
         if policy not in POLICIES:

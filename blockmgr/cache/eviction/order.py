@@ -24,7 +24,9 @@ _End = tuple[float, int, bool, bool, int]
 
 
 class EvictionOrder:
-    """One queue by age for each kind of block. Without learning there is one kind, which makes it LRU.
+    """Owns one queue by age for each kind of block. Only its `BlockIndex` calls it.
+
+    Without learning there is one kind, which makes it LRU.
 
     A held block is *in use* (pinned since its last use, so not yet ageing), *queued*, or *parked*: it came up for
     eviction while pinned or a parent, and is queued again when it is neither. A batch names no slot twice.

@@ -11,7 +11,10 @@ OUT = -1
 
 
 class Queues:
-    """Each queue is a ring through its own anchor, which is numbered after the slots."""
+    """Owns the links of several queues of slots. Only its `EvictionOrder` calls it.
+
+    Each queue is a ring through its own anchor, which is numbered after the slots.
+    """
 
     def __init__(self, capacity: int, count: int) -> None:
         self._capacity = capacity

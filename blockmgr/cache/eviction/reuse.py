@@ -60,7 +60,10 @@ _NEXT_KINDS = np.array(
 
 
 class ReuseModel:
-    """Each watch of a block is `begin`, then `end`: reused, or lost from view. Unfinished watches count too."""
+    """Owns the counts of how soon each kind of block is reused. Only its `EvictionOrder` calls it.
+
+    Each watch of a block is `begin`, then `end`: reused, or lost from view. Unfinished watches count too.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._tick_blocks = max(capacity // _TICKS_PER_CAPACITY, _SHORTEST_TICK)

@@ -8,6 +8,8 @@ from blockmgr.cache.eviction.slots import NO_SLOT, ONE, Slots, column
 
 
 class PrefixTree:
+    """Owns each slot's parent and count of children. Only its `EvictionOrder` calls it."""
+
     def __init__(self, capacity: int) -> None:
         self.parents, self._all_parents = column("i", NO_SLOT, capacity)
         self.children, self.all_children = column("i", 0, capacity)

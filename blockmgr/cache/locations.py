@@ -11,7 +11,7 @@ from blockmgr.cache.groups import Groups, Mask, Offers
 from blockmgr.cache.tiers.base import Rows, Tier
 
 
-class Holdings:
+class Locations:
     """Owns one request's masks, which one thread fills in and reads. `held` has, for each group, what any tier has."""
 
     def __init__(self, groups: Groups, keys: list[list[bytes]]) -> None:
