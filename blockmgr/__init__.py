@@ -33,12 +33,13 @@ if TYPE_CHECKING:
     from blockmgr.layouts.storage import Kind
     from blockmgr.registry import Registry
     from blockmgr.runtime.handle import TransferHandle
+    from blockmgr.transfer.backends.registry import Hop
     from blockmgr.transfer.backends.ucx import Export, Notice, Peers
     from blockmgr.transfer.capabilities import Capabilities, probe
     from blockmgr.transfer.digests import BlockDigests, Digest
     from blockmgr.transfer.engine import TransferEngine
     from blockmgr.transfer.job import TransferResult
-    from blockmgr.transfer.route import Hop, Route
+    from blockmgr.transfer.route import Route
     from blockmgr.transfer.tensors import digest
     from blockmgr.weights import Publisher, Receiver
     from blockmgr.weights.fingerprint import fingerprint
@@ -99,7 +100,7 @@ _HOMES = {
     "Capabilities": "transfer.capabilities",
     "Digest": "transfer.digests",
     "Export": "transfer.backends.ucx",
-    "Hop": "transfer.route",
+    "Hop": "transfer.backends.registry",
     "Kind": "layouts.storage",
     "LayerGroup": "cache",
     "LayoutConfig": "layouts",

@@ -11,7 +11,7 @@ import torch
 from blockmgr import driver
 from blockmgr.driver import Gpu, numa
 from blockmgr.errors import BlockmgrError, LayoutError, UnavailableError
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.entry import entry_point
 
 _MADV_WIPEONFORK = 18
 
@@ -61,6 +61,7 @@ def current_stream(index: int) -> Any:
     return driver.active().runtime.current_stream(index)
 
 
+@entry_point
 def synchronize(index: int, stream: Any = None) -> None:
     """Wait for what is now queued on one stream, by default the current one."""
     cuda = driver.active()
@@ -68,6 +69,7 @@ def synchronize(index: int, stream: Any = None) -> None:
     cuda.gpu(found.device).record(found).wait()
 
 
+@entry_point
 def is_page_locked(tensor: torch.Tensor) -> bool:
     """Whether a kernel can reach this host memory at its own address."""
     with contextlib.suppress(UnavailableError):
@@ -77,7 +79,6 @@ def is_page_locked(tensor: torch.Tensor) -> bool:
     return False
 
 
-@uninterrupted
 def page_lock(address: int, nbytes: int, near: int | None) -> str | None:
     """Page-lock untouched host memory and map it into every GPU. Returns None, or why that cannot be done.
 
@@ -100,8 +101,9 @@ def page_lock(address: int, nbytes: int, near: int | None) -> str | None:
     return None
 
 
+@entry_point
 def page_unlock(address: int) -> None:
-    """Undo `page_lock`."""
+    """Undo `page_lock`. Finalizers call it."""
     gpu = _locked_by.pop(address)
     with contextlib.suppress(BlockmgrError):  # A context that has failed keeps nothing locked for long.
         gpu.page_unlock(address)

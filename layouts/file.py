@@ -20,6 +20,7 @@ from blockmgr.layouts.config import LayoutConfig, decode_config, encode_config, 
 from blockmgr.layouts.framing import HEADER_BYTES as HEADER_BYTES
 from blockmgr.layouts.framing import allocate, frame, unframe
 from blockmgr.layouts.storage import Kind
+from blockmgr.runtime.signals import interruptible
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -60,9 +61,9 @@ def storage_error(error: OSError, action: str) -> StorageError:
 
 
 class BlockFile:
-    """An open block file, created if there is none. It stays on disk when closed."""
+    """An open block file, created if there is none. It stays on disk when closed. Any thread may use it."""
 
-    kind = Kind.DISK
+    kind, backend = Kind.DISK, "POSIX"
 
     def __init__(self, path: StrPath, config: LayoutConfig, *, read_only: bool = False) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
@@ -107,7 +108,7 @@ class BlockFile:
             except BlockingIOError:
                 if time.monotonic() > deadline:
                     raise StorageError(f"another process keeps {self.path!r} locked; stop it and try again") from None
-                time.sleep(0.01)
+                interruptible(time.sleep, 0.01)
             except OSError:  # Some network file systems have no locks.
                 yield
                 return

@@ -22,6 +22,12 @@ class Kind(str, Enum):
 
 
 class Storage(Protocol):
+    """What a layout knows of the place of its bytes."""
+
+    @property
+    def backend(self) -> str:
+        """The name under which the backend that reaches it is registered."""
+
     @property
     def kind(self) -> Kind: ...
 
@@ -39,3 +45,7 @@ class MemoryStorage:
     views: tuple[Tensor, ...]
     device: int | None = None
     page_locked: bool = False
+
+    @property
+    def backend(self) -> str:
+        return "cpu" if self.device is None else "cuda"

@@ -14,7 +14,7 @@ import psutil
 from blockmgr.bench import namespaces
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_OURS = ("transfer.engine", "transfer.backends.ucx", "transfer.testing", "layouts.builder", "registry")
+_OURS = ("transfer.engine", "transfer.backends.ucx", "transfer.testing", "registry")
 _CONTEXT.set_forkserver_preload(["torch", "numpy.random", "pytest", "hypothesis", *(f"blockmgr.{m}" for m in _OURS)])
 _SECONDS = 120
 

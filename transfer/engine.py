@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from blockmgr.errors import BlockIdError, ConfigError, LayoutError, StorageError, TransferTimeoutError, UnavailableError
+from blockmgr.errors import BlockIdError, ConfigError, LayoutError, StorageError, UnavailableError
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Geometry
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
-from blockmgr.runtime.handle import TransferHandle, finished, seconds
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.handle import TransferHandle, finished, seconds, withdraw
 from blockmgr.sizes import parse_size
-from blockmgr.transfer import pipeline
-from blockmgr.transfer.backends.nixl import Agent, known_backends
+from blockmgr.transfer.backends.base import Backend
+from blockmgr.transfer.backends.registry import BACKENDS, Hop, serving
 from blockmgr.transfer.capabilities import Capabilities, probe
-from blockmgr.transfer.deadlines import RELEASE_SECONDS, deadline_for
+from blockmgr.transfer.deadlines import deadline_for
 from blockmgr.transfer.digests import BlockDigests, Digest
 from blockmgr.transfer.job import Job, TransferResult
 from blockmgr.transfer.plan import Mode, Parts, plan_blocks
@@ -36,7 +35,7 @@ from blockmgr.transfer.request import (
     shared_region,
 )
 from blockmgr.transfer.resources import Resources
-from blockmgr.transfer.route import Hop, Route, route
+from blockmgr.transfer.route import Route
 
 if TYPE_CHECKING:
     from blockmgr.transfer.backends.ucx import Peers
@@ -51,6 +50,7 @@ class _Pairing(NamedTuple):
     """What is the same for every copy between two layouts."""
 
     region: Region
+    backend: Backend
     route: Route
     may_overlap: bool
     on_host: bool
@@ -64,6 +64,7 @@ class TransferEngine:
     are reached. `capabilities` replaces this machine's probe.
     """
 
+    @entry_point
     def __init__(
         self,
         *,
@@ -82,13 +83,13 @@ class TransferEngine:
         self._pairings: dict[tuple[Geometry, Geometry], _Pairing] = {}
         self._finalizer = weakref.finalize(self, self._resources.close, cancel=True)
         self._finalizer.atexit = False
-        for backend in known_backends(require or ()):
-            if why := self.capabilities.why_not(backend):
-                raise UnavailableError(f"the required NIXL backend {backend} cannot run: {why}")
-            if backend == "UCX":
-                self._hub()
-            else:
-                Agent([], require=[backend]).close()
+        rows = [row.name for row in self.capabilities.backends]
+        for name in (str(name).upper() for name in ([require] if isinstance(require, str) else require or ())):
+            if name not in rows:
+                raise ConfigError(f"{name!r} is not a backend; choose from {', '.join(rows)}")
+            if why := self.capabilities.why_not(name):
+                raise UnavailableError(f"the required NIXL backend {name} cannot run: {why}")
+            self._resources.backend(BACKENDS[name].backend).warmup(())
 
     @property
     def capabilities(self) -> Capabilities:
@@ -96,6 +97,7 @@ class TransferEngine:
         return self._resources.capabilities
 
     @property
+    @entry_point
     def peers(self) -> Peers:
         """This engine's exports and connections. The first use starts NIXL's UCX backend."""
         from blockmgr.transfer.backends.ucx import Peers
@@ -103,8 +105,14 @@ class TransferEngine:
         return Peers(self._hub())
 
     def _hub(self) -> Hub:
+        from blockmgr.transfer.backends.ucx.hub import Hub
+
         self._resources.check_open()
-        return self._resources.hub
+        return self._resources.backend(Hub)
+
+    def _serving(self, *layouts: PhysicalLayout) -> Iterator[Backend]:
+        for registration in serving(*(layout._storage.backend for layout in layouts)):
+            yield self._resources.backend(registration.backend)
 
     def copy(
         self,
@@ -129,6 +137,7 @@ class TransferEngine:
         `verify=False` skips digests. `by_layer` finishes earlier layers first, for `wait_layer`. `background` gives way
         to other copies.
         """
+        # No entry point, since a small copy takes no lock and is over before the signal handlers could be swapped.
         self._resources.check_open()
         if not (isinstance(src, PhysicalLayout) and isinstance(dst, PhysicalLayout)):
             kinds = f"{type(src).__name__} and {type(dst).__name__}"
@@ -154,48 +163,35 @@ class TransferEngine:
         limit = deadline_for(nbytes) if timeout is None else seconds(timeout)
         if pairing.on_host and 0 < nbytes <= _INLINE_BYTES:
             return self._copy_now(request, pairing.route, nbytes)
-        return uninterrupted(self._start, undo=_withdraw)(Job(request, pairing.route), limit)
+        return self._start(request, pairing, limit)
 
+    @entry_point
     def _pair(self, src: PhysicalLayout, dst: PhysicalLayout) -> _Pairing:
         region = shared_region(src, dst)
         if isinstance(dst._storage, BlockFile) and dst._storage.read_only:
             raise StorageError(f"{dst._storage.path!r} was opened for reading only")
-        way = route(src, dst, self.capabilities)
-        if {Hop.GDS_READ, Hop.GDS_WRITE}.intersection(way.hops):
-            way = self._resources.cuda.gds_route(src, dst)
+        backend, way = next((each, way) for each in self._serving(src, dst) if (way := each.route(src, dst)))
         if len(self._pairings) >= _MAX_PAIRINGS:
             self._pairings.clear()
-        pairing = _Pairing(region, way, may_share_bytes(src, dst), way.hops == (Hop.HOST_COPY,))
+        pairing = _Pairing(region, backend, way, may_share_bytes(src, dst), way.hops == (Hop.HOST_COPY,))
         self._pairings[src._geometry, dst._geometry] = pairing
         return pairing
 
-    def _start(self, job: Job, timeout: float) -> TransferHandle[TransferResult]:
+    @entry_point(undo=withdraw)
+    def _start(self, request: Request, pairing: _Pairing, timeout: float) -> TransferHandle[TransferResult]:
+        job = Job(request, pairing.route)
         handle = TransferHandle(job.completion)
-        try:
-            self._resources.watchdog.watch(job, timeout)
-            # An engine that its owner dropped lives until its transfers end.
-            job.completion.when(handle.done, lambda: self)
-            job.run(self._dispatch, job)
-        except BaseException:
-            handle.cancel()
-            raise
+        self._resources.admit(job, timeout)
+        # An engine that its owner dropped lives until its transfers end.
+        job.completion.when(handle.done, lambda: self)
+        job.run(self._dispatch, job, pairing.backend)
         return handle
 
-    def _dispatch(self, job: Job) -> None:
-        resources, hops = self._resources, job.route.hops
-        kinds = {job.request.src.kind, job.request.dst.kind}
-        if not job.whole.blocks:
-            return
-        if Kind.DEVICE in kinds:
-            resources.cuda.begin(job)
-        if Kind.REMOTE in kinds:
-            resources.hub.submit(job)
-        elif Hop.POSIX_READ in hops or Hop.POSIX_WRITE in hops:
-            pipeline.submit_staged(resources, job)
-        elif Kind.DEVICE in kinds:
-            resources.cuda.submit(job)
-        else:
-            pipeline.submit_host(resources, job)
+    def _dispatch(self, job: Job, backend: Backend) -> None:
+        if job.whole.blocks:
+            if Kind.DEVICE in (job.request.src.kind, job.request.dst.kind):
+                self._resources.cuda.begin(job)
+            backend.submit(job)
 
     def _copy_now(self, request: Request, way: Route, nbytes: int) -> TransferHandle[TransferResult]:
         region, expect = request.region, request.expect
@@ -209,24 +205,26 @@ class TransferEngine:
         job.run(job.deliver, job.whole, flat)
         return TransferHandle(job.completion)
 
+    @entry_point
     def export(self, layout: PhysicalLayout) -> bytes:
         """A blob with which another process can `attach` this layout. `peers` has leases, notices and revoking."""
         return self._hub().export(layout)
 
+    @entry_point
     def attach(self, blob: bytes, *, like: PhysicalLayout | LayoutConfig | None = None) -> PhysicalLayout:
         """A peer's layout, to copy to or from. One that cannot match `like` is refused now."""
         return self._hub().attach(blob, like=like)
 
+    @entry_point
     def warmup(self, *layouts: PhysicalLayout) -> None:
         """Compile and register now what copies between these layouts need: before serving, or a CUDA graph capture."""
         self._resources.check_open()
         if not all(isinstance(layout, PhysicalLayout) for layout in layouts):
             raise LayoutError("warmup takes layouts, each as an argument of its own")
-        if any(layout.kind is Kind.DISK for layout in layouts):
-            pipeline.warm_disk(self._resources)
-        if any(layout.kind is Kind.DEVICE for layout in layouts):
-            self._resources.cuda.warmup(layouts)
+        for backend in self._serving(*layouts):
+            backend.warmup(layouts)
 
+    @entry_point(closes=True)
     def close(self, *, cancel: bool = False) -> None:
         """Wait for the copies in flight, each at most to its deadline, or cancel them; then stop every thread."""
         self._resources.close(cancel=cancel)
@@ -237,13 +235,6 @@ class TransferEngine:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.close(cancel=error_type is not None)
-
-
-def _withdraw(handle: TransferHandle[TransferResult]) -> None:
-    """A caller that Ctrl-C keeps from getting the handle could neither cancel the copy nor wait for its blocks."""
-    handle.cancel()
-    with contextlib.suppress(TransferTimeoutError):
-        handle.wait_released(RELEASE_SECONDS)
 
 
 def resources_of(engine: TransferEngine) -> Resources:

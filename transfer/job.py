@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.errors import BlockmgrError, IntegrityError, TransferError
+from blockmgr.runtime.entry import shortage
 from blockmgr.runtime.handle import Completion
 from blockmgr.transfer.digests import BlockDigests
 from blockmgr.transfer.plan import Mode, Parts
@@ -140,8 +141,8 @@ class Job:
 
     def fail(self, error: BaseException) -> None:
         """Stop the rest, and end with this error once every hold is let go."""
-        if not isinstance(error, BlockmgrError):
-            cause, error = error, TransferError(f"the transfer failed: {type(error).__name__}: {error}")
+        if not isinstance(cause := error, BlockmgrError):
+            error = shortage(cause) or TransferError(f"the transfer failed: {type(cause).__name__}: {cause}")
             error.__cause__ = cause
         with self._lock:
             self._error = self._error or error

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from blockmgr.errors import CapacityError, TransferCancelledError
-from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import PhysicalLayout
-from blockmgr.transfer.backends import posix
-from blockmgr.transfer.backends.disk import DiskSide
+from blockmgr.layouts.storage import Kind
+from blockmgr.transfer.backends.base import Backend
+from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Mode, Parts, plan_blocks
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.resources import Resources
-from blockmgr.transfer.sides import Image, MemorySide, Side
+from blockmgr.transfer.route import Route
+from blockmgr.transfer.sides import Image, Side
 from blockmgr.transfer.staging import Buffer
 
 CHUNK_BYTES = 8 << 20
 DISK_WORKERS = 4
-# Large chunks spread the cost of Python and NIXL. A read lane and a write lane of them still leave staging to spare.
+# Large chunks spread the cost of Python and NIXL. Those of all readers and writers still leave staging to spare.
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 2 << 20, 24 << 20
 # One small chunk is all the background work that a load may find ahead of it at the disk.
 BACKGROUND_WORKERS = 1
@@ -28,22 +28,26 @@ _BACKGROUND_CHUNK_BYTES = 4 << 20
 _LAYER_GROUP_BYTES = 256 << 10  # Smaller reads would waste the disk, so thin layers go a few at a time.
 
 
+class StagedBackend(Backend):
+    """For storage that no kernel can address. A subclass gives its `side`; the chunks run on the engine's workers."""
+
+    def route(self, src: PhysicalLayout, dst: PhysicalLayout) -> Route | None:
+        return None if Kind.REMOTE in (src.kind, dst.kind) else super().route(src, dst)
+
+    def submit(self, job: Job) -> None:
+        submit_staged(self.resources, job)
+
+
 def side_of(layout: PhysicalLayout, ids: Ints, tags: Parts | None = None) -> Side:
-    return DiskSide(layout._storage, ids, tags) if isinstance(layout._storage, BlockFile) else MemorySide(layout, ids)
+    backend: type[Backend] = BACKENDS[layout._storage.backend].backend
+    return backend.side(layout, ids, tags)
 
 
-def submit_host(resources: Resources, job: Job) -> None:
-    """Host memory to host memory: one kernel call, or one a layer."""
+def copy_in_memory(resources: Resources, job: Job, chunk: Chunk) -> None:
+    """On a worker: copy and deliver a chunk that needs no staging."""
     request = job.request
-    src, dst = MemorySide(request.src, request.src_ids), MemorySide(request.dst, request.dst_ids)
-
-    def work() -> None:
-        for region in layer_groups(request.region, 1 if request.by_layer else len(request.region.layers)):
-            chunk = Chunk(job.whole.rows, region)
-            job.deliver(chunk, run_kernel(resources, job, src.image(chunk), dst.image(chunk), region, job.mode))
-
-    lane = resources.lane("host-background", 1) if request.background else resources.lane("host", 2)
-    lane.put(partial(job.run, work))
+    src, dst = Image.of(request.src, request.src_ids[chunk.rows]), Image.of(request.dst, request.dst_ids[chunk.rows])
+    job.deliver(chunk, run_kernel(resources, job, src, dst, chunk.region, job.mode))
 
 
 def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | None = None) -> None:
@@ -53,11 +57,11 @@ def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | Non
         side_of(request.src, request.src_ids, request.tags),
         side_of(request.dst, request.dst_ids, request.tags),
     )
-    name = "disk-write" if isinstance(dst, DiskSide) else "disk-read"
+    name = "disk-write" if request.dst.kind is Kind.DISK else "disk-read"
     if request.background:
-        lane = resources.lane(f"{name}-background", BACKGROUND_WORKERS)
+        pool = resources.pool(f"{name}-background", BACKGROUND_WORKERS)
     else:
-        lane = resources.lane(name, DISK_WORKERS)
+        pool = resources.pool(name, DISK_WORKERS)
         resources.disk_priority.claim(job)
 
     def room(region: Region) -> int:
@@ -82,17 +86,10 @@ def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | Non
         if next(turns, None) is not None:
             job.run(work)
             if pending and not job.stopped:
-                lane.put(take_turn)
+                pool.submit(take_turn)
 
-    for _ in range(min(lane.width, len(pending))):
-        lane.put(take_turn)
-
-
-def warm_disk(resources: Resources) -> None:
-    """Import NIXL here, and have the readers start their agents."""
-    posix.thread_agent()
-    for _ in range(DISK_WORKERS):
-        resources.lane("disk-read", DISK_WORKERS).put(posix.thread_agent)
+    for _ in range(min(pool.width, len(pending))):
+        pool.submit(take_turn)
 
 
 def chunks(

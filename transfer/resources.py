@@ -4,103 +4,132 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
-from blockmgr.errors import BlockmgrError, ClosedError, TransferCancelledError
+from blockmgr.errors import BlockmgrError, ClosedError, TransferCancelledError, TransferTimeoutError
 from blockmgr.runtime import exits
-from blockmgr.runtime.handle import TransferHandle
-from blockmgr.runtime.signals import uninterrupted
-from blockmgr.transfer.backends.host import HostKernel
+from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.forks import check_process
+from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle
+from blockmgr.runtime.signals import shielded
+from blockmgr.runtime.threads import WorkerPool
+from blockmgr.runtime.timers import Timer
+from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.capabilities import Capabilities
-from blockmgr.transfer.deadlines import RELEASE_SECONDS
+from blockmgr.transfer.job import Job
+from blockmgr.transfer.kernels.host import HostKernel
+from blockmgr.transfer.plan import Parts, Plan
+from blockmgr.transfer.priority import PriorityGate
+from blockmgr.transfer.sides import Image
 from blockmgr.transfer.staging import StagingPool
-from blockmgr.transfer.workers import Lane, RightOfWay, Watchdog
 
-if TYPE_CHECKING:
-    from blockmgr.transfer.backends.cuda import CudaBackend
-    from blockmgr.transfer.backends.ucx.hub import Hub
+B = TypeVar("B")
 
 _log = logging.getLogger(__name__)
+_CLOSED = "the engine is closed; make a new one"
+
+
+class GpuKernel(Protocol):
+    """What the other backends need of the CUDA one, for a copy that has a GPU at one end."""
+
+    def begin(self, job: Job) -> None: ...
+    def wait_for_producer(self, job: Job) -> None: ...
+    def run(self, job: Job, plan: Plan, src: Image, dst: Image) -> Parts: ...
 
 
 class Resources:
+    """Owns one engine's backends, workers, timer and staging, and the jobs that are not released. For any thread."""
+
+    _pid: int
+
+    @entry_point
     def __init__(self, capabilities: Capabilities, staging_bytes: int, threads: int | None, net_device: str | None):
         self.capabilities = capabilities
         self.net_device = net_device
         self.host = HostKernel(threads)
         self.staging = StagingPool(staging_bytes)
-        self.watchdog = Watchdog()
-        self.disk_priority = RightOfWay()
-        self.pid = os.getpid()
-        self.closed = False
+        self.timer = Timer("deadlines")
+        self.disk_priority = PriorityGate()
+        self.jobs: set[Job] = set()
+        self.closed = self._closing = False
         self._lock = threading.RLock()
-        self._lanes: dict[str, Lane] = {}
-        self._cuda: CudaBackend | None = None
-        self._hub: Hub | None = None
+        self._starting = threading.RLock()  # A backend may be slow to start, and must not hold up other copies.
+        self._pools: dict[str, WorkerPool] = {}
+        self._backends: dict[object, Any] = {}
         # So that no thread is still copying while the interpreter frees the memory.
         exits.register(self, lambda: self.close(cancel=True))
 
     def check_open(self) -> None:
         if self.closed:
-            raise ClosedError("the engine is closed; make a new one")
-        if self.pid != os.getpid():
-            raise ClosedError("the engine belongs to the process that this one was forked from; make a new one here")
+            raise ClosedError(_CLOSED)
+        check_process(self._pid, "engine")
 
-    def lane(self, name: str, width: int) -> Lane:
+    def pool(self, name: str, width: int) -> WorkerPool:
         with self._lock:
-            if name not in self._lanes:
+            if name not in self._pools:
                 self.check_open()
-                self._lanes[name] = Lane(name, width)
-            return self._lanes[name]
+                self._pools[name] = WorkerPool(name, width)
+            return self._pools[name]
+
+    def backend(self, kind: Callable[[Resources], B]) -> B:
+        """This engine's instance of a backend class."""
+        if kind not in self._backends:
+            with self._starting:
+                self.check_open()
+                self._backends[kind] = self._backends.get(kind) or kind(self)
+        found: B = self._backends[kind]
+        return found
 
     @property
-    def cuda(self) -> CudaBackend:
+    def cuda(self) -> GpuKernel:
+        kernel: GpuKernel = self.backend(BACKENDS["cuda"].backend)
+        return kernel
+
+    def admit(self, job: Job, timeout: float) -> None:
+        """Give a job its deadline, before any of it runs. If this raises, the job is unknown."""
+
+        def expire() -> None:
+            what = f"{job.request.nbytes:,} bytes over {' → '.join(job.route.hops)}"
+            job.abort(TransferTimeoutError(f"{what} did not arrive in {timeout:g} s; retry, or raise timeout="))
+
+        def forget() -> None:
+            cancel()
+            self.jobs.discard(job)
+
         with self._lock:
-            if self._cuda is None:
-                from blockmgr.transfer.backends.cuda import CudaBackend
+            if self._closing:
+                raise ClosedError(_CLOSED)
+            cancel = self.timer.call_later(timeout, expire)
+            self.jobs.add(job)
+        completion = job.completion
+        completion.when(lambda: completion.released, forget)
 
-                self.check_open()
-                self._cuda = CudaBackend(self)
-            return self._cuda
-
-    @property
-    def hub(self) -> Hub:
+    @entry_point(closes=True)
+    def close(self, *, cancel: bool = False) -> None:
         with self._lock:
-            if self._hub is None:
-                from blockmgr.transfer.backends.ucx.hub import Hub
-
-                self.check_open()
-                self._hub = Hub(self)
-            return self._hub
-
-    def close(self, *, cancel: bool) -> None:
-        if self.pid != os.getpid():
-            return  # The threads, and whoever held the locks, stayed in the parent.
+            self._closing = True
         try:
-            for job in () if cancel else self.watchdog.refuse_more():
+            for job in () if cancel else self.jobs.copy():
                 with contextlib.suppress(BlockmgrError):
                     TransferHandle(job.completion).wait()
         finally:
             self._shut_down()
 
-    @uninterrupted
+    @shielded()
     def _shut_down(self) -> None:
-        for job in self.watchdog.refuse_more():
+        for job in self.jobs.copy():
             job.abort(TransferCancelledError("the engine was closed before the transfer ended"))
-        with self._lock:
+        with self._starting, self._lock:
             if self.closed:
                 return
             self.closed = True
         deadline = time.monotonic() + RELEASE_SECONDS
-        if self._hub is not None:
-            self._hub.close(deadline)
-        for lane in self._lanes.values():
-            lane.close(deadline)
-        self.watchdog.close(deadline)
-        if stuck := self.watchdog.refuse_more():
-            _log.warning("closed with %d transfers that hardware has not let go of; their memory is kept", len(stuck))
+        for part in (*self._backends.values(), *self._pools.values(), self.timer):
+            part.close(deadline)
+        if stuck := len(self.jobs):
+            _log.warning("closed with %d transfers that hardware has not let go of; their memory is kept", stuck)
         self.staging.close()
         exits.forget(self)

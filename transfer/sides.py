@@ -24,9 +24,16 @@ class Image(NamedTuple):
     base: int = 0
     device: int | None = None
 
+    @classmethod
+    def of(cls, layout: PhysicalLayout, ids: Ints) -> Image:
+        return cls(layout._geometry, ids, 0, layout.device)
+
 
 class Side(Protocol):
-    """One end of a request. A source is `read` and then `check`ed; a destination is `open`ed and then `write`n."""
+    """One end of one copy. A source is `read` and then `check`ed; a destination is `open`ed and then `write`n.
+
+    Several workers call it at once, each for a chunk of its own.
+    """
 
     @property
     def needs_digests(self) -> bool:
@@ -42,7 +49,8 @@ class Side(Protocol):
 
     def open(self, chunk: Chunk, buffer: Buffer) -> AbstractContextManager[Image]: ...
 
-    def write(self, job: Job, chunk: Chunk, buffer: Buffer, parts: Parts, bad: NDArray[np.bool_]) -> None: ...
+    def write(self, job: Job, chunk: Chunk, buffer: Buffer, parts: Parts, bad: NDArray[np.bool_]) -> None:
+        """The blocks that are `bad` must not pass a later `check`."""
 
 
 class MemorySide:
@@ -55,7 +63,7 @@ class MemorySide:
         self._ids = ids
 
     def image(self, chunk: Chunk) -> Image:
-        return Image(self._layout._geometry, self._ids[chunk.rows], 0, self._layout.device)
+        return Image.of(self._layout, self._ids[chunk.rows])
 
     def room(self, region: Region) -> int:
         return 0

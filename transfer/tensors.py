@@ -13,11 +13,13 @@ from blockmgr.errors import LayoutError
 from blockmgr.layouts.config import MAX_BYTES
 from blockmgr.layouts.device import device_of
 from blockmgr.layouts.order import check_dense
-from blockmgr.transfer.backends.host import HostKernel
+from blockmgr.runtime.entry import entry_point
 from blockmgr.transfer.digests import Digest
+from blockmgr.transfer.kernels.host import HostKernel
 from blockmgr.transfer.plan import Mode, Moves, logical_strides, plan_tensors
 
 
+@entry_point
 def digest(tensor: Tensor, *, offset: Sequence[int] | None = None, full_shape: Sequence[int] | None = None) -> Digest:
     """The digest of the tensor's bytes in logical order, whatever its strides or device.
 

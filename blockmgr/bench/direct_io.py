@@ -69,7 +69,7 @@ class RawNixl:
             self._agent = self._open()
         nixl, agent = bindings(), self._agent
         operation = nixl.NIXL_WRITE if direction == "write" else nixl.NIXL_READ
-        request = agent.raw.createXferReq(operation, *self._lists, agent.name, "", [agent.backends["POSIX"]])
+        request = agent.raw.createXferReq(operation, *self._lists, agent.name, "", [agent.backend])
         start = time.perf_counter()
         status = agent.raw.postXferReq(request)
         while status == nixl.NIXL_IN_PROG:
@@ -97,12 +97,13 @@ class RawNixl:
             if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):
                 raise UnavailableError("this file system has no direct I/O; choose another with --dir") from error
             raise storage_error(error, f"create {self._path}") from error
-        agent = Agent(["POSIX"], params={"POSIX": {"use_uring": "true"}})
-        if not agent.backends:
-            agent = Agent(["POSIX"], require=["POSIX"], params={"POSIX": {"use_aio": "true"}})
+        try:
+            agent = Agent("POSIX", {"use_uring": "true"})
+        except UnavailableError:
+            agent = Agent("POSIX", {"use_aio": "true"})
         self._opened.callback(agent.close)
         for kind, start, owner in ((nixl.DRAM_SEG, memory.address, 0), (nixl.FILE_SEG, 0, descriptor)):
-            agent.raw.registerMem(nixl.nixlRegDList(kind, [(start, size, owner, "")]), [agent.backends["POSIX"]])
+            agent.raw.registerMem(nixl.nixlRegDList(kind, [(start, size, owner, "")]), [agent.backend])
             requests = [(start + offset, REQUEST_BYTES, owner) for offset in range(0, size, REQUEST_BYTES)]
             self._lists.append(nixl.nixlXferDList(kind, requests))
         return agent

@@ -1,7 +1,6 @@
 """The one way to CUDA. Tests put a stand-in behind it, so nothing else may call the driver or `torch.cuda`."""
 
-from blockmgr.driver.api import Driver, active, use
-from blockmgr.driver.gpu import Event, Gpu
+from blockmgr.driver.gpu import Driver, Event, Gpu, active, use
 from blockmgr.driver.nvrtc import Program
 from blockmgr.driver.runtime import Stream
 

@@ -1,4 +1,4 @@
-"""One GPU, in the primary context that torch uses too. Its streams, events, kernels and buffers last for the process.
+"""The process's CUDA driver, whose failures are exceptions, and its GPUs. Call them inside an entry point.
 
 Nothing is destroyed or freed, because freeing waits for the whole device. Events and buffers are used again.
 """
@@ -7,35 +7,158 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
+import os
+import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
+
+import torch
 
 from blockmgr.driver.nvrtc import Program, compile_for
 from blockmgr.driver.pool import Pool
-from blockmgr.driver.runtime import Stream
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.driver.runtime import Runtime, Stream, TorchRuntime
+from blockmgr.errors import CapacityError, ConfigError, DeviceError, UnavailableError
 
-if TYPE_CHECKING:
-    from blockmgr.driver.api import Driver
-
-
+_LOWEST_ADDRESS = 4096
+_FORKED = "CUDA does not survive a fork; start this process with the `spawn` method"
 # Drivers have crashed on a batch of tens of thousands of pieces.
 _MAX_BATCH = 512
 # From release 580, the driver fails to register 512 GiB in one call.
 _MAX_REGISTERED_BYTES = 256 << 30
 
 
-class _Thread(threading.local):
+class _CurrentGpu(threading.local):
     gpu: Gpu | None = None
 
 
-_thread = _Thread()
+_thread = _CurrentGpu()
+
+
+class Driver:
+    """Owns the process's `Gpu`s, for any thread.
+
+    `cu` is `cuda.bindings.driver`, imported on first use. `runtime` is what torch knows of the GPUs.
+    """
+
+    def __init__(self, runtime: Runtime, cu: Any = None) -> None:
+        self.runtime = runtime
+        self._cu = cu
+        self._gpus: dict[int, Gpu] = {}
+        self._lock = threading.Lock()
+        self._pid: int | None = None
+
+    @property
+    def cu(self) -> Any:
+        if self._cu is None:
+            try:
+                cu = importlib.import_module("cuda.bindings.driver")
+            except ImportError as error:
+                raise UnavailableError(f"{error}; install it with `pip install cuda-bindings`") from error
+            version = getattr(importlib.import_module("cuda.bindings"), "__version__", "12.8")
+            if tuple(map(int, re.findall(r"\d+", version)[:3])) < (12, 9, 1):
+                raise UnavailableError(
+                    f"cuda-bindings {version} would stop every Python thread while one waits for the GPU; "
+                    "run `pip install 'cuda-bindings>=12.9.1,<13'`"
+                )
+            self._cu = cu
+        return self._cu
+
+    def in_use(self) -> Gpu | None:
+        """A GPU on which this process has a context already, so that a question about a pointer starts nothing.
+
+        Torch cannot tell: it pins memory before it counts as initialised, and a new thread's current device is 0.
+        """
+        if self.forked or not self.runtime.has_cuda():
+            return None
+        if known := list(self._gpus.values()):
+            return known[0]
+        index = 0
+        # This fails past the last GPU, and wherever CUDA was not started.
+        while (device := self.attempt("cuDeviceGet", index)[1]) is not None:
+            if self.attempt("cuDevicePrimaryCtxGetState", device)[1]:
+                return self.gpu(index)
+            index += 1
+        return None
+
+    @property
+    def forked(self) -> bool:
+        return self._pid not in (None, os.getpid())
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise UnavailableError(_FORKED)
+
+    def attempt(self, name: str, *args: Any) -> tuple[str | None, Any]:
+        """Returns the error's name, if there is one, and the call's last result."""
+        function = getattr(self.cu, name)
+        try:
+            status, *results = function(*args)
+        except RuntimeError as error:  # The bindings found no driver, or one without this function.
+            raise UnavailableError(f"{name} cannot be called ({error}); install a current NVIDIA driver") from error
+        return (self.cu.CUresult(status).name, None) if status else (None, results[-1] if results else None)
+
+    def call(self, name: str, *args: Any) -> Any:
+        failure, result = self.attempt(name, *args)
+        if failure == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise CapacityError(f"{name} found no memory; free some, or call warmup() before it is all taken")
+        if failure:
+            raise DeviceError(f"{name} failed with {failure}; if every CUDA call now fails, restart the process")
+        return result
+
+    def gpu(self, index: int) -> Gpu:
+        self.check_process()
+        with self._lock:
+            if index not in self._gpus:
+                # This is the answer in the child of a process in which torch, and not blockmgr, had started CUDA.
+                if (failure := self.attempt("cuInit", 0)[0]) == "CUDA_ERROR_NOT_INITIALIZED":
+                    raise UnavailableError(_FORKED)
+                if failure:
+                    raise UnavailableError(f"cuInit failed with {failure}; see whether `nvidia-smi` works")
+                self._pid = os.getpid()
+                self._gpus[index] = Gpu(self, index)
+            return self._gpus[index]
+
+    def stream(self, stream: Any, device: int) -> Stream:
+        """A caller's stream: one of torch's, a raw handle on `device`, or None for this thread's current one there."""
+        if stream is None:
+            stream = self.runtime.current_stream(device)
+        if isinstance(stream, torch.Stream) and stream.device.type == "cuda" and not hasattr(stream, "cuda_stream"):
+            # This is the kind that torch.accelerator gives.
+            stream = torch.cuda.Stream(
+                stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+            )
+        if hasattr(stream, "cuda_stream"):
+            device, stream = stream.device_index, stream.cuda_stream
+        # Past the default streams' 0 to 2, a handle is a pointer. The driver would follow a `stream_id`, and crash.
+        if type(stream) is not int or not (0 <= stream <= 2 or _LOWEST_ADDRESS <= stream < 1 << 64):
+            raise ConfigError(f"stream is {stream!r:.80}; pass a torch.cuda.Stream, or its cuda_stream")
+        # The bindings can be told to read 0 as a stream of the thread's own. To torch it is the legacy stream.
+        found = Stream(device, self.cu.CUstream(stream or self.cu.CU_STREAM_LEGACY))
+        if self.gpu(device).call("cuStreamIsCapturing", found.handle):
+            raise ConfigError("the stream is capturing a CUDA graph; start copies and wait for them outside the graph")
+        return found
+
+    @cached_property
+    def version(self) -> int:
+        """The newest CUDA that the driver serves, as in 12080."""
+        return int(self.call("cuDriverGetVersion"))
+
+    @cached_property
+    def batches_copies(self) -> bool:
+        """cuMemcpyBatchAsync came in CUDA 12.8, and its arguments changed in 13."""
+        driver, bindings = self.version, self.cu.CUDA_VERSION
+        return bool(min(driver, bindings) >= 12080 and driver // 1000 >= bindings // 1000)
 
 
 class Gpu:
-    """Any thread may call any method. `pinned` lends mapped host memory, and `memory` the GPU's own."""
+    """One GPU, in the primary context that torch uses too. Any thread may call it.
+
+    It owns our streams, events and kernels there. `pinned` lends mapped host memory, and `memory` the GPU's own.
+    """
 
     def __init__(self, driver: Driver, index: int) -> None:
         self.driver = driver
@@ -68,10 +191,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Borrow the thread, and leave it as it was. In the relaxed mode, no call here spoils a graph capture.
-
-        Enter it only where Ctrl-C is held back, or the thread may be left on this GPU.
-        """
+        """Borrow the thread, and leave it as it was. In the relaxed mode, no call here spoils a graph capture."""
         call, outer = self.driver.call, _thread.gpu
         if outer is self:  # Each call gives up the GIL, and a busy thread is slow to give it back.
             yield
@@ -92,7 +212,6 @@ class Gpu:
             self.driver.attempt("cuCtxPopCurrent")
             _thread.gpu = outer
 
-    @uninterrupted
     def call(self, name: str, *args: Any) -> Any:
         with self.current():
             return self.driver.call(name, *args)
@@ -106,7 +225,6 @@ class Gpu:
                 self._streams[name] = Stream(self.index, handle)
             return self._streams[name]
 
-    @uninterrupted
     def record(self, stream: Stream) -> Event:
         """An event after all that is now queued on one of this GPU's streams."""
         try:
@@ -137,7 +255,6 @@ class Gpu:
             "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream.handle, ctypes.addressof(params), 0
         )
 
-    @uninterrupted
     def copy(self, dsts: list[int], srcs: list[int], sizes: list[int], stream: Stream) -> None:
         """Queue pieces, of which none overlap, on the copy engines."""
         cu, call = self._cu, self.driver.call
@@ -155,7 +272,6 @@ class Gpu:
                 for piece in zip(targets, sources, sizes, strict=True):
                     call("cuMemcpyAsync", *piece, stream.handle)
 
-    @uninterrupted
     def reaches(self, addresses: Sequence[int]) -> bool:
         """Whether a kernel can use each of these addresses as it is."""
         attribute = self._cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
@@ -164,7 +280,6 @@ class Gpu:
                 int(self.driver.attempt("cuPointerGetAttribute", attribute, at)[1] or 0) == at for at in addresses
             )
 
-    @uninterrupted
     def holds_any(self, addresses: Sequence[int]) -> bool:
         """Whether any of these addresses is in a GPU's own memory."""
         cu, attempt = self._cu, self.driver.attempt
@@ -172,7 +287,6 @@ class Gpu:
         with self.current():
             return any(int(attempt("cuPointerGetAttribute", attribute, at)[1] or 0) == int(own) for at in addresses)
 
-    @uninterrupted
     def page_lock(self, address: int, nbytes: int) -> None:
         """All of it, or none."""
         flags, end = int(self._cu.CU_MEMHOSTREGISTER_PORTABLE | self._cu.CU_MEMHOSTREGISTER_DEVICEMAP), address + nbytes
@@ -185,7 +299,6 @@ class Gpu:
             self.page_unlock(address)
             raise
 
-    @uninterrupted
     def page_unlock(self, address: int) -> None:
         for start in self._registered.pop(address):
             self.call("cuMemHostUnregister", start)
@@ -205,3 +318,21 @@ class Event:
     def wait(self) -> None:
         """Afterwards the host also sees all that the earlier kernels wrote to mapped memory."""
         self._gpu.call("cuEventSynchronize", self._handle)
+
+
+_active = Driver(TorchRuntime())
+
+
+def active() -> Driver:
+    return _active
+
+
+@contextlib.contextmanager
+def use(driver: Driver) -> Iterator[None]:
+    """Put a stand-in in the driver's place, for every thread."""
+    global _active
+    before, _active = _active, driver
+    try:
+        yield
+    finally:
+        _active = before

@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar, cast
 from blockmgr.errors import ConfigError, TransferCancelledError, TransferTimeoutError
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.forks import check_process
+from blockmgr.runtime.signals import run_deferring
 from blockmgr.runtime.wakeup import Wakeup
 
 T = TypeVar("T")
@@ -179,7 +180,7 @@ class TransferHandle(Generic[T]):
         if layer is not None:
             self._index(layer)
         if (gate := self._completion.gate) is not None:
-            gate(stream, layer)
+            run_deferring(gate, (stream, layer), {})
         elif layer is None:
             self.wait()
         else:

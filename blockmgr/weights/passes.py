@@ -13,7 +13,7 @@ from torch import Tensor
 from blockmgr.layouts import device as gpus
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.memory import allocate_host
-from blockmgr.transfer.backends.host import HostKernel
+from blockmgr.transfer.kernels.host import HostKernel
 from blockmgr.transfer.plan import Mode, Moves, Parts, plan_tensors
 from blockmgr.weights import boxes
 from blockmgr.weights.binding import Local

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockmgr import Digest, IntegrityError, LayoutConfig, PhysicalLayout, TransferEngine, digest
-from blockmgr.transfer.backends.host import KERNELS
+from blockmgr.transfer.kernels.host import KERNELS
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.strategies import DTYPES, STORAGES, LayoutSpec, block_moves, layout_pairs, orders
 from tests.oracle import as_bytes, contents, digest_of, digest_of_bytes

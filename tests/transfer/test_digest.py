@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmgr import ConfigError, Digest, LayoutError, digest
-from blockmgr.transfer.backends.host import KERNELS
+from blockmgr.transfer.kernels.host import KERNELS
 from blockmgr.transfer.testing.strategies import DTYPES
 from tests.oracle import as_bytes, digest_of
 

@@ -30,7 +30,7 @@ def test_ctrl_c_in_a_copy_leaves_nothing_held(tmp_path, storage, cancel):
         for _ in at_every_step(copy):
             while handles:
                 handles.pop().wait_released(30)
-            assert all(job.completion.released for job in list(resources.watchdog._jobs))
+            assert all(job.completion.released for job in resources.jobs.copy())
             assert resources.staging.in_use == 0
         assert engine.copy(src, [0, 1], dst, [2, 3], expect=digests).wait().verified
 

@@ -1,1 +1,1 @@
-"""What runs a plan: the host kernel, CUDA, and NIXL."""
+"""What moves a copy's bytes. `base.py` is the interface, and `registry.py` lists the backends."""

@@ -1,9 +1,9 @@
-"""A block file as one side of a copy: slots are staged, and their seals are checked or renewed."""
+"""Block files, through NIXL's POSIX backend: slots are staged, and their seals are checked or renewed."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,19 +13,39 @@ from numpy.typing import NDArray
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import ALIGNMENT, HEADER_BYTES, SEAL_BYTES, BlockFile, round_up, seals_offset, slot_bytes
 from blockmgr.layouts.geometry import Geometry, Ints
+from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.transfer.backends import posix
 from blockmgr.transfer.backends.turns import Turns
 from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.pipeline import DISK_WORKERS, StagedBackend
 from blockmgr.transfer.plan import Parts
 from blockmgr.transfer.region import Region, within
 from blockmgr.transfer.seal import seal, slot_tags
-from blockmgr.transfer.sides import Image
+from blockmgr.transfer.sides import Image, Side
 from blockmgr.transfer.staging import Buffer
 
 _MAX_IO_BYTES = 1 << 30  # Linux cuts a single read or write short at 2 GiB.
 
 
-class Window(NamedTuple):
+class PosixBackend(StagedBackend):
+    """Copies to and from block files. Each worker keeps a NIXL agent of its own. Any thread may call it."""
+
+    def probe(self, shaped: NeedsMemory, device: int) -> tuple[PhysicalLayout, PhysicalLayout]:
+        return shaped.allocate_system().build(), shaped.allocate_disk("POSIX.blocks").build()
+
+    @staticmethod
+    def side(layout: PhysicalLayout, ids: Ints, tags: Parts | None) -> Side:
+        assert isinstance(layout._storage, BlockFile)
+        return DiskSide(layout._storage, ids, tags)
+
+    def warmup(self, layouts: Sequence[PhysicalLayout]) -> None:
+        """Import NIXL here, and have the readers start their agents."""
+        posix.thread_agent()
+        for _ in range(DISK_WORKERS):
+            self.resources.pool("disk-read", DISK_WORKERS).call(lambda: bool(posix.thread_agent()))
+
+
+class SlotWindow(NamedTuple):
     """The aligned pieces of a slot that hold some layers and the seals, and where they sit once staged."""
 
     offsets: Ints
@@ -37,7 +57,7 @@ class Window(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def window(config: LayoutConfig, layers: range) -> Window:
+def window(config: LayoutConfig, layers: range) -> SlotWindow:
     held = within(layers, config.layers)
     start = held.start * config.layer_bytes // ALIGNMENT * ALIGNMENT
     end = round_up(held.stop * config.layer_bytes, ALIGNMENT)
@@ -49,10 +69,12 @@ def window(config: LayoutConfig, layers: range) -> Window:
     first_seal = room - (slot - seals_offset(config))
     seals = slice(first_seal, first_seal + Region.of(config).parts * SEAL_BYTES)
     geometry = Geometry.packed(config, start=-start, block_stride=room)
-    return Window(offsets, np.cumsum(sizes) - sizes, sizes, room, seals, geometry)
+    return SlotWindow(offsets, np.cumsum(sizes) - sizes, sizes, room, seals, geometry)
 
 
 class DiskSide:
+    """A block file as one end of one copy, whose workers share it."""
+
     needs_digests = True
 
     def __init__(self, file: BlockFile, slots: Ints, tags: Parts | None = None) -> None:

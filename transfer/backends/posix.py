@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -110,12 +110,9 @@ def thread_agent() -> Agent:
     """One for each thread, so that a request that hangs or fails disturbs no other."""
     if not hasattr(_local, "agent"):
         for queue in _QUEUES:
-            agent = Agent(["POSIX"], params={"POSIX": {queue: "true", "ios_pool_size": str(MAX_REQUESTS)}})
-            if agent.backends:
+            with nullcontext() if queue == _QUEUES[-1] else suppress(UnavailableError):
+                _local.agent = Agent("POSIX", {queue: "true", "ios_pool_size": str(MAX_REQUESTS)})
                 break
-        else:
-            raise UnavailableError(f"disk copies need NIXL's POSIX backend: {agent.missing['POSIX']}")
-        _local.agent = agent
     kept: Agent = _local.agent
     return kept
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from blockmgr import env
 from blockmgr.errors import ConfigError
+from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.capabilities.machine import Accelerator, Machine
 from blockmgr.transfer.capabilities.record import Capabilities, Device, DeviceClass, Row, Status
 
@@ -25,19 +26,7 @@ _KERNEL_DRIVERS = {
     ("intel", DeviceClass.GPU_INTEGRATED): "i915 or xe",
     ("intel", DeviceClass.NPU): "intel_vpu",
 }
-_BACKEND_ROUTES = {
-    "POSIX": "host memory ↔ disk",
-    "UCX": "memory ↔ another process or machine",
-    "GDS": "GPU memory ↔ disk",
-}
 _SHARED_ROUTE = "host memory, which it shares"
-_AFTER_FAILURE = {
-    "cpu": "reinstall blockmgr, so that its C kernel is built for this machine",
-    "cuda": "check that `nvidia-smi` works and that the driver is new enough for torch's CUDA version",
-    "POSIX": "install the `nixl` wheel from PyPI, and allow Linux AIO or io_uring in the container",
-    "UCX": "install the `nixl` wheel from PyPI, and check BLOCKMGR_NET_DEVICE and the UCX_* variables",
-    "GDS": "install GPUDirect Storage (nvidia-gds) and run `gdscheck -p`",
-}
 
 
 class _Runs(NamedTuple):
@@ -79,29 +68,20 @@ def judge(machine: Machine, mask: frozenset[DeviceClass] = frozenset()) -> Capab
         devices.append(_accelerator(name, card, machine, mask))
     backends = tuple(
         _settle(Row(name=name, status=Status.RUNNABLE), _backend(name, machine, devices), machine)
-        for name in _BACKEND_ROUTES
+        for name, backend in BACKENDS.items()
+        if backend.connects
     )
     return Capabilities(devices=tuple(devices), backends=backends, mask=mask)
-
-
-def without_gds(capabilities: Capabilities, why: str) -> Capabilities:
-    """For a file system on which GDS was tried, and failed."""
-    backends = tuple(_after_trial(row, why) if row.name == "GDS" else row for row in capabilities.backends)
-    return replace(capabilities, backends=backends)
-
-
-def _after_trial(row: R, failure: str | None) -> R:
-    if failure is None:
-        return replace(row, tried=True)
-    fix = _AFTER_FAILURE.get(row.name.partition(":")[0], "check its driver")
-    return replace(row, status=Status.FAILED, tried=True, driver=None, route=None, why=failure, fix=fix)
 
 
 def _settle(row: R, verdict: _Runs | _Blocked, machine: Machine) -> R:
     if isinstance(verdict, _Blocked):
         return replace(row, status=verdict.status, why=verdict.why, fix=verdict.fix)
     row = replace(row, driver=verdict.driver, route=verdict.route)
-    return _after_trial(row, machine.trials[row.name]) if row.name in machine.trials else row
+    if (failure := machine.trials.get(row.name)) is None:
+        return replace(row, tried=row.name in machine.trials)
+    fix = backend.fix if (backend := BACKENDS.get(row.name.partition(":")[0])) else "check its driver"
+    return replace(row, status=Status.FAILED, tried=True, driver=None, route=None, why=failure, fix=fix)
 
 
 def _masked(device_class: DeviceClass, mask: frozenset[DeviceClass]) -> _Blocked | None:
@@ -192,7 +172,8 @@ def _other(card: Accelerator, machine: Machine) -> _Runs | _Blocked:
 
 
 def _backend(name: str, machine: Machine, devices: list[Device]) -> _Runs | _Blocked:
-    if name == "GDS":
+    needs = BACKENDS[name].needs
+    if "gpu" in needs:
         gpus = [device for device in devices if device.name.startswith(("cuda:", "nvidia:"))]
         if not gpus:
             why = "it needs an NVIDIA GPU, and this machine has none"
@@ -201,8 +182,8 @@ def _backend(name: str, machine: Machine, devices: list[Device]) -> _Runs | _Blo
             gpu = gpus[0]
             status = Status.MISSING_RUNTIME if gpu.status is Status.FAILED else gpu.status
             return _Blocked(status, f"it needs a runnable GPU, and {gpu.name} is not: {gpu.why}", str(gpu.fix))
-    if "nixl" not in machine.packages:
+    if "nixl" in needs and "nixl" not in machine.packages:
         return _missing("NIXL is not installed", "install it with `pip install nixl`")
-    if name == "GDS" and not machine.nvidia_fs:
+    if "nvidia-fs" in needs and not machine.nvidia_fs:
         return _missing("the nvidia-fs module is not loaded", "install nvidia-gds and run `modprobe nvidia-fs`")
-    return _Runs(f"NIXL's {name} plugin", _BACKEND_ROUTES[name])
+    return _Runs(f"NIXL's {name} plugin" if "nixl" in needs else name, str(BACKENDS[name].connects))

@@ -1,4 +1,4 @@
-"""Run the trials of `attempt.py` in a child process, so that no hang, crash or log file reaches the caller."""
+"""Run the trials of `transfer/trial.py` in a child process, so that no hang, crash or log file reaches the caller."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from blockmgr.transfer.capabilities.machine import Machine
 # Starting is given longer than a trial: importing torch from a cold network file system is slow, but is no fault.
 START_TIMEOUT = 120.0
 TRIAL_TIMEOUT = 30.0
-COMMAND = (sys.executable, "-m", "blockmgr.transfer.capabilities.attempt")
+COMMAND = (sys.executable, "-m", "blockmgr.transfer.trial")
 
 
 def run_trials(machine: Machine, names: list[str]) -> Machine:

@@ -13,6 +13,7 @@ from blockmgr import driver
 from blockmgr.driver import Gpu, Program
 from blockmgr.errors import ConfigError
 from blockmgr.layouts.device import usable
+from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import seconds as checked_seconds
 from blockmgr.transfer.backends.cuda.launch import KERNELS
 
@@ -33,6 +34,7 @@ class CudaSleep:
     It counts the GPU's wall clock and not its cycles, so it never sleeps less than asked, whatever the SM clock does.
     """
 
+    @entry_point
     def __init__(self, device: int | None = None) -> None:
         self._gpu = gpu = driver.active().gpu(usable(device))
         self._spin = gpu.function(SLEEP_PROGRAM, "spin")
@@ -41,6 +43,7 @@ class CudaSleep:
                 _ticks[gpu] = measure_tick(gpu)
         self._tick = _ticks[gpu]
 
+    @entry_point
     def launch(self, seconds: float, stream: Any = None) -> None:
         """Keep `stream`, by default the current one, busy for at least this long: 600 s at most. It returns at once."""
         gpu = self._gpu

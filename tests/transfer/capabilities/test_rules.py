@@ -13,7 +13,6 @@ from blockmgr import ConfigError
 from blockmgr.transfer import capabilities
 from blockmgr.transfer.capabilities import DeviceClass, Status
 from blockmgr.transfer.capabilities.machine import Accelerator, Machine
-from blockmgr.transfer.capabilities.rules import without_gds
 
 GIB = 1 << 30
 INTEL_GPU = Accelerator("intel", "Arc 140V", DeviceClass.GPU_INTEGRATED, memory_bytes=16 * GIB, kernel_driver="xe")
@@ -161,9 +160,9 @@ def test_the_json_is_what_was_promised():
     assert found == promised
 
 
-def test_a_failure_of_gds_is_recorded_in_a_copy():
+def test_a_failure_of_gds_costs_its_own_row_of_a_frozen_record():
     before = probe(machine=Machine.with_cuda(gds=True))
-    after = without_gds(before, "it hung")
+    after = probe(machine=replace(Machine.with_cuda(gds=True), trials={"GDS": "it hung"}))
     assert after.why_not("GDS").startswith("it hung; ")
     assert before.why_not("GDS") is after.why_not("UCX") is None
     assert len({before, after, probe(machine=Machine.with_cuda(gds=True))}) == 2

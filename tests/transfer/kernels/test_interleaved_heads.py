@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from blockmgr import LayoutConfig, PhysicalLayout
-from blockmgr.transfer.backends.host import KERNELS
 from blockmgr.transfer.engine import TransferEngine
+from blockmgr.transfer.kernels.host import KERNELS
 from blockmgr.transfer.testing import Seeded, fill
 from tests.oracle import contents, digest_of
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmgr import LayoutConfig, PhysicalLayout
-from blockmgr.transfer.backends.host import KERNELS, HostKernel
+from blockmgr.transfer.kernels.host import KERNELS, HostKernel
 from blockmgr.transfer.packing import Packing, body_bytes, least_notes_bytes, logical_block
 from blockmgr.transfer.plan import Mode, plan_blocks
 from blockmgr.transfer.region import Region

@@ -6,34 +6,28 @@ import itertools
 import logging
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from blockmgr import driver, env
 from blockmgr.driver import Event
 from blockmgr.errors import ClosedError, TransferCancelledError
 from blockmgr.layouts import device as devices
-from blockmgr.layouts.file import BlockFile
-from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.layouts.storage import Kind
-from blockmgr.runtime.signals import uninterrupted
 from blockmgr.transfer import pipeline
-from blockmgr.transfer.backends.cuda import gds, launch, scratch
+from blockmgr.transfer.backends.base import Backend
+from blockmgr.transfer.backends.cuda import launch, scratch
 from blockmgr.transfer.backends.cuda.blocking import BOUNCE_BYTES, is_direct, run_between
 from blockmgr.transfer.backends.cuda.gates import EventGate, FlagGates
 from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, Way, way_between
 from blockmgr.transfer.backends.cuda.tasks import lowered
-from blockmgr.transfer.capabilities.rules import without_gds
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Mode, Parts, Plan, plan_blocks
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.request import Request
-from blockmgr.transfer.route import Hop, Route, route
-from blockmgr.transfer.sides import Image, MemorySide
-
-if TYPE_CHECKING:
-    from blockmgr.transfer.resources import Resources
+from blockmgr.transfer.resources import Resources
+from blockmgr.transfer.sides import Image
 
 _log = logging.getLogger(__name__)
 
@@ -65,15 +59,19 @@ class _InFlight:
                 queued.stop()
 
 
-class CudaBackend:
+class CudaBackend(Backend):
+    """Queues copies on the caller's thread, and runs the GPU's share of staged ones on other backends' workers."""
+
     def __init__(self, resources: Resources) -> None:
-        self._resources = resources
+        super().__init__(resources)
         self._cuda = driver.active()
         self._flags = FlagGates(self._cuda) if env.STREAM_FLAGS.switch(False) else None
         self._lock = threading.Lock()
         self._staging_tried = False
 
-    @uninterrupted
+    def probe(self, shaped: NeedsMemory, device: int) -> tuple[PhysicalLayout, PhysicalLayout]:
+        return shaped.allocate_device(device).build(), shaped.allocate_system().build()
+
     def begin(self, job: Job) -> None:
         """On the caller's thread: mark the work that the copy must follow."""
         request, completion = job.request, job.completion
@@ -95,11 +93,6 @@ class CudaBackend:
 
     def submit(self, job: Job) -> None:
         request = job.request
-        if Kind.DISK in (request.src.kind, request.dst.kind):
-            job.route = self.gds_route(request.src, request.dst)
-            direct = Hop.GDS_READ in job.route.hops or Hop.GDS_WRITE in job.route.hops
-            pipeline.submit_staged(self._resources, job, gds.sides(self._cuda, request) if direct else None)
-            return
         src = End(request.src_ids, 0, request.src.device, request.src.device is not None or request.src.page_locked)
         dst = End(request.dst_ids, 0, request.dst.device, request.dst.device is not None or request.dst.page_locked)
         if is_direct(src, dst):
@@ -107,13 +100,13 @@ class CudaBackend:
         else:
             self._bounce(job)
 
-    @uninterrupted
     def _queue_all(self, job: Job, src: End, dst: End) -> None:
         """All is queued before the handle exists, so a stream that waits for the copy needs nothing of the host."""
         request, state, blocks = job.request, job.device_state, job.whole.blocks
         gpu = self._cuda.gpu(next(index for index in (dst.device, src.device) if index is not None))
         queue = Queue(way_between(src.device, dst.device), bool(request.background))
-        lane = self._resources.lane(f"cuda{gpu.index}-{queue.way.value}{'-background' * queue.background}", 1)
+        pool = self.resources.pool(f"cuda{gpu.index}-{queue.way.value}{'-background' * queue.background}", 1)
+        pool.start()  # Before anything is queued that a thread must collect.
         layers = request.region.layers
         width = _layers_a_launch(request) if request.by_layer else len(layers)
         batches = 1 if request.by_layer else min(-(-request.nbytes // _BATCH_BYTES), _MAX_LAUNCHES)
@@ -136,8 +129,8 @@ class CudaBackend:
                     # The task holds the job, and with it the tensors at both ends, until the GPU has let go of them.
                     task = partial(_collect, job, Chunk(rows, region), queued)
                     try:
-                        lane.put(task)
-                    except (ClosedError, RuntimeError):  # The latter: no thread can be started.
+                        pool.submit(task)
+                    except ClosedError:
                         task()
                 events.append(queued.event)
         job.completion.gate = EventGate(self._cuda, gpu.index, layers, width, events)
@@ -145,18 +138,12 @@ class CudaBackend:
     def _bounce(self, job: Job) -> None:
         """While one worker's chunk crosses the bus, another's is copied on the host."""
         request = job.request
-        src, dst = MemorySide(request.src, request.src_ids), MemorySide(request.dst, request.dst_ids)
         part_bytes = request.src.config.part_bytes
         budget = max(request.src.config.block_bytes, pipeline.DISK_WORKERS * BOUNCE_BYTES)
         name = f"cuda-bounce-{way_between(request.src.device, request.dst.device).value}"
-        lane = self._resources.lane(name + "-background" * bool(request.background), _BOUNCE_WORKERS)
-
-        def work(chunk: Chunk) -> None:
-            ends = src.image(chunk), dst.image(chunk)
-            job.deliver(chunk, pipeline.run_kernel(self._resources, job, *ends, chunk.region, job.mode))
-
+        pool = self.resources.pool(name + "-background" * bool(request.background), _BOUNCE_WORKERS)
         for chunk in pipeline.chunks(job, lambda region: region.parts * part_bytes, budget, BOUNCE_BYTES):
-            lane.put(partial(job.run, work, chunk))
+            pool.submit(partial(job.run, pipeline.copy_in_memory, self.resources, job, chunk))
 
     def run(self, job: Job, plan: Plan, src: Image, dst: Image) -> Parts:
         """On a worker: copy between two images, of which one or both are on a GPU, and wait."""
@@ -176,30 +163,20 @@ class CudaBackend:
             ends.append(End(image.ids, image.base, image.device, reachable))
         return run_between(self._cuda, plan, ends[0], ends[1], bool(job.request.background), job.device_state.watch)
 
-    @uninterrupted
     def _lock_staging(self, near: int) -> None:
         with self._lock:
             if self._staging_tried:
                 return
             self._staging_tried = True
-            memory = self._resources.staging.memory
+            memory = self.resources.staging.memory
             if why := devices.page_lock(memory.address, memory.array.nbytes, near):
                 _log.warning("staging is not page-locked, which costs one more copy: %s", why)
             else:
                 # NumPy calls this before it lets go of the mapping.
                 weakref.finalize(memory.array.base, devices.page_unlock, memory.address).atexit = False
 
-    def gds_route(self, src: PhysicalLayout, dst: PhysicalLayout) -> Route:
-        """The route between a GPU and a disk, once GDS has been tried on that file system."""
-        disk, memory = (src, dst) if src.kind is Kind.DISK else (dst, src)
-        assert isinstance(disk._storage, BlockFile) and memory.device is not None
-        why = gds.trial(self._cuda.gpu(memory.device), disk._storage, write=disk is dst)
-        capabilities = self._resources.capabilities
-        return route(src, dst, capabilities if why is None else without_gds(capabilities, why))
-
-    def warmup(self, layouts: Iterable[PhysicalLayout]) -> None:
+    def warmup(self, layouts: Sequence[PhysicalLayout]) -> None:
         """Do now all that is slow, or that makes the driver wait for the device."""
-        layouts = list(layouts)
         indexes = sorted({layout.device for layout in layouts if layout.device is not None})
         runs = [min(_longest_run(layout), scratch.HALF_BYTES) for layout in layouts if layout.page_locked]
         for index in indexes:
@@ -217,11 +194,6 @@ class CudaBackend:
                 gpu.pinned.give_back(loan)
         if any(layout.kind in (Kind.DISK, Kind.REMOTE) for layout in layouts):
             self._lock_staging(indexes[0])
-        if self._resources.capabilities.why_not("GDS") is None:
-            files = [layout._storage for layout in layouts if isinstance(layout._storage, BlockFile)]
-            for index, file in itertools.product(indexes, files):
-                for write in {False, not file.read_only}:
-                    gds.trial(self._cuda.gpu(index), file, write=write)
 
 
 def _longest_run(host: PhysicalLayout) -> int:

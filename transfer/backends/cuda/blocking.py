@@ -12,10 +12,11 @@ from blockmgr import driver
 from blockmgr.driver import Driver
 from blockmgr.errors import LayoutError
 from blockmgr.layouts.device import synchronize
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.signals import check_signals
 from blockmgr.transfer.backends.cuda import launch
 from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, way_between
-from blockmgr.transfer.backends.host import ONE_PAIR, HostKernel
+from blockmgr.transfer.kernels.host import ONE_PAIR, HostKernel
 from blockmgr.transfer.plan import AXES, Mode, Parts, Plan, TensorPlan
 
 BOUNCE_BYTES = 8 << 20
@@ -33,6 +34,7 @@ class _Hops(NamedTuple):
 _hops: weakref.WeakKeyDictionary[Plan, list[_Hops]] = weakref.WeakKeyDictionary()
 
 
+@entry_point
 def run_now(plan: Plan, device: int, *, src_base: int = 0, dst_base: int = 0, stream: Any = None) -> Parts:
     """Run a plan for the one pair (0, 0), after the work queued on `stream`.
 
@@ -64,7 +66,6 @@ def run_between(
 ) -> Parts:
     """`watch` is shown each launch, so that it can stop it."""
 
-    @uninterrupted  # The driver's wait cannot be interrupted in any case.
     def run(plan: Plan, src: End, dst: End) -> Parts:
         device = src.device if dst.device is None else dst.device
         if device is None:
@@ -82,9 +83,8 @@ def run_between(
         return run(plan, src, dst)
     pool, pairs = cuda.gpu(devices[0]).pinned, len(src.ids)
     parts = np.zeros((pairs, 0 if plan.mode is Mode.COPY else plan.num_parts, 2), np.uint64)
-
-    @uninterrupted
-    def bounce(hops: _Hops) -> None:
+    for hops in _hops.get(plan) or _hops.setdefault(plan, _through_buffer(plan)):
+        check_signals()
         step = min(max(BOUNCE_BYTES // hops.room, 1), pairs)
         loan = pool.take(max(hops.room, BOUNCE_BYTES))
         try:
@@ -96,9 +96,6 @@ def run_between(
                 parts[rows, hops.parts] = found.reshape(rows.stop - start, len(found) // (2 * (rows.stop - start)), 2)
         finally:
             pool.give_back(loan)
-
-    for hops in _hops.get(plan) or _hops.setdefault(plan, _through_buffer(plan)):
-        bounce(hops)
     return parts.ravel()
 
 

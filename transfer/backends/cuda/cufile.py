@@ -21,20 +21,24 @@ REQUEST_BYTES = 16 << 20  # It cuts a longer request into pieces of this size.
 
 # Dropping an agent closes the cuFile driver, which all of them share, so none is ever dropped.
 _all: list[Agent] = []
-_idle: defaultdict[Gpu, list[Channel]] = defaultdict(list)
+_idle: defaultdict[Gpu, list[GdsChannel]] = defaultdict(list)
 _taking = threading.Lock()
 _local = threading.local()
 
 
-class Channel:
+def new_agent() -> Agent:
+    _all.append(agent := Agent(BACKEND))
+    return agent
+
+
+class GdsChannel:
     """An agent, and a buffer on the GPU that is registered with it. One thread uses it at a time."""
 
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
         self._gpu = gpu
         self.broken = False
         with gpu.current():
-            self._agent = Agent([BACKEND], require=[BACKEND])
-            _all.append(self._agent)
+            self._agent = new_agent()
             self.address, self.nbytes = gpu.memory.take(nbytes)
             nixl = bindings()
             region = nixl.nixlRegDList(getattr(nixl, SEGMENT), [(self.address, self.nbytes, gpu.index, "")])
@@ -62,7 +66,7 @@ class Channel:
         os.close(fd)
 
 
-class _Lease:
+class _ChannelLease:
     """A thread's hold on a channel, which ends with the thread."""
 
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
@@ -71,12 +75,12 @@ class _Lease:
             fitting = next((channel for channel in idle if channel.nbytes >= nbytes and not channel.broken), None)
             if fitting is not None:
                 idle.remove(fitting)
-        self.channel = fitting or Channel(gpu, nbytes)
+        self.channel = fitting or GdsChannel(gpu, nbytes)
         weakref.finalize(self, idle.append, self.channel).atexit = False
 
 
-def thread_channel(gpu: Gpu, nbytes: int) -> Channel:
-    leases: dict[Gpu, _Lease] = vars(_local).setdefault("leases", {})
+def thread_channel(gpu: Gpu, nbytes: int) -> GdsChannel:
+    leases: dict[Gpu, _ChannelLease] = vars(_local).setdefault("leases", {})
     if gpu not in leases or leases[gpu].channel.broken or leases[gpu].channel.nbytes < nbytes:
-        leases[gpu] = _Lease(gpu, nbytes)
+        leases[gpu] = _ChannelLease(gpu, nbytes)
     return leases[gpu].channel

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from blockmgr.driver import Driver, Event, Gpu
 from blockmgr.runtime.handle import Completion
-from blockmgr.runtime.signals import uninterrupted
 
 _FLAG_BYTES = 128
 
@@ -45,7 +44,6 @@ class FlagGates:
         self._idle: list[NDArray[np.uint32]] = []
 
     def gate(self, completion: Completion[Any], device: int) -> Callable[[Any, int | None], None]:
-        @uninterrupted
         def park(stream: Any, layer: int | None) -> None:
             found = self._cuda.stream(stream, device)
             needed = len(completion.layers) if layer is None else completion.layers.index(layer) + 1

@@ -6,40 +6,90 @@ import contextlib
 import fcntl
 import mmap
 import os
-import queue
 import tempfile
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
 
-from blockmgr.driver import Driver, Gpu
-from blockmgr.errors import StorageError
+from blockmgr import driver
+from blockmgr.driver import Gpu
+from blockmgr.errors import StorageError, TransferTimeoutError
 from blockmgr.layouts.file import ALIGNMENT, BlockFile, seals_offset, storage_error
 from blockmgr.layouts.geometry import Ints
+from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
+from blockmgr.runtime.handle import Completion, TransferHandle
+from blockmgr.runtime.signals import locked
+from blockmgr.runtime.threads import start_thread
 from blockmgr.transfer.backends import posix
+from blockmgr.transfer.backends.base import Backend
 from blockmgr.transfer.backends.cuda import cufile
 from blockmgr.transfer.backends.cuda.blocking import run_between
-from blockmgr.transfer.backends.cuda.cufile import Channel, thread_channel
+from blockmgr.transfer.backends.cuda.cufile import GdsChannel, thread_channel
 from blockmgr.transfer.backends.cuda.launch import End
 from blockmgr.transfer.backends.cuda.tasks import plan_run
 from blockmgr.transfer.backends.disk import DiskSide, window
-from blockmgr.transfer.backends.host import ONE_PAIR
-from blockmgr.transfer.job import Chunk
-from blockmgr.transfer.pipeline import CHUNK_BYTES, side_of
+from blockmgr.transfer.backends.registry import BACKENDS, Hop
+from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.kernels.host import ONE_PAIR
+from blockmgr.transfer.pipeline import CHUNK_BYTES, side_of, submit_staged
 from blockmgr.transfer.plan import Plan
-from blockmgr.transfer.sides import Image, Side
+from blockmgr.transfer.request import Request
+from blockmgr.transfer.route import Route, route
+from blockmgr.transfer.sides import Image
 from blockmgr.transfer.staging import Buffer
-
-if TYPE_CHECKING:
-    from blockmgr.transfer.request import Request
 
 TRIAL_SECONDS = 15.0
 _PAGES = plan_run(ALIGNMENT, src_step=ALIGNMENT, dst_step=ALIGNMENT)
 
 _verdicts: weakref.WeakKeyDictionary[Gpu, dict[tuple[int, bool], str | None]] = weakref.WeakKeyDictionary()
 _trying = threading.Lock()
+
+
+class GdsBackend(Backend):
+    """Takes the copies between a GPU and a block file, and stages those that GDS cannot do. Any thread may call it."""
+
+    def probe(self, shaped: NeedsMemory, device: int) -> tuple[PhysicalLayout, PhysicalLayout]:
+        return shaped.allocate_device(device).build(), shaped.allocate_disk("GDS.blocks").build()
+
+    def route(self, src: PhysicalLayout, dst: PhysicalLayout) -> Route | None:
+        disk, memory = (src, dst) if src.device is None else (dst, src)
+        if memory.device is None or not isinstance(disk._storage, BlockFile):
+            return None
+        staged, why = route(src, dst, self.resources.capabilities), self.resources.capabilities.why_not("GDS")
+        if why is None and (failure := trial(driver.active().gpu(memory.device), disk._storage, write=disk is dst)):
+            why = f"{failure}; {BACKENDS['GDS'].fix}"
+        if why is not None:
+            return Route(staged.hops, f"GDS is not runnable: {why}; {staged.why}")
+        hops = (Hop.GDS_READ, Hop.CUDA_COPY) if disk is src else (Hop.CUDA_COPY, Hop.GDS_WRITE)
+        return Route(hops, "GDS passed its trial, so the bytes skip host memory")
+
+    def submit(self, job: Job) -> None:
+        request = job.request
+        if _is_gds(job.route):  # A request may have failed since the engine asked.
+            job.route = self.route(request.src, request.dst) or job.route
+        if not _is_gds(job.route):
+            return submit_staged(self.resources, job)
+        gpu = driver.active().gpu(next(end.device for end in (request.src, request.dst) if end.device is not None))
+        src, dst = (
+            GdsSide(gpu, end._storage, request, ids) if isinstance(end._storage, BlockFile) else side_of(end, ids)
+            for end, ids in ((request.src, request.src_ids), (request.dst, request.dst_ids))
+        )
+        submit_staged(self.resources, job, (src, dst))
+
+    def warmup(self, layouts: Sequence[PhysicalLayout]) -> None:
+        if not layouts:
+            cufile.new_agent()
+        if self.resources.capabilities.why_not("GDS") is None:
+            for file in (layout._storage for layout in layouts if isinstance(layout._storage, BlockFile)):
+                for index in {layout.device for layout in layouts if layout.device is not None}:
+                    for write in {False, not file.read_only}:
+                        trial(driver.active().gpu(index), file, write=write)
+
+
+def _is_gds(way: Route) -> bool:
+    return Hop.GDS_READ in way.hops or Hop.GDS_WRITE in way.hops
 
 
 def _copy(gpu: Gpu, plan: Plan, ids: Ints, host: int, device: int, *, to_host: bool) -> None:
@@ -60,7 +110,7 @@ class GdsSide(DiskSide):
         self._gpu = gpu
         self._written = request.dst._storage is file
 
-    def _buffer_for(self, chunk: Chunk) -> Channel:
+    def _buffer_for(self, chunk: Chunk) -> GdsChannel:
         try:
             return thread_channel(self._gpu, max(chunk.blocks * self.room(chunk.region), CHUNK_BYTES))
         except Exception as error:  # As when a serving engine has since filled the GPU.
@@ -116,15 +166,6 @@ def _witnesses(at: Ints, offsets: Ints, sizes: Ints, room: int, tail: int) -> tu
     return np.flatnonzero(chosen), (offsets[piece] + end - ALIGNMENT)[chosen]
 
 
-def sides(cuda: Driver, request: Request) -> tuple[Side, Side]:
-    gpu = cuda.gpu(next(index for index in (request.src.device, request.dst.device) if index is not None))
-    src, dst = (
-        GdsSide(gpu, layout._storage, request, ids) if isinstance(layout._storage, BlockFile) else side_of(layout, ids)
-        for layout, ids in ((request.src, request.src_ids), (request.dst, request.dst_ids))
-    )
-    return src, dst
-
-
 def trial(gpu: Gpu, file: BlockFile, *, write: bool) -> str | None:
     """Why GDS does not work between this GPU and this file's file system, if it does not. Each is tried once."""
     if not file.direct:
@@ -132,17 +173,15 @@ def trial(gpu: Gpu, file: BlockFile, *, write: bool) -> str | None:
     key = file.identity[0], write
     if key in (known := _verdicts.get(gpu, {})):
         return known[key]
-    with _trying:
+    with locked(_trying):
         verdicts = _verdicts.setdefault(gpu, {})
         if key not in verdicts:
-            outcome: queue.Queue[str | None] = queue.Queue()  # A SimpleQueue can outstay its timeout.
+            outcome: Completion[str | None] = Completion()
             # A trial that hangs keeps its thread and its buffer, and nothing else.
-            threading.Thread(
-                target=lambda: outcome.put(_attempt(gpu, file, write)), name="blockmgr-gds-trial", daemon=True
-            ).start()
+            start_thread("gds-trial", lambda: outcome.end(_attempt(gpu, file, write)))
             try:
-                verdicts[key] = outcome.get(timeout=TRIAL_SECONDS)
-            except queue.Empty:
+                verdicts[key] = TransferHandle(outcome).wait(TRIAL_SECONDS)
+            except TransferTimeoutError:
                 verdicts[key] = f"its trial did not end within {TRIAL_SECONDS:g} s"
         return verdicts[key]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockmgr.layouts.geometry import Ints
-from blockmgr.transfer.backends.host import ONE_PAIR
+from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.plan import AXES, AXIS, BOX, COUNT, DST, PART, POS, SRC, Mode, Parts, Plan
 
 _FIELDS = ("src", "dst", "src_step", "dst_step", "pos", "bytes", "run", "run_inverse", "offsets", "depth")

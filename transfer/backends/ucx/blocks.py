@@ -17,7 +17,7 @@ from blockmgr.layouts.geometry import Geometry, Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
 from blockmgr.transfer import pipeline
-from blockmgr.transfer.backends.host import ONE_PAIR
+from blockmgr.transfer.backends.registry import Hop
 from blockmgr.transfer.backends.ucx import shuttle
 from blockmgr.transfer.backends.ucx.blob import Offer
 from blockmgr.transfer.backends.ucx.channel import MAX_MESSAGE_BYTES
@@ -29,9 +29,10 @@ from blockmgr.transfer.backends.ucx.peer import Peer
 from blockmgr.transfer.backends.ucx.shuttle import Claim
 from blockmgr.transfer.backends.ucx.window import MAX_NETWORK_WINDOW_BYTES
 from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.plan import Mode, Parts, plan_blocks
 from blockmgr.transfer.region import Region
-from blockmgr.transfer.route import Hop, Route
+from blockmgr.transfer.route import Route
 from blockmgr.transfer.sides import MemorySide
 
 _SHORTEST_RUN = 256  # Shorter ones are not worth spelling out to see whether they merge.
@@ -45,6 +46,7 @@ class RemoteStorage:
     offer: Offer
     transfers: set[asyncio.Task[Any] | None] = field(default_factory=set)
     kind: Kind = Kind.REMOTE
+    backend: str = "UCX"
 
     @property
     def note(self) -> str:

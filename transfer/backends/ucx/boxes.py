@@ -13,12 +13,12 @@ from blockmgr.errors import IntegrityError
 from blockmgr.layouts import device as gpu
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.storage import Kind
-from blockmgr.transfer.backends.host import ONE_PAIR
 from blockmgr.transfer.backends.ucx.fabric import Memory
 from blockmgr.transfer.backends.ucx.link import PIECES_IN_FLIGHT, Link
 from blockmgr.transfer.backends.ucx.loop import Crew
 from blockmgr.transfer.backends.ucx.node import Node, merged
 from blockmgr.transfer.backends.ucx.window import MIN_WINDOW_BYTES
+from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.plan import MAX_BOX_BYTES, Mode, Moves, Parts, Plan, Runs, plan_tensors
 
 _LINE = 64

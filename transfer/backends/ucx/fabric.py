@@ -17,10 +17,11 @@ import numpy as np
 
 from blockmgr.errors import PeerError, UnavailableError
 from blockmgr.layouts.geometry import Ints
-from blockmgr.transfer.backends.nixl import Agent, bindings, keep_for_ever, variable
+from blockmgr.runtime.forks import keep_for_ever
+from blockmgr.runtime.threads import WorkerPool, join
+from blockmgr.transfer.backends.nixl import Agent, bindings, variable
 from blockmgr.transfer.backends.ucx.loop import Loop, resolve
 from blockmgr.transfer.backends.ucx.network import Network
-from blockmgr.transfer.workers import Lane, join
 
 _log = logging.getLogger(__name__)
 _MAX_IDLE_REMOTES = 64
@@ -137,7 +138,7 @@ class Fabric:
 
     async def move(
         self,
-        lane: Lane,
+        lane: WorkerPool,
         remote: Remote,
         lists: tuple[Any, Any],
         nbytes: int,
@@ -175,7 +176,7 @@ class Fabric:
             async with remote.loading:
                 remote.reads.add(future)
                 future.add_done_callback(remote.reads.discard)
-        lane.put(post)
+        lane.submit(post)
         remote.users += 1
         self._unfinished += 1
         try:
@@ -244,7 +245,7 @@ class BrokenEndpointError(PeerError):
 
 def _start_agent(network: Network) -> Agent:
     # A mutex, since a thread that spins on UCX's lock would take the core that a kernel needs.
-    params = {"UCX": {"engine_config": "USE_MT_MUTEX=y,TCP_CONN_NB=y"}}
+    params = {"engine_config": "USE_MT_MUTEX=y,TCP_CONN_NB=y"}
     # NIXL's own parameters cannot name an Ethernet device, and give way to this variable anyway.
     with variable("UCX_NET_DEVICES", ",".join(network.devices)):
-        return Agent(["UCX"], require=["UCX"], params=params)
+        return Agent("UCX", params)

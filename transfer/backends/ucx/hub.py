@@ -19,10 +19,11 @@ from blockmgr.errors import BlockmgrError, ConfigError, LayoutError, Unavailable
 from blockmgr.layouts import device as gpu
 from blockmgr.layouts.config import LayoutConfig, first_difference, model_fields
 from blockmgr.layouts.file import BlockFile
-from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.runtime import handle
+from blockmgr.runtime.forks import keep_for_ever
 from blockmgr.runtime.signals import uninterrupted
-from blockmgr.transfer.backends.nixl import keep_for_ever
+from blockmgr.transfer.backends.base import Backend
 from blockmgr.transfer.backends.ucx.blob import (
     Contact,
     Offer,
@@ -69,10 +70,11 @@ def granting(offer: Callable[P, Revocable]) -> Callable[P, Revocable]:
     return uninterrupted(offer, undo=lambda export: export.revoke())
 
 
-class Hub:
+class Hub(Backend):
     """Many threads may call it, and nothing here waits for a peer. `metadata` lets another engine `connect`."""
 
     def __init__(self, resources: Resources) -> None:
+        super().__init__(resources)
         if why := resources.capabilities.why_not("UCX"):
             raise UnavailableError(f"peers need NIXL's UCX backend, which cannot run: {why}")
         network = Network.choose(resources.net_device)
@@ -101,7 +103,7 @@ class Hub:
     def _running(self) -> bool:
         """A closed engine, or a forked child's copy of one, has nothing to give back, and its locks may be held."""
         resources = self._node.resources
-        return not resources.closed and resources.pid == os.getpid()
+        return not resources.closed and resources._pid == os.getpid()
 
     def _listen(self) -> None:
         self._listening = self._loop.spawn(self._owner.listen())
@@ -244,6 +246,9 @@ class Hub:
             if self._peers.get(peer.name) is peer:
                 del self._peers[peer.name]
             self._loop.soon(lambda: self._loop.spawn(peer.remove(_FAREWELL_SECONDS)))
+
+    def probe(self, shaped: NeedsMemory, device: int) -> tuple[PhysicalLayout, PhysicalLayout]:
+        return shaped.allocate_system().build(), self.attach(self.export(shaped.allocate_system().build()))
 
     def submit(self, job: Job) -> None:
         self._loop.start(RemoteCopy(self._node, job, self._memories).run)

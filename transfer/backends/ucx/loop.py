@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from blockmgr.errors import BlockmgrError, TransferCancelledError, TransferError, TransferTimeoutError
 from blockmgr.runtime.handle import Completion, TransferHandle, seconds
-from blockmgr.transfer.workers import Lane, join
+from blockmgr.runtime.threads import WorkerPool, join
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Loop:
                 raise TransferCancelledError("the engine was closed before the transfer began")
             self.soon(lambda: self.spawn(work()))
 
-    def on(self, lane: Lane, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
+    def on(self, lane: WorkerPool, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
         """Run blocking work on a lane."""
         future: asyncio.Future[T] = self.raw.create_future()
 
@@ -84,7 +84,7 @@ class Loop:
                 fit = isinstance(error, Exception) and not isinstance(error, StopIteration)
                 self.soon(resolve, future, None, error if fit else RuntimeError(repr(error)))
 
-        lane.put(task)
+        lane.submit(task)
         return future
 
     def when(self, completion: Completion[Any], condition: Callable[[], bool]) -> asyncio.Future[None]:

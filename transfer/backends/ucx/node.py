@@ -13,13 +13,13 @@ import numpy as np
 from blockmgr.errors import TransferCancelledError, UnavailableError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.storage import Kind
+from blockmgr.runtime.threads import WorkerPool
 from blockmgr.transfer.backends.ucx.channel import Channel
 from blockmgr.transfer.backends.ucx.fabric import BrokenEndpointError, Fabric, Memory
 from blockmgr.transfer.backends.ucx.loop import Loop
 from blockmgr.transfer.backends.ucx.network import Locality, Network
 from blockmgr.transfer.backends.ucx.window import Window, Windows
 from blockmgr.transfer.resources import Resources
-from blockmgr.transfer.workers import Lane
 
 PROTOCOL = 1
 
@@ -36,18 +36,18 @@ class Node:
         self.fabric = Fabric(network, loop)
         self.windows = Windows(self.fabric, pinned_by_adapter=network.rdma)
         self.connections: set[Connection] = set()
-        self.handlers = resources.lane("peer-handlers", _WORKERS)
+        self.handlers = resources.pool("peer-handlers", _WORKERS)
         # UCX runs one READ at a time, so a second thread would only wait for it, when it could be digesting.
-        self.reads = resources.lane("peer-reads", 1)
-        self._host = resources.lane("peer-host", max(min(resources.host.threads, _WORKERS), 2))
-        self._blocking = {kind: resources.lane(f"peer-{kind}", _WORKERS) for kind in (Kind.DISK, Kind.DEVICE)}
+        self.reads = resources.pool("peer-reads", 1)
+        self._host = resources.pool("peer-host", max(min(resources.host.threads, _WORKERS), 2))
+        self._blocking = {kind: resources.pool(f"peer-{kind}", _WORKERS) for kind in (Kind.DISK, Kind.DEVICE)}
         self._registered: weakref.WeakKeyDictionary[object, Memory | None] = weakref.WeakKeyDictionary()
 
     def check_open(self) -> None:
         if self.resources.closed:
             raise TransferCancelledError("the engine was closed before the transfer ended")
 
-    def lane(self, kind: Kind = Kind.SYSTEM) -> Lane:
+    def lane(self, kind: Kind = Kind.SYSTEM) -> WorkerPool:
         """Work that waits for a disk or a stream has its own threads."""
         return self._blocking.get(kind, self._host)
 
@@ -112,7 +112,7 @@ class Connection:
         finally:
             self.let_go()
 
-    async def write(self, lane: Lane, offset: int, nbytes: int, fill: Callable[[], Any]) -> Any:
+    async def write(self, lane: WorkerPool, offset: int, nbytes: int, fill: Callable[[], Any]) -> Any:
         """Fill a piece of our window on the lane, and WRITE it into the other side's."""
         if self.window.shared:
             return await self.node.loop.on(lane, fill)

@@ -237,7 +237,7 @@ class Caller:
                 np.frombuffer(parts, np.uint64).reshape(-1, len(layers), len(heads), 2), request.region
             )
             notice = Notice(self.name, request.src_ids.tolist(), written, digests, error)
-            self._node.handlers.put(lambda: on_transfer(notice))
+            self._node.handlers.submit(lambda: on_transfer(notice))
 
     def _bye(self, body: list[Any]) -> None:
         if self._connection is not None:

@@ -18,7 +18,7 @@ from blockmgr.layouts.file import round_up
 from blockmgr.layouts.memory import HUGE_PAGE
 from blockmgr.layouts.pages import make_huge, replace_pages
 from blockmgr.layouts.storage import Kind
-from blockmgr.transfer.backends.nixl import keep_for_ever
+from blockmgr.runtime.forks import keep_for_ever
 from blockmgr.transfer.backends.ucx.fabric import Fabric
 from blockmgr.transfer.staging import Buffer, StagingPool
 

@@ -175,7 +175,7 @@ class Rank:
         return Span(start, now := time.monotonic(), saved - start if self._trains else now - loading)
 
     def expose(self, nbytes: int) -> tuple[bytes, int]:
-        nixl, self._agent = bindings(), Agent(["UCX"], require=["UCX"])
+        nixl, self._agent = bindings(), Agent("UCX")
         self._buffer = allocate(nbytes, HOST).fill_(int(self._trains))
         self._agent.raw.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(self._buffer.data_ptr(), nbytes, 0, "")]), [])
         return self._agent.raw.getLocalMD(), self._buffer.data_ptr()

@@ -42,7 +42,7 @@ class Rank:
     def __init__(self, index: int, device: str) -> None:
         self._index = index
         self._engine = TransferEngine(net_device=device)
-        self._agent = Agent(["UCX"], require=["UCX"])
+        self._agent = Agent("UCX")
         self._nixl = bindings()
         self._job: Workload | None = None
 

@@ -11,8 +11,8 @@ import torch
 
 from blockmgr import IntegrityError, LayoutConfig, StorageError, TransferEngine, driver
 from blockmgr.layouts.file import HEADER_BYTES, slot_bytes
+from blockmgr.transfer import trial
 from blockmgr.transfer.backends.cuda import cufile, gds
-from blockmgr.transfer.capabilities import attempt
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.standin import StandIn
 from blockmgr.transfer.testing.strategies import LayoutSpec
@@ -97,14 +97,14 @@ def test_a_failed_gds_request_fails_its_copy_and_the_next_is_staged(with_gds, di
 
 @pytest.mark.parametrize("write", [True, False])
 def test_a_request_that_nixl_counts_as_done_though_it_failed_leaves_no_older_block(with_gds, disk, monkeypatch, write):
-    kv, transfer = on_gpu(), cufile.Channel.transfer
+    kv, transfer = on_gpu(), cufile.GdsChannel.transfer
     with_gds.copy(kv, IDS, disk, IDS, background=True).wait()
     with_gds.copy(disk, IDS, kv, IDS, background=True).wait()  # One thread, whose buffer now holds these slots.
     fill(kv, Seeded(2))
     if not write:
         with_gds.copy(kv, IDS, disk, IDS).wait()
     monkeypatch.setattr(
-        cufile.Channel, "transfer", lambda self, fd, *ios, **way: transfer(self, fd, *(io[:-1] for io in ios), **way)
+        cufile.GdsChannel, "transfer", lambda self, fd, *ios, **way: transfer(self, fd, *(io[:-1] for io in ios), **way)
     )
     src, dst = (kv, disk) if write else (disk, kv)
     with pytest.raises(StorageError, match="undone"):
@@ -115,7 +115,7 @@ def test_a_request_that_nixl_counts_as_done_though_it_failed_leaves_no_older_blo
 
 def lose_page(monkeypatch, offset, write):
     """As NIXL does when it counts as done the request that holds this offset of the file."""
-    transfer = cufile.Channel.transfer
+    transfer = cufile.GdsChannel.transfer
 
     def lossy(channel, fd, *ios, **way):
         cut = [
@@ -126,7 +126,7 @@ def lose_page(monkeypatch, offset, write):
         kept = [io for io in cut if way["write"] != write or not io[1] <= offset < io[1] + io[2]]
         transfer(channel, fd, *np.array(kept).T, **way)
 
-    monkeypatch.setattr(cufile.Channel, "transfer", lossy)
+    monkeypatch.setattr(cufile.GdsChannel, "transfer", lossy)
 
 
 @pytest.mark.parametrize("write", [True, False])
@@ -170,13 +170,13 @@ def test_a_gpu_that_filled_up_after_the_trial_fails_one_copy_and_the_next_is_sta
 def test_the_probes_trials_are_the_engines_own_copies(with_gds, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(uuid="1"))
-    assert attempt._attempt("cuda:1") == {"failure": None, "uuid": "GPU-1"}
-    assert attempt._attempt("GDS") == {"failure": None}
+    assert trial.attempt("cuda:1") == {"failure": None, "uuid": "GPU-1"}
+    assert trial.attempt("GDS") == {"failure": None}
     with StandIn(gds=True) as other:
-        monkeypatch.setattr(cufile.Channel, "transfer", lambda *_, **__: 1 / 0)
-        assert attempt._attempt("GDS") == {"failure": "its trial failed: division by zero"}
+        monkeypatch.setattr(cufile.GdsChannel, "transfer", lambda *_, **__: 1 / 0)
+        assert trial.attempt("GDS") == {"failure": "its trial failed: division by zero"}
         other.bindings.refusals["cuModuleLoadData"] = "NO_BINARY_FOR_GPU"
-        assert "NO_BINARY_FOR_GPU" in attempt._attempt("cuda:1")["failure"]
+        assert "NO_BINARY_FOR_GPU" in trial.attempt("cuda:1")["failure"]
 
 
 def test_only_a_descriptor_that_cufile_may_still_use_stays_open(with_gds, disk, monkeypatch):
@@ -203,7 +203,7 @@ def test_a_gds_plugin_that_cannot_start_leads_to_staging(with_gds, disk, monkeyp
 
 
 def test_a_trial_that_moves_nothing_leads_to_staging(with_gds, disk, monkeypatch):
-    monkeypatch.setattr(cufile.Channel, "transfer", lambda *_, **__: None)
+    monkeypatch.setattr(cufile.GdsChannel, "transfer", lambda *_, **__: None)
     hops, why = round_trip(with_gds, disk)
     assert hops == STAGED
     assert "moved other bytes" in why

@@ -35,7 +35,7 @@ def test_a_push_that_was_still_queued_when_its_sender_left_never_lands(owner, re
     remote = reader.attach(owner.export(inbox))
     reader.copy(blocks_of(CONFIG, seed=1), [0], remote, [0]).wait()
     for _ in range((lane := hub._node.lane()).width):
-        lane.put(go_on.wait)
+        lane.submit(go_on.wait)
     with guard_blocks(inbox, [0, 1]):
         push = reader.copy(blocks_of(CONFIG, seed=2), [0], remote, [0])
         eventually(lambda: hub._owner.placing)
