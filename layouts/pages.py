@@ -5,25 +5,11 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-from typing import BinaryIO
 
-_MAP_FIXED, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 25, 1
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
-
-
-def memory_file(name: str, nbytes: int) -> BinaryIO | None:
-    """None where a sandbox or `ulimit -f` forbids it. conda's Python has no `os.memfd_create`."""
-    if (descriptor := _libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
-        return None
-    file = open(descriptor, "wb")  # noqa: SIM115
-    try:
-        file.truncate(nbytes)
-    except OSError:
-        file.close()
-        return None
-    return file
 
 
 def replace_pages(address: int, nbytes: int, file: int | None, *, writable: bool = True) -> None:

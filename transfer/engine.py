@@ -38,8 +38,7 @@ from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.route import Route
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.backends.ucx import Peers
-    from blockmgr.transfer.backends.ucx.hub import Hub
+    from blockmgr.transfer.backends.ucx import Peers, PeerService
 
 _INLINE_BYTES = 1 << 20  # A smaller host copy is over before a worker would have woken.
 _MIN_STAGING_BYTES = 64 << 10
@@ -102,13 +101,13 @@ class TransferEngine:
         """This engine's exports and connections. The first use starts NIXL's UCX backend."""
         from blockmgr.transfer.backends.ucx import Peers
 
-        return Peers(self._hub())
+        return Peers(self._peer_service())
 
-    def _hub(self) -> Hub:
-        from blockmgr.transfer.backends.ucx.hub import Hub
+    def _peer_service(self) -> PeerService:
+        from blockmgr.transfer.backends.ucx import PeerService
 
         self._resources.check_open()
-        return self._resources.backend(Hub)
+        return self._resources.backend(PeerService)
 
     def _serving(self, *layouts: PhysicalLayout) -> Iterator[Backend]:
         for registration in serving(*(layout._storage.backend for layout in layouts)):
@@ -208,12 +207,12 @@ class TransferEngine:
     @entry_point
     def export(self, layout: PhysicalLayout) -> bytes:
         """A blob with which another process can `attach` this layout. `peers` has leases, notices and revoking."""
-        return self._hub().export(layout)
+        return self._peer_service().export(layout)
 
     @entry_point
     def attach(self, blob: bytes, *, like: PhysicalLayout | LayoutConfig | None = None) -> PhysicalLayout:
         """A peer's layout, to copy to or from. One that cannot match `like` is refused now."""
-        return self._hub().attach(blob, like=like)
+        return self._peer_service().attach(blob, like=like)
 
     @entry_point
     def warmup(self, *layouts: PhysicalLayout) -> None:

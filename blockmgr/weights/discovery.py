@@ -104,10 +104,6 @@ class Board:
     def readers(self) -> list[Reader]:
         return [unpack(Reader, entry) for entry in self.registry.items(self.readers_prefix).values()]
 
-    def is_open(self, reader: str) -> bool:
-        entry = self.registry.get(f"{self.readers_prefix}{reader}")
-        return entry is not None and not unpack(Reader, entry).closed
-
     def table_name(self, run: str, index: int) -> str:
         return f"{self.prefix}tables/{run}/{index}"
 
@@ -153,11 +149,6 @@ class Presence:
         """A receiver that fetched a version and closed still counts as having read it."""
         if self._state.has is not None:
             self._registry.put(self._name, pack(self._state._replace(wants=None, closed=True)), ttl=_FAREWELL_SECONDS)
-
-
-def topic(verb: str, run: str, slot: str) -> str:
-    """What a publishing rank answers calls under."""
-    return f"weights.{verb}/{run}/{slot}"
 
 
 def discover(url: str | os.PathLike[str], *, model: str, timeout: float = 60.0) -> ShardTable:

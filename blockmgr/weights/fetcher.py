@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from blockmgr.errors import ConfigError, PeerError, RefitError, TransferTimeoutError
-from blockmgr.transfer.backends.ucx.public import hub_of
+from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.checkpoint import Checkpoint
@@ -186,7 +186,7 @@ class Fetcher:
     def _route_to(self, head: Head, partial: bool) -> _Route:
         if self._route is None or (self._route.run, self._route.partial) != (head.run, partial):
             catalog, agents = self._board.catalog(head.run, head.slots)
-            plan, peers = self._plan(catalog, partial), hub_of(self._engine)
+            plan, peers = self._plan(catalog, partial), service_of(self._engine.peers)
             self.close()
             threads = resources_of(self._engine).host.threads
             trainer = Trainer(peers, agents, plan, self._reader, keeps_base=self._staged, threads=threads)

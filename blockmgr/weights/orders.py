@@ -16,7 +16,7 @@ from blockmgr.weights.passes import Pass, allocate, differing, select
 from blockmgr.weights.table import HOST
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.backends.ucx.hub import Hub
+    from blockmgr.transfer.backends.ucx import PeerService
 
 OrderKind = Literal["plain", "packed", "delta"]
 
@@ -50,7 +50,7 @@ class Order:
     they travel as one run. For "delta", it keeps them all, and `shared` gets their delta against the version before.
     """
 
-    def __init__(self, catalog: Catalog, asked: bytes, peers: Hub, kind: OrderKind) -> None:
+    def __init__(self, catalog: Catalog, asked: bytes, peers: PeerService, kind: OrderKind) -> None:
         self.kind = kind
         self.shard, offset, shape = _unpack_boxes(catalog, asked)
         moves, devices = catalog.moves(self.shard, offset, shape), catalog.device[self.shard]
@@ -89,7 +89,7 @@ class Order:
 class Orders:
     """Not thread-safe."""
 
-    def __init__(self, catalog: Catalog, peers: Hub) -> None:
+    def __init__(self, catalog: Catalog, peers: PeerService) -> None:
         self._catalog, self._peers = catalog, peers
         self._orders: dict[tuple[str, OrderKind], Order] = {}
         self._recheck: tuple[bytes, Pass] | None = None

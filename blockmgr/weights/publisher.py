@@ -16,7 +16,7 @@ import torch.distributed as dist
 from blockmgr import env
 from blockmgr.errors import ClosedError, ConfigError, PeerError, RefitError, RegistryError, TransferTimeoutError
 from blockmgr.runtime.handle import seconds
-from blockmgr.transfer.backends.ucx.public import hub_of
+from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
 from blockmgr.weights import delta
 from blockmgr.weights.binding import Local, StateDict, mesh_ranks, read_state_dict
@@ -107,7 +107,7 @@ class Publisher:
             self._board = Board(url, model)
             stack.enter_context(self._board.registry)
             self._engine = engine or stack.enter_context(TransferEngine())
-            self._peers = hub_of(self._engine)
+            self._peers = service_of(self._engine.peers)
             self._resources = stack.pop_all()
 
     def bind(self, state_dict: StateDict) -> str:
@@ -216,7 +216,7 @@ class Publisher:
             return entries
         board, peers, (run, _, position) = self._board, self._peers, quorum.members
         stage = Stage(entries, checked_staging(self.staging), self._dtype)
-        self._outlet = Outlet(board, peers, stage, run, quorum.slot, deltas=self._payload == "delta")
+        self._outlet = Outlet(peers, stage, run, quorum.slot, deltas=self._payload == "delta")
         try:
             rendezvous = Rendezvous(peers.name, peers.metadata, peers.endpoint, self._outlet.table)
             self._manifest = Manifest(len(entries), stage.nbytes, "NIXL", rendezvous)

@@ -8,23 +8,19 @@ from __future__ import annotations
 
 import logging
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from blockmgr.errors import ClosedError, TransferError
-from blockmgr.transfer.backends.ucx.boxes import TensorRead
+from blockmgr.transfer.backends.ucx import PeerService, TensorRead
 from blockmgr.weights.discovery import PRESENCE_SECONDS, Board, Head, Twin, pack, unpack, unpack_digests
 from blockmgr.weights.landing import Landing
 from blockmgr.weights.table import HOST
 from blockmgr.weights.trainer import Clock, settle
 
-if TYPE_CHECKING:
-    from blockmgr.transfer.backends.ucx.hub import Hub
-
 log = logging.getLogger(__name__)
 
 
 class Relay:
-    def __init__(self, board: Board, peers: Hub, landing: Landing, reader: str) -> None:
+    def __init__(self, board: Board, peers: PeerService, landing: Landing, reader: str) -> None:
         self._registry, self._peers, self._landing = board.registry, peers, landing
         self._prefix = f"{board.prefix}twins/{landing.plan.key}/"
         self._name = f"{self._prefix}{reader}"

@@ -5,11 +5,9 @@ from __future__ import annotations
 import logging
 import mmap
 import os
-import secrets
 import weakref
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,19 +16,28 @@ from numpy.typing import NDArray
 from blockmgr.errors import CapacityError
 from blockmgr.layouts import device as gpus
 from blockmgr.layouts.memory import HUGE_PAGE, allocate_host
-from blockmgr.layouts.pages import make_huge, memory_file, replace_pages
+from blockmgr.layouts.pages import make_huge, replace_pages
+from blockmgr.transfer.backends.ucx import memfd
 from blockmgr.weights.table import HOST
 
 log = logging.getLogger(__name__)
+
+
+class SnapshotTicket(NamedTuple):
+    """The file, and where its owner has mapped it."""
+
+    file: memfd.Ticket
+    address: int
 
 
 class Snapshot:
     """Zeroed host bytes, page-locked if they are `for_gpu`. `ticket` is what `attach` takes while this object lives."""
 
     def __init__(self, nbytes: int, for_gpu: int) -> None:
-        name, nbytes = f"blockmgr-{secrets.token_hex(16)}", -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        if (handle := memory_file(name, nbytes)) is None:
+        nbytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        if (created := memfd.create(nbytes)) is None:
             raise OSError("memfd_create is not allowed")
+        handle, ticket = created
         weakref.finalize(self, handle.close).atexit = False
         file = handle.fileno()
         array = _map(file, nbytes, writable=True)
@@ -44,7 +51,7 @@ class Snapshot:
             make_huge(address, nbytes - nbytes % HUGE_PAGE)
             os.posix_fallocate(file, 0, nbytes)
         self.buffer = torch.from_numpy(array)
-        self.ticket = [os.getpid(), file, name, nbytes, address]
+        self.ticket = SnapshotTicket(ticket, address)
 
 
 def snapshot(nbytes: int, for_gpu: int) -> Snapshot | None:
@@ -57,25 +64,16 @@ def snapshot(nbytes: int, for_gpu: int) -> Snapshot | None:
         return None
 
 
-def attach(ticket: Sequence[Any] | None, start: int, end: int) -> tuple[NDArray[np.uint8], int] | None:
+def attach(ticket: SnapshotTicket | None, start: int, end: int) -> tuple[NDArray[np.uint8], int] | None:
     """A read-only mapping, and what to add to the owner's addresses.
 
     None if the snapshot is out of reach, or lacks any of the owner's addresses from `start` to `end`.
     """
-    if ticket is not None:
-        pid, descriptor, name, nbytes, address = ticket
-        path = f"/proc/{pid:d}/fd/{descriptor:d}"
-        with suppress(OSError, CapacityError):
-            # The owner may have closed it and used the number again, so the file is held before its name is checked.
-            held = os.open(path, os.O_PATH)
-            try:
-                named = os.readlink(path := f"/proc/self/fd/{held}").startswith(f"/memfd:{name}")
-                if named and address <= start and end - address <= nbytes <= os.fstat(held).st_size:
-                    with open(path, "rb", buffering=0) as file:
-                        array = _map(file.fileno(), nbytes, writable=False)
-                    return array, array.ctypes.data - address
-            finally:
-                os.close(held)
+    inside = ticket is not None and ticket.address <= start and end - ticket.address <= ticket.file.nbytes
+    if inside and ticket is not None and (file := memfd.attach(ticket.file)) is not None:
+        with file, suppress(OSError, CapacityError):
+            array = _map(file.fileno(), ticket.file.nbytes, writable=False)
+            return array, array.ctypes.data - ticket.address
     return None
 
 

@@ -3,37 +3,33 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.errors import ClosedError, IntegrityError, PeerError, TransferError, TransferTimeoutError
 from blockmgr.layouts.geometry import Ints
-from blockmgr.runtime.handle import TransferHandle
-from blockmgr.transfer.backends.ucx.boxes import TensorRead
+from blockmgr.runtime.handle import TransferHandle, completion_of
+from blockmgr.runtime.signals import uninterrupted
+from blockmgr.transfer.backends.ucx import Peer, PeerService, TensorRead
 from blockmgr.transfer.plan import Mode, Moves, Parts
 from blockmgr.weights import boxes, snapshot
-from blockmgr.weights.discovery import Head, topic, unpack_digests
+from blockmgr.weights.discovery import Head, unpack_digests
+from blockmgr.weights.messages import CloseVersion, OpenedVersion, OpenVersion, service
 from blockmgr.weights.orders import pack_boxes, packing, strided
 from blockmgr.weights.passes import Destination, Pass, allocate, differing, select
 from blockmgr.weights.planner import RefitPlan
 from blockmgr.weights.staging import CHANGED
 from blockmgr.weights.table import HOST
 
-if TYPE_CHECKING:
-    from blockmgr.transfer.backends.ucx.hub import Hub
-    from blockmgr.transfer.backends.ucx.peer import Peer
-
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 2.0
 _PACKED = HOST - 1  # In place of a device: the buffer that an owner has packed our strided boxes in.
-_leases = itertools.count()
 
 
 class Superseded(Exception):
@@ -81,7 +77,14 @@ class Trainer:
     """
 
     def __init__(
-        self, peers: Hub, agents: Sequence[bytes], plan: RefitPlan, reader: str, *, keeps_base: bool, threads: int
+        self,
+        peers: PeerService,
+        agents: Sequence[bytes],
+        plan: RefitPlan,
+        reader: str,
+        *,
+        keeps_base: bool,
+        threads: int,
     ) -> None:
         self._plan, self._reader, self._keeps_base, self._threads = plan, reader, keeps_base, threads
         self._ranks: dict[int, _Rank] = {}
@@ -93,37 +96,38 @@ class Trainer:
             span = int(plan.moves.src[rows].min()), int(ends[rows].max())
             self._ranks[owner] = _Rank(plan.catalog.owners[owner], peers.connect(agents[owner]), order, packed, span)
         self._told = False
-        self._lease: dict[str, Any] | None = None
-        self._replies: dict[int, dict[str, Any]] = {}
+        self._opened: list[tuple[_Rank, TransferHandle[Any]]] = []
+        self._replies: dict[int, OpenedVersion] = {}
         self._running: list[TransferHandle[Any]] = []
 
     def borrow(self, head: Head, base: str | None, clock: Clock, hold: float = 0.0) -> None:
         """The caller gives it back, also after an error. A delta is offered if it is against the version `base`."""
         self.give_back()
         self.clock, self.nbytes, self._head = clock, 0, head
-        self._lease = {"reader": self._reader, "lease": next(_leases)}
         seconds = clock.allowance() + hold + Clock.FLOOR
-        request = {**self._lease, "key": head.key, "base": base, "keeps_base": self._keeps_base, "seconds": seconds}
         asked = self._ranks
+        states: dict[int, Any] = {}
         for with_boxes in (not self._told, True):
             with self._handles() as handles:
                 for rank in asked.values():
-                    message = {**request, "order": rank.order, "boxes": rank.boxes if with_boxes else None}
-                    handles.append(self._call("open", rank, message, clock.allowance()))
-                self._replies.update(zip(asked, map(self._wait, asked, handles), strict=True))
-            asked = {owner: rank for owner, rank in asked.items() if self._replies[owner]["state"] == "unknown"}
+                    sent = rank.boxes if with_boxes else None
+                    message = OpenVersion(head.key, self._reader, base, self._keeps_base, seconds, rank.order, sent)
+                    handles.append(self._open(rank, message))
+                states.update(zip(asked, map(self._wait, asked, handles), strict=True))
+            asked = {owner: rank for owner, rank in asked.items() if states[owner] == "unknown"}
         self._told = True
-        if any(reply["state"] != "open" for reply in self._replies.values()):
+        if not all(isinstance(reply, OpenedVersion) for reply in states.values()):
             raise Superseded
-        given = [reply["digests"] for reply in self._replies.values()]
+        self._replies = states
+        given = [reply.digests for reply in states.values()]
         self.expected = (
             None if None in given else self._plan.expect(unpack_digests(b"".join(given)), head.shard_digests)
         )
 
     def pull(self, destination: Destination) -> Parts:
         # Mapped for one pull only, so that a receiver never keeps a dead trainer's memory.
-        maps = {at: snapshot.attach(self._replies[at]["snapshot"], *rank.span) for at, rank in self._ranks.items()}
-        ways = [(reply["packed"], maps[owner] is None) for owner, reply in self._replies.items()]
+        maps = {at: snapshot.attach(self._replies[at].snapshot, *rank.span) for at, rank in self._ranks.items()}
+        ways = [(reply.packed, maps[owner] is None) for owner, reply in self._replies.items()]
         if destination.compiled.get("ways") != ways:
             mapped = {owner for owner, found in maps.items() if found}
             destination.compiled.update(steps=list(self._steps(destination, mapped)), ways=ways)
@@ -135,12 +139,13 @@ class Trainer:
                 if isinstance(read, TensorRead):
                     reply = self._replies[owner]
                     handle = self._ranks[owner].peer.read(
-                        reply["packed"][0] if memory == _PACKED else dict(reply["exports"])[memory],
+                        reply.packed[0] if reply.packed and memory == _PACKED else dict(reply.exports)[memory],
                         read,
                         expect=None if self.expected is None else self.expected[rows[at]],
                         device=None if device == HOST else device,
                         keep=destination.keep,
                         timeout=self.clock.allowance(),
+                        patient=True,
                     )
                     handles.append(handle)
                     remote.append((owner, at, handle))
@@ -162,14 +167,14 @@ class Trainer:
         buffers = {}
         with self._handles() as handles:
             for owner, reply in self._replies.items():
-                if reply["delta"] is not None:
-                    export, address, size = reply["delta"]
+                if reply.delta is not None:
+                    export, address, size = reply.delta
                     buffer = allocate(size, HOST)
                     buffers[owner] = buffer.numpy()[:size]
                     fields = ([size], 1, address, [1], buffer.data_ptr(), [1], 0, [1])
                     read = TensorRead(Moves(*(np.array([field], np.int64) for field in fields)))
                     peer = self._ranks[owner].peer
-                    handles.append(peer.read(export, read, keep=[buffer], timeout=self.clock.allowance()))
+                    handles.append(peer.read(export, read, keep=[buffer], timeout=self.clock.allowance(), patient=True))
             for owner, handle in zip(list(buffers), handles, strict=True):
                 self.nbytes += len(buffers[owner])
                 try:
@@ -186,10 +191,12 @@ class Trainer:
     def give_back(self, *, wait: bool = False) -> bool:
         """Whether, as far as is known, every rank kept the version until now."""
         handles = []
-        if self._lease is not None:
-            with suppress(ClosedError):
-                handles = [self._call("close", rank, self._lease, _CLOSE_SECONDS) for rank in self._ranks.values()]
-            self._lease = None
+        with suppress(ClosedError):
+            for rank, opening in self._opened:
+                if not opening.cancel() and isinstance(reply := completion_of(opening).result, OpenedVersion):
+                    close = CloseVersion(self._head.key, reply.lease)
+                    handles.append(rank.peer.call(close, service(self._head.run, rank.slot), timeout=_CLOSE_SECONDS))
+        self._opened = []
         try:
             return not wait or all(handle.wait() for handle in handles)
         except TransferError:
@@ -210,18 +217,27 @@ class Trainer:
         finally:
             settle(handles)
 
-    def _call(self, verb: str, rank: _Rank, message: dict[str, Any], timeout: float) -> TransferHandle[Any]:
-        return rank.peer.call(topic(verb, self._head.run, rank.slot), message, timeout=timeout)
+    @uninterrupted
+    def _open(self, rank: _Rank, message: OpenVersion) -> TransferHandle[Any]:
+        def on_late(reply: object) -> None:
+            if isinstance(reply, OpenedVersion):
+                with suppress(ClosedError):
+                    rank.peer.release(reply.lease)
+
+        name = service(self._head.run, rank.slot)
+        opening = rank.peer.call(message, name, timeout=self.clock.allowance(), on_late=on_late)
+        self._opened.append((rank, opening))
+        return opening
 
     def _steps(self, destination: Destination, mapped: set[int]) -> Iterator[_Step]:
         plan, rows = self._plan, destination.rows
         src, src_strides, memory = plan.moves.src.copy(), plan.moves.src_strides.copy(), plan.catalog.device[plan.shard]
         for owner, reply in self._replies.items():
-            if reply["packed"] is not None:
+            if reply.packed is not None:
                 own = plan.by_owner[owner]
                 at = own.start + strided(select(plan.moves, own))
                 packed, _ = packing(plan.moves, at)
-                src[at], src_strides[at], memory[at] = reply["packed"][1] + packed.dst, packed.dst_strides, _PACKED
+                src[at], src_strides[at], memory[at] = reply.packed[1] + packed.dst, packed.dst_strides, _PACKED
         moves = destination.moves._replace(src=src[rows], src_strides=src_strides[rows])
         routes = np.stack([plan.catalog.owner[plan.shard[rows]], memory[rows], destination.devices], axis=1)
         # Long runs are read in place and short ones go through a window, so each kind is kept together.
@@ -249,7 +265,7 @@ class Trainer:
     def _mismatch(self, owner: int, piece: int) -> NoReturn:
         if not self.give_back(wait=True):
             raise Superseded
-        fault = CHANGED if self._replies[owner]["in_place"] else "was damaged in memory or on the way; try again"
+        fault = CHANGED if self._replies[owner].in_place else "was damaged in memory or on the way; try again"
         raise IntegrityError(
             f"{self._plan.name_of(piece)!r} from {self._ranks[owner].slot} differs from its digest in version "
             f"{self._head.version!r}: it {fault}"

@@ -66,7 +66,7 @@ BACKENDS = {
         needs=("nixl",),
     ),
     "UCX": Registration(
-        "blockmgr.transfer.backends.ucx.hub:Hub",
+        "blockmgr.transfer.backends.ucx.service:PeerService",
         (Hop.UCX_FETCH, Hop.UCX_SEND),
         fix="install the `nixl` wheel from PyPI, and check BLOCKMGR_NET_DEVICE and the UCX_* variables",
         connects="memory ↔ another process or machine",

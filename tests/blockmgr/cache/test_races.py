@@ -3,7 +3,7 @@
 from blockmgr import CapacityError, TransferEngine
 from blockmgr.cache.naming import Naming
 from blockmgr.cache.tiers.peer import tier as peers
-from blockmgr.transfer.backends.ucx.hub import Hub
+from blockmgr.transfer.backends.ucx import PeerService
 from tests.blockmgr.cache.rig import get, make_cache, make_kv, prompt, put
 
 
@@ -26,7 +26,7 @@ def test_blocks_that_could_not_be_lent_are_not_kept_for_the_peer(tmp_path, monke
         raise CapacityError("no room for a lease")
 
     monkeypatch.setattr(peers, "LOOKUP_SECONDS", 60)
-    monkeypatch.setattr(Hub, "lease", refuse)
+    monkeypatch.setattr(PeerService, "lease", refuse)
     with (
         TransferEngine() as engine,
         make_cache(make_kv(), host=4, registry=tmp_path, engine=engine) as owner,

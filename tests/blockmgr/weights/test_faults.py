@@ -43,7 +43,7 @@ class Server:
         return update
 
     def maps(self):
-        return any(reply["snapshot"] for reply in self.receiver._fetcher._route.trainer._replies.values())
+        return any(reply.snapshot for reply in self.receiver._fetcher._route.trainer._replies.values())
 
     def close(self):
         self.receiver.close()

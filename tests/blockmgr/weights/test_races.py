@@ -1,5 +1,7 @@
 """Steps of a refit that meet in an awkward order."""
 
+import dataclasses
+import queue
 import threading
 
 import pytest
@@ -11,21 +13,22 @@ from blockmgr.weights.trainer import settle
 from tests.weights import blank, weights
 
 
-def test_a_request_that_its_own_return_overtook_holds_up_no_later_version(job, monkeypatch):
-    lend, held = Outlet._lend, []
+def test_a_version_that_is_lent_after_its_reader_gave_up_holds_up_no_later_version(job, monkeypatch):
+    lend, gave_up, leases = Outlet._lend, threading.Event(), queue.Queue()
 
-    def overtaken(outlet, message, caller):
-        outlet._close(message, caller)
-        reply = lend(outlet, message, caller)
-        held.append(len(outlet._leases))
+    def late(outlet, message, caller):
+        gave_up.wait(60)
+        reply = lend(outlet, dataclasses.replace(message, seconds=600), caller)
+        leases.put(outlet._leases[reply.lease][0])
         return reply
 
-    monkeypatch.setattr(Outlet, "_lend", overtaken)
-    monkeypatch.setattr("blockmgr.weights.trainer.Clock.FLOOR", 60)
+    monkeypatch.setattr(Outlet, "_lend", late)
+    monkeypatch.setattr("blockmgr.weights.trainer.Clock.FLOOR", 0.2)
     job.publisher().publish(weights(), version=1)
-    with pytest.raises(TransferTimeoutError, match="moved on"):
+    with pytest.raises(TransferTimeoutError):
         job.receiver(blank(weights())).update(timeout=0)
-    assert held == [0]
+    gave_up.set()
+    assert leases.get(timeout=60).ended.wait(60) == "released"
 
 
 def test_reads_that_are_given_up_are_awaited_until_they_can_no_longer_write():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from blockmgr import ConfigError, IntegrityError
-from blockmgr.transfer.backends.ucx.peer import Peer
+from blockmgr.transfer.backends.ucx import Peer
 from blockmgr.weights import snapshot
 from tests.weights import assert_same, blank, parts, weights
 
@@ -19,7 +19,7 @@ def test_on_one_machine_a_receiver_maps_the_staged_shards_and_keeps_nothing_of_t
     monkeypatch.delattr(Peer, "read")
     with job.publisher() as publisher:
         publisher.publish(weights(), version=1).ready.wait(30)
-        name = publisher._outlet.stage.snapshot.ticket[2]
+        name = publisher._outlet.stage.snapshot.ticket.file.name
         assert receiver.update().verified
         assert Path("/proc/self/maps").read_text().count(name) == 1
     assert_same(live, parts(weights(), 1, 0, 2))
@@ -80,9 +80,13 @@ def test_a_ticket_leads_to_its_own_snapshot_or_to_nothing():
     assert (array[7], first.buffer.data_ptr() + shift) == (9, array.ctypes.data)
     assert snapshot.attach(ticket, start - 1, end) is None
     assert snapshot.attach(ticket, start, end + 1) is None
-    assert snapshot.attach([*ticket[:3], 2 * ticket[3], start], start, end + 1) is None
+    assert (
+        snapshot.attach(ticket._replace(file=ticket.file._replace(nbytes=2 * ticket.file.nbytes)), start, end + 1)
+        is None
+    )
     second = snapshot.snapshot(100, -1)
-    assert snapshot.attach([*second.ticket[:2], *ticket[2:]], start, end) is None
+    reused = second.ticket.file.descriptor
+    assert snapshot.attach(ticket._replace(file=ticket.file._replace(descriptor=reused)), start, end) is None
     del first
     assert snapshot.attach(ticket, start, end) is None
     assert array[7] == 9

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
 from blockmgr.cache.keys import KEY_BYTES, unpack_keys
 from blockmgr.cache.tiers.base import Pin, TierContext, at
 from blockmgr.errors import FormatError
+from blockmgr.runtime import rpc
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.backends.ucx.exports import Grant
-    from blockmgr.transfer.backends.ucx.hub import Hub
+    from blockmgr.transfer.backends.ucx import Lease, PeerService
 
 MAX_KEYS = 1 << 18
 
@@ -20,26 +21,38 @@ _MAX_REPLY_BYTES = 48 << 20
 _MAX_LEASE_SECONDS = 600.0
 
 
-class Lender:
-    def __init__(self, context: TierContext, network: Hub) -> None:
-        self._context, self._network = context, network
-        self._leases: set[Grant] = set()
+@dataclass(frozen=True)
+class AskPeer(
+    rpc.Call[list[bytes] | list[tuple[str, bytes, bytes, Annotated[list[int], rpc.Max(MAX_KEYS)], bytes | None]]]
+):
+    """To "find", `chains` has the keys of each group, and the other verbs those of `group`."""
 
-    def answer(self, message: Any, caller: Any) -> Any:
+    verb: Literal["hello", "find", "lend", "drop"]
+    chains: list[bytes]
+    group: int = 0
+    seconds: float = 0
+    tier: str = ""
+
+
+class Lender:
+    def __init__(self, context: TierContext, network: PeerService) -> None:
+        self._context, self._network = context, network
+        self._leases: set[Lease] = set()
+
+    def answer(self, message: AskPeer, caller: rpc.Connection) -> Any:
         try:
-            verb = message["verb"]
-            if sum(map(len, message.get("chains", [message.get("keys", b"")]))) > MAX_KEYS * KEY_BYTES:
+            if sum(map(len, message.chains)) > MAX_KEYS * KEY_BYTES:
                 raise ValueError(f"it has over {MAX_KEYS:,} keys")
-            if verb == "find":
-                return self._find([unpack_keys(packed) for packed in message["chains"]])
-            if verb == "lend":
-                seconds = min(float(message["seconds"]), _MAX_LEASE_SECONDS)
-                return self._lend(message["group"], unpack_keys(message["keys"]), seconds, caller)
-            if verb == "drop":
-                self._drop(message["group"], message["tier"], unpack_keys(message["keys"]))
+            chains = [unpack_keys(packed) for packed in message.chains]
+            if message.verb == "find":
+                return self._find(chains)
+            if message.verb == "lend":
+                return self._lend(message.group, chains[0], min(message.seconds, _MAX_LEASE_SECONDS), caller)
+            if message.verb == "drop":
+                self._drop(message.group, message.tier, chains[0])
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise FormatError(f"not a request of the cache: {error!r}") from error
-        return None
+        return []
 
     def close(self) -> None:
         for lease in self._leases.copy():
@@ -82,7 +95,7 @@ class Lender:
         lease.ended.add_done_callback(lambda _: self._end(lease, pin), released=True)
         return [home, lease.blob, b"".join(keys), slots, None if digests is None else digests.tobytes()]
 
-    def _end(self, lease: Grant | None, pin: Pin) -> None:
+    def _end(self, lease: Lease | None, pin: Pin) -> None:
         self._leases.discard(lease)
         with self._context.lock:
             pin.release()

@@ -21,14 +21,14 @@ from blockmgr.cache.keys import unpack_keys
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Tier, TierContext, at
 from blockmgr.cache.tiers.peer.membership import Membership
-from blockmgr.cache.tiers.peer.server import MAX_KEYS, Lender
+from blockmgr.cache.tiers.peer.server import MAX_KEYS, AskPeer, Lender
 from blockmgr.errors import BlockmgrError
 from blockmgr.layouts.file import StrPath
 from blockmgr.runtime.handle import TransferHandle, completion_of
 from blockmgr.runtime.threads import WorkerPool
 
 if TYPE_CHECKING:
-    from blockmgr.transfer.backends.ucx.peer import Peer
+    from blockmgr.transfer.backends.ucx import Peer
 
 _log = logging.getLogger(__name__)
 
@@ -70,10 +70,10 @@ class PeerTier(Tier):
         return None if context.options.registry is None else cls(context, context.options.registry)
 
     def __init__(self, context: TierContext, url: StrPath) -> None:
-        from blockmgr.transfer.backends.ucx.public import hub_of
+        from blockmgr.transfer.backends.ucx import service_of
 
         super().__init__(context)
-        self._network, identity = hub_of(context.engine), context.options.identity
+        self._network, identity = service_of(context.engine.peers), context.options.identity
         self._members: dict[str, _Member] = {}
         self._lane = WorkerPool("cache-peers", 4)
         with contextlib.ExitStack() as parts:
@@ -81,8 +81,8 @@ class PeerTier(Tier):
             lender = Lender(context, self._network)
             parts.callback(lender.close)
             self._own_name = self.membership.name
-            self._network.serve(self._own_name, lender.answer)
-            parts.callback(self._network.serve, self._own_name, None)
+            self._network.serve(AskPeer, lender.answer, self._own_name)
+            parts.callback(self._network.withdraw, self._own_name)
             parts.callback(self.membership.close)
             self.membership.start()
             deadline = time.monotonic() + _GREETING_SECONDS
@@ -127,8 +127,8 @@ class PeerTier(Tier):
             return ()
         if corrupt := set(lease.keys).difference(at(lease.keys, good)):
             self.stats.counts["corrupt_blocks"] += len(corrupt)
-            message = {"verb": "drop", "group": group, "tier": lease.home, "keys": b"".join(corrupt)}
-            member.peer.call(lease.lender, message, timeout=_LOAN_SECONDS)
+            message = AskPeer("drop", [b"".join(corrupt)], group, tier=lease.home)
+            member.peer.call(message, lease.lender, timeout=_LOAN_SECONDS)
         return at(rows, good)
 
     def _give_back(self, leases: list[_Lease]) -> None:
@@ -150,7 +150,7 @@ class PeerTier(Tier):
         for name in set(names).difference(members):
             try:
                 members[name] = _Member(self._network.connect(listed[name]), CircuitBreaker())
-                members[name].greeting = members[name].peer.call(name, {"verb": "hello"}, timeout=_GREETING_SECONDS)
+                members[name].greeting = members[name].peer.call(AskPeer("hello", []), name, timeout=_GREETING_SECONDS)
             except BlockmgrError as error:
                 _log.warning("a peer in the registry cannot be used: %s", error)
         self._members = members
@@ -159,8 +159,8 @@ class PeerTier(Tier):
         """For each peer that answers, which of the wanted blocks it holds."""
         members = {name: member for name, member in self._members.items() if self._can_ask(name, member)}
         lacking = [np.flatnonzero(mask)[: MAX_KEYS // len(wanted)] for mask in wanted]
-        message = {"verb": "find", "chains": [_keys_at(*pair) for pair in zip(keys, lacking, strict=True)]}
-        calls = {name: member.peer.call(name, message, timeout=LOOKUP_SECONDS) for name, member in members.items()}
+        message: Any = AskPeer("find", [_keys_at(*pair) for pair in zip(keys, lacking, strict=True)])
+        calls = {name: member.peer.call(message, name, timeout=LOOKUP_SECONDS) for name, member in members.items()}
         offers = {}
         for name, call in calls.items():
             try:
@@ -182,7 +182,7 @@ class PeerTier(Tier):
                 self._fail(member, error)
 
         if member.silent and member.breaker.usable and (member.greeting is None or member.greeting.done()):
-            member.greeting = member.peer.call(name, {"verb": "hello"}, timeout=_GREETING_SECONDS)
+            member.greeting = member.peer.call(AskPeer("hello", []), name, timeout=_GREETING_SECONDS)
             member.greeting.add_done_callback(answered)
         return member.breaker.usable and not member.silent
 
@@ -202,8 +202,8 @@ class PeerTier(Tier):
 
     def _lease(self, name: str, member: _Member, group: int, keys: bytes, seconds: float) -> list[_Lease]:
         config, leases = self.context.groups.layouts[group].config, []
-        message = {"verb": "lend", "group": group, "keys": keys, "seconds": seconds}
-        for home, blob, lent, slots, sums in member.peer.call(name, message, timeout=_LOAN_SECONDS).wait():
+        message: Any = AskPeer("lend", [keys], group, seconds)
+        for home, blob, lent, slots, sums in member.peer.call(message, name, timeout=_LOAN_SECONDS).wait():
             digests, tags = None, np.frombuffer(lent, np.uint64).reshape(len(slots), 2)
             if sums is not None:
                 digests = np.frombuffer(sums, np.uint64).reshape(len(slots), config.num_layers, config.num_heads, 2)

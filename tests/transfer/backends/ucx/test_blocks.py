@@ -24,9 +24,9 @@ from blockmgr.errors import (
     TransferTimeoutError,
 )
 from blockmgr.transfer.backends.nixl import bindings
-from blockmgr.transfer.backends.ucx import shuttle
-from blockmgr.transfer.backends.ucx.link import Link
-from blockmgr.transfer.backends.ucx.public import hub_of
+from blockmgr.transfer.backends.ucx import packing, service_of
+from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
+from blockmgr.transfer.backends.ucx.transport.network import Locality
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.sleep import CudaSleep
 from blockmgr.transfer.testing.strategies import LayoutSpec, block_moves, layout_pairs
@@ -85,7 +85,7 @@ def test_a_copy_of_many_pieces_arrives_whole(transport, owner, reader, cramped, 
 
 @pytest.mark.parametrize(("break_even", "in_place"), [(0, True), (math.inf, False)])
 def test_the_measured_cost_chooses_between_descriptors_and_packing(transport, owner, monkeypatch, break_even, in_place):
-    monkeypatch.setattr(Link, "_measure", mock.AsyncMock(return_value=break_even))
+    monkeypatch.setattr(ClientConnection, "_measure", mock.AsyncMock(return_value=break_even))
     src, dst = blocks_of(SMALL, seed=4, order="layer outer block page head dim"), blocks_of(SMALL)
     expect = owner.copy(src, [3, 1], blocks_of(SMALL), [0, 1]).wait().digests
     result = owner.copy(remote := owner.attach(owner.export(src)), [3, 1], dst, [0, 2], expect=expect).wait()
@@ -180,14 +180,14 @@ def test_expect_is_checked_on_the_bytes_that_arrive(owner, reader, remote, plain
 def test_a_bit_that_flips_on_the_way_is_caught_without_expect_and_never_sealed(
     owner, reader, remote, monkeypatch, tmp_path
 ):
-    def pack_and_flip(resources, job, side, chunk, address, *how, pack=shuttle.pack):
+    def pack_and_flip(resources, job, side, chunk, address, *how, pack=packing.pack):
         claim = pack(resources, job, side, chunk, address, *how)
         ctypes.c_uint8.from_address(address + 99).value ^= 4
         return claim
 
     disk = on_disk(tmp_path / "blocks")
     one, other = ends(owner, reader, blocks_of(SMALL, seed=7), disk, remote)
-    monkeypatch.setattr(shuttle, "pack", pack_and_flip)
+    monkeypatch.setattr(packing, "pack", pack_and_flip)
     for handle in (
         lambda: reader.copy(one, [0, 1], other, [2, 3]),
         lambda: owner.copy(disk, [2, 3], blocks_of(SMALL), [2, 3]),
@@ -198,14 +198,14 @@ def test_a_bit_that_flips_on_the_way_is_caught_without_expect_and_never_sealed(
 
 
 def test_a_source_that_changes_under_a_read_in_place_is_caught(monkeypatch):
-    async def read_then_change(self, *args, read=Link.read):
+    async def read_then_change(self, *args, read=ClientConnection.read):
         await read(self, *args)
         src.view(0)[1].view(torch.int16).add_(1)
 
     src = blocks_of(SMALL, seed=8)
-    monkeypatch.setattr(Link, "read", read_then_change)
-    monkeypatch.setattr(Link, "_share_window", mock.AsyncMock())  # As over RDMA.
-    monkeypatch.setattr(Link, "_measure", mock.AsyncMock(return_value=0))
+    monkeypatch.setattr(ClientConnection, "read", read_then_change)
+    monkeypatch.setattr(Locality, "can_share", lambda *_: False)  # As over RDMA.
+    monkeypatch.setattr(ClientConnection, "_measure", mock.AsyncMock(return_value=0))
     with started("all") as engine, pytest.raises(IntegrityError) as caught:
         engine.copy(engine.attach(engine.export(src)), [0, 1], blocks_of(SMALL), [2, 3]).wait()
     assert caught.value.blocks == [3]
@@ -222,13 +222,13 @@ def test_a_key_that_nixl_refuses_does_not_release_a_read_that_is_still_landing(m
             raise RuntimeError("the remote agent was invalidated during transfer")
         return raw.getXferStatus(request) if landed.is_set() else bindings().NIXL_IN_PROG
 
-    monkeypatch.setattr(Link, "_measure", mock.AsyncMock(return_value=0))
+    monkeypatch.setattr(ClientConnection, "_measure", mock.AsyncMock(return_value=0))
     src, dst, posted, landed = blocks_of(SMALL, seed=14), blocks_of(SMALL), threading.Event(), threading.Event()
     with started("all") as engine:
         known, new = (engine.attach(engine.export(layout)) for layout in (src, blocks_of(SMALL)))
         copy = functools.partial(engine.copy, verify=False)
         copy(known, [0], dst, [0]).wait()
-        agent = hub_of(engine)._node.fabric._agent
+        agent = service_of(engine.peers)._context.transport._agent
         raw = agent.raw
         slow = mock.Mock(wraps=raw, postXferReq=post, getXferStatus=status)  # An adapter, which takes its time.
         slow.loadRemoteMD.side_effect = RuntimeError("NIXL_ERR_NOT_ALLOWED")
@@ -363,7 +363,7 @@ def cramped():
 def test_a_block_that_reaches_a_disk_in_pieces_is_sealed_only_when_whole(
     cramped, remote, by_layer, monkeypatch, tmp_path
 ):
-    def only_the_first_piece(*args, unpack=shuttle.unpack):
+    def only_the_first_piece(*args, unpack=packing.unpack):
         if args[3].region.layers.start:
             landed.wait(60)
             raise StorageError("the disk failed")
@@ -388,7 +388,7 @@ def test_a_block_that_reaches_a_disk_in_pieces_is_sealed_only_when_whole(
     assert_unsealed()
     copy(expect=sums).wait()
     assert cramped.copy(disk, [1, 0], back, [0, 1]).wait().verified and checksum(back) == checksum(src)
-    monkeypatch.setattr(shuttle, "unpack", only_the_first_piece)
+    monkeypatch.setattr(packing, "unpack", only_the_first_piece)
     with pytest.raises(StorageError, match="the disk failed"):
         cramped.copy(one, [1], other, [1], by_layer=by_layer).wait()
     assert_unsealed()

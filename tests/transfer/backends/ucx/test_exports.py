@@ -3,6 +3,7 @@ import queue
 import sys
 import threading
 import weakref
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -17,14 +18,20 @@ from blockmgr.errors import (
     PeerError,
     TransferTimeoutError,
 )
-from blockmgr.transfer.backends.ucx import Notice, hub, shuttle
-from blockmgr.transfer.backends.ucx.public import hub_of
+from blockmgr.runtime import rpc
+from blockmgr.transfer.backends.ucx import Notice, packing, service_of
+from blockmgr.transfer.backends.ucx.client import peer as peer_module
 from blockmgr.transfer.testing import checksum, guard_blocks
 from tests.interrupting import at_every_step
 from tests.transfer.backends.ucx.conftest import started
-from tests.transfer.backends.ucx.workers import blocks_of, read_of
+from tests.transfer.backends.ucx.workers import blocks_of, peer_of, read_of
 
 LONG = 60
+
+
+@dataclass(frozen=True)
+class Ask(rpc.Call[bytes | str]):
+    payload: bytes = b""
 
 
 def test_the_owner_is_told_of_each_transfer_with_its_digests(owner, reader):
@@ -85,12 +92,12 @@ def test_a_lease_that_has_ended_refuses_reads_and_writes(owner, reader, why, ver
 def test_a_lease_ends_only_after_a_push_that_is_landing(owner, reader, monkeypatch):
     landing, go_on = threading.Event(), threading.Event()
 
-    def slow_unpack(*args, unpack=shuttle.unpack):
+    def slow_unpack(*args, unpack=packing.unpack):
         landing.set()
         go_on.wait(LONG)
         return unpack(*args)
 
-    monkeypatch.setattr(shuttle, "unpack", slow_unpack)
+    monkeypatch.setattr(packing, "unpack", slow_unpack)
     lease = owner.peers.lease(blocks_of(), [0], seconds=LONG, writable=True)
     push = reader.copy(blocks_of(), [0], reader.attach(lease.blob), [0])
     assert landing.wait(LONG)
@@ -104,7 +111,7 @@ def test_a_lease_ends_only_after_a_push_that_is_landing(owner, reader, monkeypat
 
 def test_ctrl_c_leaves_no_export_that_nobody_can_end(reader):
     peers, layout, leases = reader.peers, blocks_of(), []
-    live = hub_of(reader)._owner.exports
+    live = service_of(reader.peers)._server.leases
     for offer in (lambda: peers.share(layout), lambda: peers.lease(layout, [0], seconds=LONG)):
         for _ in at_every_step(offer):
             assert not live
@@ -138,59 +145,60 @@ def test_a_removed_peers_layouts_fail_until_they_are_attached_again(owner, reade
     assert reader.copy(reader.attach(blob), [0], ours, [0]).wait().verified
 
 
-def test_handlers_answer_calls_and_lend_blocks_to_their_caller(owner, reader):
-    theirs, leases = blocks_of(), []
+def test_handlers_answer_calls_and_lend_to_their_caller(owner, reader):
+    service, leases = service_of(owner.peers), []
 
-    def find(message, caller):
-        leases.append(hub_of(owner).lease(theirs, message["blocks"], seconds=LONG, holder=caller))
-        return {7: [caller.name, message["payload"]]}
+    def lend(message, caller):
+        leases.append(service.lease(blocks_of(), [1], seconds=LONG, holder=caller))
+        leases.extend(service.promise(seconds=LONG, holder=caller) for _ in range(2))
+        return message.payload
 
-    hub_of(owner).serve("find", find)
-    peer, payload = hub_of(reader).connect(hub_of(owner).metadata), bytes(range(256)) * 40_000
-    assert peer.call("find", {"blocks": [1], "payload": payload}, timeout=LONG).wait() == {
-        7: [reader.peers.name, payload]
-    }
-    hub_of(reader).remove(peer)
-    assert leases[0].ended.wait(LONG) == "holder lost"
+    service.serve(Ask, lend, "lend")
+    peer, payload, closed = peer_of(reader, owner), bytes(range(256)) * 40_000, threading.Event()
+    assert peer.call(Ask(payload), "lend", timeout=LONG).wait() == payload
+    assert [peer.release(leases[2].id, timeout=LONG).wait() for _ in range(2)] == [True, False]
+    peer.on_close(closed.set)
+    service_of(reader.peers).remove(peer)
+    assert [lease.ended.wait(LONG) for lease in leases] == ["holder lost", "holder lost", "released"]
+    assert closed.wait(LONG)
 
 
 def test_a_handlers_failure_or_silence_is_a_typed_error(owner, reader):
     def refuse(message, caller):
-        raise CapacityError("no room") if message else KeyError("a bug")
+        raise CapacityError("no room") if message.payload else KeyError("a bug")
 
-    lease = owner.peers.lease(blocks_of(), [0], seconds=LONG)
-    hub_of(owner).serve("refuse", refuse)
-    hub_of(owner).serve("later", lambda message, caller: lease.ended)
-    hub_of(owner).serve("stop", lambda message, caller: sys.exit() if message else next(iter(())))
-    peer = hub_of(reader).connect(hub_of(owner).metadata)
-    for topic, message, error, text in (
-        ("refuse", True, CapacityError, "no room"),
-        ("refuse", False, PeerError, "KeyError"),
-        ("stop", True, PeerError, "SystemExit"),
-        ("stop", False, PeerError, "StopIteration"),
-        ("unknown", None, PeerError, "serves nothing"),
+    service, peer, lease = service_of(owner.peers), peer_of(reader, owner), owner.peers.lease(blocks_of(), [0])
+    service.serve(Ask, refuse, "refuse")
+    service.serve(Ask, lambda message, caller: lease.ended, "later")
+    service.serve(Ask, lambda message, caller: sys.exit() if message.payload else next(iter(())), "stop")
+    for name, payload, error, text in (
+        ("refuse", b"1", CapacityError, "no room"),
+        ("refuse", b"", PeerError, "KeyError"),
+        ("stop", b"1", PeerError, "SystemExit"),
+        ("stop", b"", PeerError, "StopIteration"),
+        ("unknown", b"", PeerError, "serves nothing"),
+        ("refuse", object(), ConfigError, "message"),
     ):
         with pytest.raises(error, match=text):
-            peer.call(topic, message, timeout=LONG).wait()
-    late = peer.call("later", timeout=0.05)
-    with pytest.raises(TransferTimeoutError, match="'later'"):
+            peer.call(Ask(payload), name, timeout=LONG).wait()
+    late_replies = queue.Queue()
+    late = peer.call(Ask(), "later", timeout=0.05, on_late=late_replies.put)
+    with pytest.raises(TransferTimeoutError, match="'Ask'"):
         late.wait()
     late.wait_released(LONG)
-    answer = peer.call("later", timeout=LONG)
+    answer = peer.call(Ask(), "later", timeout=LONG)
     lease.revoke()
-    assert answer.wait() == "revoked"
-    with pytest.raises(ConfigError, match="message"):
-        peer.call("refuse", object())
+    assert answer.wait() == late_replies.get(timeout=LONG) == "revoked"
 
 
 def test_closing_an_engine_ends_its_leases_its_calls_and_its_threads(transport, owner):
     silent = owner.peers.lease(blocks_of(), [0], seconds=LONG)
-    hub_of(owner).serve("silent", lambda message, caller: silent.ended)
+    service_of(owner.peers).serve(Ask, lambda message, caller: silent.ended, "silent")
     before = set(threading.enumerate())
     with started(transport) as engine:
         lease, peers = engine.peers.lease(blocks_of(), [0]), engine.peers
         own = set(threading.enumerate()) - before
-        call = hub_of(engine).connect(hub_of(owner).metadata).call("silent", timeout=LONG)
+        call = peer_of(engine, owner).call(Ask(), "silent", timeout=LONG)
     assert lease.ended.wait(0) == "revoked" and call.done() and call.released()
     assert own and not any(thread.is_alive() for thread in own)
     with pytest.raises(PeerError, match="died or closed"):
@@ -203,8 +211,8 @@ def test_memory_that_moved_after_its_export_is_never_touched(owner, reader):
     ours = blocks_of()
     tensors = [torch.zeros(32, 2, 16, 8, 128, dtype=torch.bfloat16) for _ in range(4)]
     theirs = PhysicalLayout.builder(ours.config).layer_separate().wrap(tensors).build()
-    remote, shared = reader.attach(owner.export(theirs)), hub_of(owner).share_tensors(tensors)
-    peer, read = hub_of(reader).connect(hub_of(owner).metadata), read_of((tensors[2], landing := tensors[2].clone()))
+    remote, shared = reader.attach(owner.export(theirs)), service_of(owner.peers).share_tensors(tensors)
+    peer, read = peer_of(reader, owner), read_of((tensors[2], landing := tensors[2].clone()))
     tensors[2].untyped_storage().resize_(0)
     for verify in (True, False):
         for handle in (
@@ -223,7 +231,7 @@ def test_memory_that_moved_after_its_export_is_never_touched(owner, reader):
 
 
 def test_removing_a_peer_at_once_still_sends_its_notice_and_release(owner, reader, monkeypatch):
-    monkeypatch.setattr(hub, "_FAREWELL_SECONDS", LONG)
+    monkeypatch.setattr(peer_module, "FAREWELL_SECONDS", LONG)
     theirs, ours, notices = blocks_of(), blocks_of(), queue.Queue()
     for copies in (1, 0, 1, 1):
         lease = owner.peers.lease(theirs, [1], seconds=LONG, on_transfer=notices.put)

@@ -198,7 +198,12 @@ def test_a_cut_link_ends_in_typed_errors_and_the_peers_reconnect():
             names = stack.enter_context(namespaces.joined_namespaces())
         except UnavailableError as error:
             pytest.skip(str(error))
-        options = {"net_device": namespaces.DEVICE, "unreachable_seconds": 3, "env": {"UCX_TLS": "tcp"}}
+        options = {
+            "net_device": namespaces.DEVICE,
+            "unreachable_seconds": 3,
+            "stall_seconds": 60,
+            "env": {"UCX_TLS": "tcp"},
+        }
         asker, holder = (stack.enter_context(Child(Worker, seed, namespace=names[seed], **options)) for seed in (0, 1))
         for push in (False, True):
             asker.attach(holder.lease("inbox", seconds=600, writable=True))

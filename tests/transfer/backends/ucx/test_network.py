@@ -8,8 +8,8 @@ import pytest
 
 from blockmgr import TransferEngine
 from blockmgr.errors import ConfigError
-from blockmgr.transfer.backends.ucx.network import Locality, Network
-from blockmgr.transfer.backends.ucx.public import hub_of
+from blockmgr.transfer.backends.ucx import service_of
+from blockmgr.transfer.backends.ucx.transport.network import Locality, Network
 from tests.processes import Child
 from tests.transfer.backends.ucx.conftest import started
 from tests.transfer.backends.ucx.workers import Worker, blocks_of
@@ -48,12 +48,12 @@ def test_memory_is_read_only_where_ucx_will_not_use_tcp(monkeypatch, transports,
     monkeypatch.setenv("UCX_TLS", transports)
     locality = Locality(Network.choose("lo"))
     assert locality.reach(locality.describe()) == reach
-    assert locality.reach([*locality.describe()[:-1], os.urandom(16)]) == "TCP"
+    assert locality.reach(locality.describe()._replace(token=os.urandom(16))) == "TCP"
 
 
 @pytest.mark.parametrize("junk", [b"GET / HTTP/1.1\r\n\r\n", struct.pack("<I", 1) + b"\xc1", b"\5\0\0\0\x93\1\xa1x\0"])
 def test_a_client_that_is_no_engine_is_hung_up_on(owner, reader, junk):
-    host, _, port = hub_of(owner).endpoint.partition(":")
+    host, _, port = service_of(owner.peers).endpoint.partition(":")
     with socket.create_connection((host, int(port)), timeout=60) as stranger:
         stranger.sendall(junk)
         assert stranger.recv(1) == b""

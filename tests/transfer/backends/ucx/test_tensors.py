@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 
 from blockmgr import Digest
 from blockmgr.errors import ConfigError, IntegrityError, PeerError
-from blockmgr.transfer.backends.ucx.public import hub_of
+from blockmgr.transfer.backends.ucx import service_of
 from tests.gpus import gpu, standin  # noqa: F401
 from tests.oracle import digest_of
 from tests.transfer.backends.ucx.conftest import started
-from tests.transfer.backends.ucx.workers import read_of
+from tests.transfer.backends.ucx.workers import peer_of, read_of
 
 
 def noise(*shape):
@@ -33,7 +33,7 @@ def test_any_boxes_arrive_with_their_digests(owner, reader, wanted):
     views = [tensor[cuts].permute(order) for tensor, (_, cuts, order) in zip(tensors, wanted, strict=True)]
     frames = [torch.zeros([size + 1 for size in view.shape], dtype=torch.int16) for view in views]
     read = read_of(*((view, frame[1:, 1:, 1:]) for view, frame in zip(views, frames, strict=True)))
-    export, peer = hub_of(owner).share_tensors(tensors), hub_of(reader).connect(hub_of(owner).metadata)
+    export, peer = service_of(owner.peers).share_tensors(tensors), peer_of(reader, owner)
     digests = [digest_of(view) if view.numel() else Digest().hex() for view in views]
     assert hexes(peer.read(export.id, read).wait()) == digests
     for view, frame in zip(views, frames, strict=True):
@@ -46,7 +46,7 @@ def test_large_tensors_are_checked_against_expect_and_stop_at_a_revoke(owner, re
     views = [tensors[0], tensors[1], tensors[2][:, 100:600]]
     targets = [torch.zeros(view.shape, dtype=torch.int16) for view in views]
     read = read_of(*zip(views, targets, strict=True))
-    export, peer = hub_of(owner).share_tensors(tensors), hub_of(reader).connect(hub_of(owner).metadata)
+    export, peer = service_of(owner.peers).share_tensors(tensors), peer_of(reader, owner)
     expect = peer.read(export.id, read).wait()
     for options in ({"expect": expect}, {}):
         for target in targets:
@@ -68,7 +68,7 @@ def test_large_tensors_are_checked_against_expect_and_stop_at_a_revoke(owner, re
 @pytest.mark.parametrize("rows", [4, 4096], ids=["short", "long"])
 def test_a_box_outside_the_export_is_refused(owner, reader, rows):
     tensor = noise(rows, 1024)
-    export, peer = hub_of(owner).share_tensors([tensor[:-1]]), hub_of(reader).connect(hub_of(owner).metadata)
+    export, peer = service_of(owner.peers).share_tensors([tensor[:-1]]), peer_of(reader, owner)
     target = torch.zeros_like(tensor)
     with pytest.raises(ConfigError, match="outside the shared tensors"):
         peer.read(export.id, read_of((tensor, target)), keep=target).wait()
@@ -77,8 +77,10 @@ def test_a_box_outside_the_export_is_refused(owner, reader, rows):
 def test_tensors_move_between_gpus_and_the_host(gpu):  # noqa: F811
     values = noise(300, 1000)
     with started("all") as engine:
-        peer = hub_of(engine).connect(hub_of(engine).metadata)
+        peer = peer_of(engine, engine)
         for src, device in ((gpu.tensor(values), None), (values, 0), (gpu.tensor(values), 0)):
             dst = torch.zeros_like(values) if device is None else gpu.tensor(torch.zeros_like(values))
-            landed = peer.read(hub_of(engine).share_tensors([src]).id, read_of((src, dst)), device=device).wait()
+            landed = peer.read(
+                service_of(engine.peers).share_tensors([src]).id, read_of((src, dst)), device=device
+            ).wait()
             assert torch.equal(dst.cpu(), values) and hexes(landed) == [digest_of(values)]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -16,9 +17,8 @@ import torch
 from blockmgr import LayoutConfig, PhysicalLayout, TransferEngine
 from blockmgr.errors import BlockmgrError, ClosedError
 from blockmgr.registry import Registry
-from blockmgr.transfer.backends.ucx import channel
-from blockmgr.transfer.backends.ucx.boxes import TensorRead
-from blockmgr.transfer.backends.ucx.public import hub_of
+from blockmgr.runtime.rpc import sockets
+from blockmgr.transfer.backends.ucx import Lease, TensorRead, protocol, service_of
 from blockmgr.transfer.job import Job
 from blockmgr.transfer.plan import Moves, logical_strides
 from blockmgr.transfer.testing import Constant, Seeded, checksum, fill
@@ -32,6 +32,10 @@ def blocks_of(config=CONFIG, seed=None, order="block layer outer page head dim")
     if seed is not None:
         fill(layout, Seeded(seed))
     return layout
+
+
+def peer_of(reader, owner):
+    return service_of(reader.peers).connect(service_of(owner.peers).metadata)
 
 
 def read_of(*pairs):
@@ -58,9 +62,11 @@ class Listener:
 class Worker:
     """`kv` holds Seeded(seed). `inbox` is there to be written."""
 
-    def __init__(self, seed=1, net_device=None, unreachable_seconds=None):
+    def __init__(self, seed=1, net_device=None, unreachable_seconds=None, stall_seconds=None):
         if unreachable_seconds:
-            channel.UNREACHABLE_SECONDS = unreachable_seconds
+            sockets.UNREACHABLE_SECONDS = unreachable_seconds
+        if stall_seconds:
+            protocol.STALL_SECONDS = stall_seconds
         self.engine = TransferEngine(net_device=net_device, require=["UCX"])
         self.kv, self.inbox = blocks_of(seed=seed), blocks_of()
         self.handles = []
@@ -87,7 +93,7 @@ class Worker:
 
     def expire_lease(self):
         """What its timer would do, at a moment that the test chooses."""
-        self.leased._grant.end("expired")
+        self.leased._lease.end("expired")
         return self.lease_ended()
 
     def attach(self, blob):
@@ -134,6 +140,17 @@ class Worker:
             return False
         return True
 
+    def freeze_after(self, pieces):
+        """The process stops itself, as by SIGSTOP, when it has packed or confirmed so many more."""
+        left, in_use = itertools.count(pieces, -1), Lease.in_use
+
+        def counted(lease):
+            if next(left) == 0:
+                signal.raise_signal(signal.SIGSTOP)
+            return in_use(lease)
+
+        Lease.in_use = counted
+
     def remove(self):
         self.engine.peers.remove(self.remote)
 
@@ -145,7 +162,7 @@ class Worker:
             self.remove()
 
     def remove_while_a_finished_copy_holds_its_slot(self):
-        let_go, removed, node = Job.let_go, threading.Event(), hub_of(self.engine)._node
+        let_go, removed = Job.let_go, threading.Event()
 
         def linger(job):
             let_go(job)
@@ -154,16 +171,17 @@ class Worker:
 
         with mock.patch.object(Job, "let_go", linger):
             self.engine.copy(self.remote, [0], self.inbox, [0]).wait()
-        (link,) = node.connections
+        connection = self.remote._storage.peer._connection
         self.remove()
-        while link.channel.why_ended is None:
+        while connection.why_closed is None:
             os.sched_yield()
         removed.set()
 
     def windows(self):
         """How many are kept for the next connection, and how many are given up."""
-        windows = hub_of(self.engine)._node.windows
-        return len(windows._spare), len(windows._abandoned)
+        context = service_of(self.engine.peers)._context
+        pools = context.client_windows, context.server_windows
+        return sum(len(pool._spare) for pool in pools), sum(len(pool._abandoned) for pool in pools)
 
     def cycle_busy(self, blob, times):
         for _ in range(times):

@@ -1,21 +1,22 @@
-"""Blocks into a window and out of it. The one kernel converts the axis order and digests on the way."""
+"""Pieces into a window and out of it. The one kernel converts the axis order and digests on the way."""
 
 from __future__ import annotations
 
 import dataclasses
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.errors import TransferCancelledError
 from blockmgr.layouts.config import LayoutConfig
-from blockmgr.layouts.geometry import Geometry
+from blockmgr.layouts.geometry import Geometry, Ints
 from blockmgr.transfer import pipeline
+from blockmgr.transfer.backends.ucx.protocol import PackedClaim
 from blockmgr.transfer.job import Chunk, Job
-from blockmgr.transfer.plan import Mode, Parts
+from blockmgr.transfer.plan import Mode, Parts, Plan
 from blockmgr.transfer.region import Region, within
 from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.sides import Image, Side
@@ -33,11 +34,11 @@ class Claim(NamedTuple):
     parts: Parts
     bad: NDArray[np.bool_]
 
-    def encode(self) -> list[bytes]:
-        return [self.parts.tobytes(), self.bad.tobytes()]
+    def encode(self) -> PackedClaim:
+        return self.parts.tobytes(), self.bad.tobytes()
 
     @classmethod
-    def decode(cls, encoded: list[bytes]) -> Claim:
+    def decode(cls, encoded: PackedClaim) -> Claim:
         return cls(np.frombuffer(encoded[0], np.uint64), np.frombuffer(encoded[1], np.bool_))
 
     def refutes(self, parts: Parts, index: _Index = _ALL) -> NDArray[np.bool_]:
@@ -102,6 +103,24 @@ def unpack(
             side.write(job, step, buffer, found, wrong)
         parts.append(found.ravel())
     return Claim(np.concatenate(parts), bad)
+
+
+def extents(slices: NDArray[np.void], side: str) -> tuple[Ints, Ints]:
+    """The first byte of each row of a plan on the "src" or "dst" side, and one past its last."""
+    reach = (slices["axes"]["count"] - 1) * slices["axes"][side]
+    first = slices[side]
+    return first + np.minimum(reach, 0).sum(axis=1), first + np.maximum(reach, 0).sum(axis=1) + slices["run"]
+
+
+def run_slices(
+    resources: Resources, plan: Plan, device: int | None, src: int = 0, dst: int = 0, stream: Any = None
+) -> Parts:
+    """Pack, unpack or digest slices of tensors. `src` or `dst` is the address of a window's slot."""
+    if device is None:
+        return resources.host.run(plan, src_base=src, dst_base=dst, threads=1)
+    from blockmgr.transfer.backends.cuda import run_now
+
+    return run_now(plan, device, src_base=src, dst_base=dst, stream=stream)
 
 
 def _steps(resources: Resources, job: Job, side: Side, chunk: Chunk, address: int) -> list[tuple[Chunk, _Index, Image]]:

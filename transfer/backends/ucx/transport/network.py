@@ -8,7 +8,7 @@ import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 
@@ -69,8 +69,21 @@ def _ucx_may_use(transports: set[str]) -> bool:
     return not named if listed.startswith("^") else named or listed == "all"
 
 
+class Whereabouts(NamedTuple):
+    """What an engine says of where it runs. Whoever can read the `token` at its `address` can read its memory."""
+
+    rdma: bool
+    machine: str
+    pid: int
+    address: int
+    token: bytes
+
+
 class Locality:
-    """Finds out whether UCX will reach a peer without TCP, over which a reader that dies can crash the owner."""
+    """Finds out whether UCX will reach a peer without TCP, over which a reader that dies can crash the owner.
+
+    It owns the token that peers read to find that out about this engine. Any thread may use it.
+    """
 
     def __init__(self, network: Network) -> None:
         self._rdma = network.rdma
@@ -84,16 +97,20 @@ class Locality:
         if not _ucx_may_use(_SAME_MACHINE) or (modules != "all" and modules.startswith("^") == ("cma" in modules)):
             self._machine = ""
 
-    def describe(self) -> list[Any]:
-        return [self._rdma, self._machine, os.getpid(), ctypes.addressof(self._token), self._token.raw]
+    def describe(self) -> Whereabouts:
+        return Whereabouts(self._rdma, self._machine, os.getpid(), ctypes.addressof(self._token), self._token.raw)
 
-    def reach(self, described: list[Any]) -> str:
+    def reach(self, described: Whereabouts) -> str:
         """How the peer that described itself so is reached: "RDMA", "CMA" or "TCP"."""
         rdma, machine, pid, address, token = described
         if rdma and self._rdma:
             return "RDMA"
         # A container or a ptrace policy can forbid the call that CMA is made of, so it is tried on the peer's token.
         return "CMA" if machine and machine == self._machine and _peek(pid, address) == token else "TCP"
+
+    def can_share(self, reach: str) -> bool:
+        """Whether both ends may map one file. An adapter would go on using the pages that the file replaces."""
+        return reach == "CMA" and not self._rdma
 
 
 def _peek(pid: int, address: int) -> bytes:

@@ -1,0 +1,1 @@
+"""The end that asks: connections to peers, and the reads and pushes that go over them."""

@@ -1,0 +1,281 @@
+"""A copy of blocks with a remote end, piece by piece: a read, a push, or a relay between two peers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.errors import BlockIdError, CapacityError, ConfigError
+from blockmgr.layouts.geometry import Geometry, Ints
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.layouts.storage import Kind
+from blockmgr.runtime.rpc import MAX_MESSAGE_BYTES
+from blockmgr.transfer import pipeline
+from blockmgr.transfer.backends.registry import Hop
+from blockmgr.transfer.backends.ucx import packing, protocol
+from blockmgr.transfer.backends.ucx.blob import Offer
+from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
+from blockmgr.transfer.backends.ucx.client.peer import Peer
+from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, RemoteReader, fetch
+from blockmgr.transfer.backends.ucx.client.scope import CancelScope, typed
+from blockmgr.transfer.backends.ucx.client.windows import LentSlot
+from blockmgr.transfer.backends.ucx.packing import Claim
+from blockmgr.transfer.backends.ucx.protocol import MAX_BLOCKS, MAX_PIECE_PARTS, PART_BYTES, BlockSelection
+from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory
+from blockmgr.transfer.backends.ucx.transport.context import PeerContext
+from blockmgr.transfer.backends.ucx.transport.window import MAX_NETWORK_WINDOW_BYTES
+from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.kernels.host import ONE_PAIR
+from blockmgr.transfer.plan import Mode, Parts, Runs, plan_blocks
+from blockmgr.transfer.region import Region
+from blockmgr.transfer.route import Route
+from blockmgr.transfer.sides import Image
+
+_SHORTEST_RUN = 256  # Shorter ones are not worth spelling out to see whether they merge.
+_MIN_PIECE_BYTES = 4 << 20  # Each piece costs both sides about as long as copying this much.
+
+
+@dataclass(frozen=True, eq=False)
+class RemoteStorage:
+    """A layout that a peer offered. `copies` has those that run on it, and belongs to the loop's thread."""
+
+    peer: Peer
+    offer: Offer
+    copies: set[asyncio.Task[Any]] = field(default_factory=set)
+    kind: Kind = Kind.REMOTE
+    backend: str = "UCX"
+
+    @property
+    def note(self) -> str:
+        return f"the {self.offer.kind} layout of the peer at {self.peer.endpoint}"
+
+
+class RemoteCopy:
+    """Owns one job with a remote end. It is made on the caller's thread, and then runs on the loop's."""
+
+    def __init__(self, context: PeerContext, job: Job, memories: Mapping[PhysicalLayout, int]) -> None:
+        self._context, self._job, self._request = context, job, (request := job.request)
+        self._src, self._dst = (
+            layout._storage if isinstance(layout._storage, RemoteStorage) else None
+            for layout in (request.src, request.dst)
+        )
+        self._ends = list(filter(None, (self._src, self._dst)))
+        self._connections: list[ClientConnection] = []
+        self._to_disk = (request.dst.kind if self._dst is None else self._dst.offer.kind) is Kind.DISK
+        request.by_layer = request.by_layer and not self._to_disk  # A file's layers are sealed together.
+        # Damage must not be sealed on a disk as if it were right, even where the caller asked for no checks.
+        self._digests = request.verify or self._to_disk
+        self._ticket: int | None = None
+        self._sent: dict[int, dict[int, Parts]] = {}
+        self._refuse_misuse(memories.get(request.dst if self._dst is None else request.src))
+
+    def _refuse_misuse(self, local_memory: int | None) -> None:
+        src, dst, request = self._src, self._dst, self._request
+        if any(end.peer.context is not self._context for end in self._ends):
+            raise ConfigError("a remote layout belongs to the engine that attached it; attach the blob here too")
+        if dst is not None and not dst.offer.writable:
+            raise ConfigError("the destination is read-only; its owner can share it with writable=True")
+        if len(request.src_ids) > MAX_BLOCKS:
+            raise BlockIdError(f"a copy with a peer moves up to {MAX_BLOCKS:,} blocks; split it")
+        ours = self._context.transport.name, local_memory  # An engine can attach its own export.
+        one, other = (ours if end is None else (end.peer.name, end.offer.memory) for end in (src, dst))
+        if one == other and len(both := np.intersect1d(request.src_ids, request.dst_ids)):
+            raise BlockIdError(f"block {both[0]} is both a source and a destination; copy through other blocks")
+
+    def start(self) -> None:
+        task = self._context.loop.spawn(self._run())
+        for end in self._ends:
+            end.copies.add(task)
+            task.add_done_callback(end.copies.discard)
+            if end.offer.notices:
+                end.peer.owe(task)
+
+    async def _run(self) -> None:
+        self._scope = scope = CancelScope(self._context.loop, self._job)
+        try:
+            async with contextlib.AsyncExitStack() as transfers:
+                self._connections = [end.peer.connection() for end in self._ends]
+                for connection in self._connections:
+                    await transfers.enter_async_context(connection.transfer(scope))
+                await self._move()
+        except (Exception, asyncio.CancelledError) as error:
+            self._job.fail(typed(error))
+        if self._ticket is not None:
+            self._connections[-1].send(protocol.DropTicket(self._ticket))
+        if any(end.offer.notices for end in self._ends):
+            await self._send_notices()
+
+    async def _move(self) -> None:
+        job, source, windows = self._job, self._connections[0], [each.windows for each in self._connections]
+        if self._dst is None:
+            return await BlockReader(source, self._scope, job, self._ends[0].offer, self._digests).run()
+        in_memory = windows[0].shared and self._src is None and _on_host(job.request.src.kind, self._dst.offer.kind)
+        chunks, width = _pieces(job, min(window.nbytes for window in windows), in_memory=in_memory)
+        await self._scope.each(chunks, self._push if self._src is None else self._relay, width)
+
+    async def _push(self, chunk: Chunk) -> None:
+        request, resources = self._request, self._context.resources
+        side = pipeline.side_of(request.src, request.src_ids, request.tags)
+
+        def fill(slot: LentSlot) -> Claim:
+            with self._scope.touching():
+                slot.pair.window.show_to(request.src.device)
+                threads = slot.pair.window.threads(request.src.kind)
+                return packing.pack(resources, self._job, side, chunk, slot.buffer.address, self._digests, threads)
+
+        await self._send(chunk, request.src.kind, fill)
+
+    async def _relay(self, chunk: Chunk) -> None:
+        # A copy of our own in between, so that neither peer can tie up the other's window.
+        source, nbytes = self._connections[0], packing.wire_bytes(self._request.src.config, chunk)
+        selection = _selection(self._job, self._request.src_ids, chunk)
+        async with source.windows.slot(self._scope, nbytes) as slot:
+            claim = await fetch(source, slot, self._ends[0].offer.export, selection, self._digests)
+            parked = await self._context.loop.on(self._context.workers(), slot.buffer.array[:nbytes].copy)
+
+        def fill(slot: LentSlot) -> Claim:
+            slot.buffer.array[:nbytes] = parked
+            return claim
+
+        await self._send(chunk, Kind.SYSTEM, fill)
+
+    async def _send(self, chunk: Chunk, kind: Kind, fill: Callable[[LentSlot], Claim]) -> None:
+        """The owner digests what it places, and compares that with the source's digests."""
+        job, request, connection = self._job, self._request, self._connections[-1]
+        async with connection.windows.slot(self._scope, packing.wire_bytes(request.src.config, chunk)) as slot:
+            _say(job, f"{' and '.join(each.packing for each in self._connections)}, packed")
+            with connection.in_ucx(self._scope):
+                _, offset, nbytes = slot.place
+                claim = await slot.pair.write(self._context.workers(kind), offset, nbytes, partial(fill, slot))
+            bad, whole = claim.bad | job.mismatches(chunk, claim.parts), None
+            if self._to_disk and chunk.region != request.region:
+                self._ticket = self._ticket or next(connection.tickets)
+                whole = self._ticket, _selection(job, request.dst_ids, Chunk(chunk.rows, request.region))
+                bad |= self._wrong_once_whole(chunk, claim.parts)
+            lease, selection = self._ends[-1].offer.export, _selection(job, request.dst_ids, chunk)
+            with self._scope.touching():
+                place = protocol.PlacePiece(lease, selection, slot.place, Claim(claim.parts, bad).encode(), whole)
+                job.deliver(chunk, claim.parts, np.frombuffer(await connection.call(place), np.bool_))
+
+    def _wrong_once_whole(self, chunk: Chunk, parts: Parts) -> NDArray[np.bool_]:
+        """A plain `expect` can be compared only with a block's last piece, which then keeps it from being sealed."""
+        region, pieces = self._request.region, self._sent.setdefault(chunk.rows.start, {})
+        pieces[chunk.region.layers.start] = chunk.shaped(parts)
+        joined = np.concatenate([pieces[first] for first in sorted(pieces)], axis=1)
+        if joined.shape[1] < len(region.layers):
+            return np.zeros(chunk.blocks, np.bool_)
+        return self._job.mismatches(Chunk(chunk.rows, region), joined)
+
+    async def _send_notices(self) -> None:
+        job, completion, released = self._job, self._job.completion, asyncio.Event()
+        completion.when(lambda: completion.released, lambda: self._context.loop.soon(released.set))
+        await released.wait()
+        parts = b"" if completion.result is None else completion.result.digests._parts.tobytes()
+        parts = parts if len(parts) < MAX_MESSAGE_BYTES // 2 else b""
+        error = None if completion.error is None else f"{type(completion.error).__name__}: {completion.error}"
+        for index, (end, connection) in enumerate(zip(self._ends, self._connections, strict=False)):
+            if end.offer.notices:
+                written = index == 1 or self._src is None
+                selection = _selection(job, job.request.dst_ids if written else job.request.src_ids, job.whole)
+                connection.send(protocol.CopyEnded(end.offer.export, selection, written, parts, error))
+
+
+class BlockReader(RemoteReader[Chunk]):
+    """Reads a job's blocks, and delivers them to it."""
+
+    def __init__(self, connection: ClientConnection, scope: CancelScope, job: Job, offer: Offer, digests: bool) -> None:
+        self._job, self._request = job, (request := job.request)
+        super().__init__(connection, scope, offer.export, offer.kind, request.dst.kind)
+        self.verifies, self.asks_owner = request.verify, request.verify and request.expect is None
+        self.owner_digests = digests
+        self._side = pipeline.side_of(request.dst, request.dst_ids, request.tags)
+
+    def pieces(self, *, in_place: bool) -> tuple[list[Chunk], int]:
+        windows = self.connection.windows
+        if in_place:
+            how = f"{self.connection.reach}, read in place in runs of {self.run_bytes(None):,.0f} bytes"
+            _say(self._job, how, (Hop.UCX_FETCH,))
+        return _pieces(self._job, windows.nbytes, in_memory=windows.shared and not in_place and _on_host(*self.kinds))
+
+    def select(self, piece: Chunk) -> tuple[BlockSelection, int]:
+        request = self._request
+        return _selection(self._job, request.src_ids, piece), packing.wire_bytes(request.src.config, piece)
+
+    def run_bytes(self, piece: Chunk | None) -> float:
+        piece = piece or _chunks(self._job, self.connection.windows.nbytes, _MIN_PIECE_BYTES)[0]
+        return _run_bytes(self._request.src._geometry, self._request.dst._geometry, piece.region)
+
+    def runs(self, piece: Chunk) -> Runs:
+        request = self._request
+        plan = plan_blocks(request.src._geometry, request.dst._geometry, piece.region, Mode.COPY)
+        return plan.runs(request.src_ids[piece.rows], request.dst_ids[piece.rows])
+
+    def register(self) -> RegisteredMemory | None:
+        return self.context.transport.registered_layout(self._request.dst)
+
+    def await_stream(self) -> None:
+        self.context.resources.cuda.wait_for_producer(self._job)
+
+    def unpack(self, piece: Chunk, slot: LentSlot, claim: Claim) -> None:
+        job, window, dst = self._job, slot.pair.window, self._request.dst
+        _say(job, f"{self.connection.packing}, packed")
+        window.show_to(dst.device)
+        address, threads = slot.buffer.address, window.threads(dst.kind)
+        job.deliver(piece, *packing.unpack(self.context.resources, job, self._side, piece, address, claim, threads))
+
+    def digest(self, piece: Chunk) -> Parts:
+        image = Image.of(self._request.dst, self._request.dst_ids[piece.rows])
+        return pipeline.run_kernel(self.context.resources, self._job, image, image, piece.region, Mode.DIGEST, 1)
+
+    def confirm(self, piece: Chunk, parts: Parts, claimed: Parts) -> None:
+        self._job.deliver(piece, parts, Claim(claimed, np.zeros(piece.blocks, np.bool_)).refutes(piece.shaped(parts)))
+
+
+def _on_host(*kinds: Kind) -> bool:
+    return Kind.DISK not in kinds and Kind.DEVICE not in kinds
+
+
+def _say(job: Job, how: str, hops: tuple[Hop, ...] | None = None) -> None:
+    job.route = Route(hops or job.route.hops, f"{job.route.why.partition(', over ')[0]}, over {how}")
+
+
+def _selection(job: Job, ids: Ints, chunk: Chunk) -> BlockSelection:
+    (layers, heads), tags = chunk.region, job.request.tags
+    bounds = (layers.start, layers.stop), (heads.start, heads.stop)
+    return BlockSelection(ids[chunk.rows].tobytes(), *bounds, None if tags is None else tags[chunk.rows].tobytes())
+
+
+def _pieces(job: Job, window: int, *, in_memory: bool) -> tuple[list[Chunk], int]:
+    """Pieces overlap packing with a wire, a disk or a GPU. With none of those, the fewest pieces are fastest."""
+    request = job.request
+    if in_memory and not request.background:
+        width, target = 2, window // 2
+    else:
+        width, largest = 2 if request.background else PIECES_IN_FLIGHT, min(window, MAX_NETWORK_WINDOW_BYTES)
+        target = min(max(request.nbytes, PIECES_IN_FLIGHT * _MIN_PIECE_BYTES), largest) // PIECES_IN_FLIGHT
+    return _chunks(job, window, min(target, MAX_PIECE_PARTS * max(request.src.config.part_bytes, PART_BYTES))), width
+
+
+def _chunks(job: Job, window: int, target: int) -> list[Chunk]:
+    part_bytes = job.request.src.config.part_bytes
+    if (layer := len(job.request.region.heads) * part_bytes) > window:
+        raise CapacityError(
+            f"one layer of a block has {layer:,} bytes, and a connection stages {window:,}; "
+            "raise staging_bytes up to 64 MiB, or use smaller blocks"
+        )
+    return list(pipeline.chunks(job, lambda region: region.parts * max(part_bytes, PART_BYTES), window, target, 1))
+
+
+@lru_cache(maxsize=1024)
+def _run_bytes(src: Geometry, dst: Geometry, region: Region) -> float:
+    plan = plan_blocks(src, dst, region, Mode.COPY)
+    if plan.nbytes < _SHORTEST_RUN * plan.num_runs:
+        return plan.nbytes / plan.num_runs
+    return plan.nbytes / len(plan.runs(ONE_PAIR, ONE_PAIR).nbytes)

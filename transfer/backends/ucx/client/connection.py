@@ -1,0 +1,183 @@
+"""The asking end of a connection."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import AsyncIterator, Iterator
+
+import numpy as np
+
+from blockmgr.errors import BlockmgrError, PeerError, TransferTimeoutError
+from blockmgr.layouts.file import ALIGNMENT
+from blockmgr.runtime import rpc
+from blockmgr.transfer.backends.ucx import protocol
+from blockmgr.transfer.backends.ucx.blob import Contact
+from blockmgr.transfer.backends.ucx.client.scope import CancelScope
+from blockmgr.transfer.backends.ucx.client.windows import ClientWindows
+from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxEndpoint
+from blockmgr.transfer.backends.ucx.transport.context import PeerContext
+from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
+from blockmgr.transfer.plan import Runs
+
+_LOOKS = 8  # In `STALL_SECONDS`. Looks are counted, not time, so that a pause of our own is not held against a peer.
+_TRIAL_BYTES = 2 << 20
+_TRIAL_RUNS = 128
+
+
+class StalledError(PeerError, TransferTimeoutError):
+    """A peer has stopped making progress: it is frozen, cut off, or stuck on its disk."""
+
+
+class ClientConnection(rpc.Connection):
+    """Owns the socket to one peer, its windows, and the watch on its transfers. It belongs to the loop's thread.
+
+    `reach` is "CMA", "RDMA" or "TCP". From `break_even` bytes a run, reading in place costs less than packing.
+    """
+
+    def __init__(self, context: PeerContext, contact: Contact) -> None:
+        super().__init__(context.loop, (contact.host, contact.port), f"the peer at {contact.endpoint}")
+        self.context, self._name = context, contact.name
+        self.windows = ClientWindows(context, self, contact)
+        self.tickets = itertools.count(1)
+        self.reach = "TCP"
+        self.break_even: float | None = None
+        self._greeted = asyncio.Event()
+        self._measuring = asyncio.Lock()
+        self._scopes: dict[CancelScope, tuple[int, int]] = {}  # Its pieces at the last look, and its idle looks.
+        self._next_look: asyncio.TimerHandle | None = None
+        self._moving: bool | None = False  # What the peer has said since the last look. None while it is asked.
+        self._in_good_order = False
+        self.on_close(self._clean_up)
+        self.ask(protocol.Hello(contact.name, context.transport.name, context.locality.describe()), "", self._on_hello)
+
+    def error(self) -> PeerError:
+        return PeerError(f"{super().error()}; retry, with a new blob if it has restarted")
+
+    def _on_hello(self, whereabouts: Whereabouts, error: BlockmgrError | None) -> None:
+        if error is not None:
+            self.close(f"refused the connection{str(error).removeprefix(self.who)}")
+        else:
+            self.reach = self.context.locality.reach(whereabouts)
+            self.windows.shared = self.context.locality.can_share(self.reach)
+        self._greeted.set()
+
+    def leave(self, why: str, *, lives_on: bool) -> None:
+        self.windows.close()
+        self._in_good_order = lives_on
+        if lives_on:
+            self.send(protocol.Goodbye())
+        self.close(why)
+
+    def _clean_up(self) -> None:
+        self.windows.close()
+        # UCX may wait for good on a link that is cut, so the end of the connection must reach the handle directly.
+        for scope in [scope for scope in self._scopes if scope.in_ucx]:
+            scope.job.abort(self.error())
+        transport = self.context.transport
+        transport.park(self._name) if self._in_good_order else transport.forget(self._name)
+
+    @contextlib.asynccontextmanager
+    async def transfer(self, scope: CancelScope) -> AsyncIterator[None]:
+        """Around a transfer with this peer, which is given up on if neither it nor the peer makes progress."""
+        self._scopes[scope] = 0, 0
+        self._next_look = self._next_look or self._loop.raw.call_later(protocol.STALL_SECONDS / _LOOKS, self._look)
+        try:
+            with scope.waiting():
+                await self._greeted.wait()
+            self.check()
+            yield
+        finally:
+            self._scopes.pop(scope, None)
+
+    def _look(self) -> None:
+        for scope, (pieces, idle) in list(self._scopes.items()):
+            idle = 0 if self._moving or scope.patient or scope.pieces_done != pieces else idle + 1
+            self._scopes[scope] = scope.pieces_done, idle
+            if idle == _LOOKS:
+                why = f"{self.who} has made no progress for {protocol.STALL_SECONDS:g} s; recompute, or retry later"
+                scope.job.abort(StalledError(why))
+        self._next_look = None
+        if self._scopes and self.why_closed is None:
+            if self._moving is not None:
+                self._moving = None
+                self.ask(protocol.Progress(), "", lambda moving, _: setattr(self, "_moving", bool(moving)))
+            self._next_look = self._loop.raw.call_later(protocol.STALL_SECONDS / _LOOKS, self._look)
+
+    @property
+    def packing(self) -> str:
+        return "shared memory" if self.windows.shared else self.reach
+
+    def can_read(self, *, on_gpu: bool, owner_digests: bool) -> bool:
+        if owner_digests and self.windows.shared:
+            return False  # A READ and a digest on each side are three passes over the bytes, and packing is two.
+        # On one machine UCX would reach a GPU's memory through TCP wherever CUDA IPC is missing.
+        return self.reach == "RDMA" or (self.reach == "CMA" and not on_gpu)
+
+    async def worth_reading(self, scope: CancelScope, run_bytes: float) -> bool:
+        if run_bytes >= ALIGNMENT and self.break_even is None:
+            with scope.waiting():
+                await self._measuring.acquire()
+            try:
+                if self.break_even is None:
+                    self.break_even = await self._measure(scope)
+            finally:
+                self._measuring.release()
+        return run_bytes >= (math.inf if self.break_even is None else self.break_even)
+
+    async def _measure(self, scope: CancelScope) -> float:
+        """Packing costs about one more copy of a run, and reading in place one more descriptor."""
+        async with self.windows.slot(scope, 2 * _TRIAL_BYTES) as slot:
+            buffer, ours, theirs = slot.buffer, slot.pair.ours, slot.pair.theirs
+            seconds = dict.fromkeys((1, _TRIAL_RUNS, 0), math.inf)
+            for count in 3 * tuple(seconds):
+                start = time.perf_counter()
+                if count:
+                    at = np.arange(count) * 2 * ALIGNMENT
+                    sizes = np.full(count, _TRIAL_RUNS * ALIGNMENT // count)
+                    async with self.reading(scope, theirs.memory) as endpoint:
+                        runs = Runs(theirs.address + at, buffer.address + at, sizes)
+                        await self.read(scope, endpoint, theirs.memory, ours.memory, runs)
+                else:
+                    buffer.array[:_TRIAL_BYTES] = buffer.array[_TRIAL_BYTES:]
+                seconds[count] = min(seconds[count], time.perf_counter() - start)
+        descriptor = (seconds[_TRIAL_RUNS] - seconds[1]) / (_TRIAL_RUNS - 1)
+        return max(descriptor / seconds[0] * _TRIAL_BYTES, ALIGNMENT)
+
+    @contextlib.asynccontextmanager
+    async def exposed(self, scope: CancelScope, lease: int, spans: bytes) -> AsyncIterator[RegisteredMemory | None]:
+        """The lease's memory, which its owner keeps mapped meanwhile. None if it cannot be read in place."""
+        ticket = next(self.tickets)
+        try:
+            with scope.waiting():
+                memory = await self.call(protocol.Expose(lease, ticket, spans))
+            yield memory
+        finally:
+            self.send(protocol.DropTicket(ticket))
+
+    @contextlib.asynccontextmanager
+    async def reading(self, scope: CancelScope, theirs: RegisteredMemory) -> AsyncIterator[UcxEndpoint]:
+        """Around READs of this memory of the peer's."""
+        with self.context.transport.endpoint(self._name, self) as endpoint:
+            with scope.waiting(), self.in_ucx(scope):
+                await self.context.transport.load(endpoint, theirs)
+            yield endpoint
+
+    async def read(
+        self, scope: CancelScope, endpoint: UcxEndpoint, theirs: RegisteredMemory, ours: RegisteredMemory, runs: Runs
+    ) -> None:
+        with self.in_ucx(scope):
+            lists = ours.descriptors(runs.dst, runs.nbytes), theirs.descriptors(runs.src, runs.nbytes)
+            await self.context.transport.read(endpoint, lists, int(runs.nbytes.sum()))
+
+    @contextlib.contextmanager
+    def in_ucx(self, scope: CancelScope) -> Iterator[None]:
+        self.check()
+        scope.in_ucx += 1
+        try:
+            yield
+        finally:
+            scope.in_ucx -= 1

@@ -1,0 +1,160 @@
+"""Slices of a peer's tensors, cut into pieces for the remote reader."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.errors import IntegrityError
+from blockmgr.layouts import device as gpu
+from blockmgr.layouts.geometry import Ints
+from blockmgr.layouts.storage import Kind
+from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
+from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, RemoteReader
+from blockmgr.transfer.backends.ucx.client.scope import CancelScope
+from blockmgr.transfer.backends.ucx.client.windows import LentSlot
+from blockmgr.transfer.backends.ucx.packing import Claim, extents, run_slices
+from blockmgr.transfer.backends.ucx.protocol import SliceSelection
+from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, merged
+from blockmgr.transfer.backends.ucx.transport.window import MIN_WINDOW_BYTES
+from blockmgr.transfer.kernels.host import ONE_PAIR
+from blockmgr.transfer.plan import MAX_BOX_BYTES, Mode, Moves, Parts, Plan, Runs, plan_tensors
+
+_LINE = 64
+_PIECE_BYTES = MIN_WINDOW_BYTES - MAX_BOX_BYTES - 2 * _LINE  # With its last slice, a piece fits in any window.
+
+
+class _SlicePiece:
+    """Some slices, with each way to move them. It never changes, so any thread may use it."""
+
+    def __init__(self, slices: NDArray[np.void], rows: slice) -> None:
+        self.rows = rows
+        self._slices = slices[rows].copy()
+        self._slices["part"] = np.arange(len(self._slices))
+        counts, run = self._slices["axes"]["count"], self._slices["run"]
+        reach = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1] * run[:, None]
+        sizes = -(-reach[:, 0] // _LINE) * _LINE
+        self.nbytes = int(sizes.sum())
+        axes, strides = self._slices["axes"], np.where(counts > 1, reach // counts, 0)
+        self._packed = np.cumsum(sizes) - sizes, strides
+        # A slice that is dense on both sides is one descriptor, however many runs its digest takes.
+        dense = ((axes["src"] == strides) & (axes["dst"] == strides) | (counts == 1)).all(axis=1)
+        self.run_bytes = self.nbytes / np.where(dense, 1, counts.prod(axis=1)).sum()
+
+    def _with(self, side: str, starts: Ints, strides: Ints) -> NDArray[np.void]:
+        slices = self._slices.copy()
+        slices[side], slices["axes"][side] = starts, strides
+        return slices
+
+    @cached_property
+    def to_pack(self) -> bytes:
+        return self._with("dst", *self._packed).tobytes()
+
+    @cached_property
+    def to_unpack(self) -> Plan:
+        slices = self._with("src", *self._packed)
+        return Plan(slices, len(slices), Mode.COPY_AND_DIGEST)
+
+    @cached_property
+    def landed(self) -> Plan:
+        return Plan(self._with("src", self._slices["dst"], self._slices["axes"]["dst"]), len(self._slices), Mode.DIGEST)
+
+    @cached_property
+    def runs(self) -> Runs:
+        return Plan(self._slices, 0, Mode.COPY).runs(ONE_PAIR, ONE_PAIR)
+
+
+class TensorRead:
+    """Moves from a peer's addresses to ours, planned once. Make a new one when either side's memory is replaced.
+
+    It owns the pieces, and keeps the destination registered. Any thread may pass it to `Peer.read`.
+    """
+
+    def __init__(self, moves: Moves) -> None:
+        self._plan = plan = plan_tensors(moves, Mode.COPY_AND_DIGEST)
+        self.num_moves = plan.num_moves
+        self.nbytes = plan.nbytes
+        sizes = plan.boxes["run"] * plan.boxes["axes"]["count"].prod(axis=1) + _LINE
+        firsts = np.unique((np.cumsum(sizes) - sizes) // _PIECE_BYTES, return_index=True)[1].tolist()
+        self._pieces = [
+            _SlicePiece(plan.boxes, slice(*rows)) for rows in zip(firsts, [*firsts[1:], None], strict=False)
+        ]
+
+    @cached_property
+    def _sources(self) -> bytes:
+        return np.stack(merged(*extents(self._plan.boxes, "src"))).tobytes()
+
+
+class SliceTarget(NamedTuple):
+    expect: Parts | None
+    device: int | None
+    stream: Any
+    keep: object
+
+
+class SliceReader(RemoteReader[_SlicePiece]):
+    """Reads slices, and owns their digests as they landed and as their owner claims them."""
+
+    def __init__(
+        self, connection: ClientConnection, scope: CancelScope, lease: int, read: TensorRead, target: SliceTarget
+    ) -> None:
+        super().__init__(connection, scope, lease, Kind.SYSTEM, Kind.SYSTEM if target.device is None else Kind.DEVICE)
+        self._slices, self._target = read, target
+        self.verifies = True
+        self.asks_owner = self.owner_digests = target.expect is None
+        self._ours, self._theirs = np.zeros((2, read._plan.num_parts, 2), np.uint64)
+
+    async def verified(self) -> Parts:
+        """Run, and return the digest of each move."""
+        await self.run()
+        plan, expect = self._slices._plan, self._target.expect
+        totals = plan.totals(self._ours)
+        wanted = plan.totals(self._theirs) if expect is None else np.asarray(expect, np.uint64)
+        if bad := np.flatnonzero((totals != wanted).any(axis=1)).tolist():
+            raise IntegrityError(
+                f"{len(bad)} of {len(totals)} slices from {self.connection.who} differ from their digests: they were "
+                "damaged, or changed while they were read",
+                bad,
+            )
+        return totals
+
+    def pieces(self, *, in_place: bool) -> tuple[list[_SlicePiece], int]:
+        return self._slices._pieces, PIECES_IN_FLIGHT
+
+    def select(self, piece: _SlicePiece) -> tuple[SliceSelection, int]:
+        return SliceSelection(piece.to_pack), piece.nbytes
+
+    def run_bytes(self, piece: _SlicePiece | None) -> float:
+        return piece.run_bytes if piece else max((each.run_bytes for each in self._slices._pieces), default=0)
+
+    def runs(self, piece: _SlicePiece) -> Runs:
+        return piece.runs
+
+    def register(self) -> RegisteredMemory | None:
+        read = self._slices
+        return self.context.transport.registered(read, lambda: extents(read._plan.boxes, "dst"), self._target.device)
+
+    def spans(self) -> bytes:
+        return self._slices._sources
+
+    def await_stream(self) -> None:
+        assert self._target.device is not None
+        gpu.synchronize(self._target.device, self._target.stream)
+
+    def unpack(self, piece: _SlicePiece, slot: LentSlot, claim: Claim) -> None:
+        slot.pair.window.show_to(self._target.device)
+        self.confirm(piece, self._run(piece.to_unpack, slot.buffer.address), claim.parts)
+
+    def digest(self, piece: _SlicePiece) -> Parts:
+        return self._run(piece.landed, 0)
+
+    def confirm(self, piece: _SlicePiece, parts: Parts, claimed: Parts) -> None:
+        self._ours[piece.rows] = parts.reshape(-1, 2)
+        if self.asks_owner:
+            self._theirs[piece.rows] = claimed.reshape(-1, 2)
+
+    def _run(self, plan: Plan, src: int) -> Parts:
+        return run_slices(self.context.resources, plan, self._target.device, src, stream=self._target.stream)

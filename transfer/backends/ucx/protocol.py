@@ -1,0 +1,161 @@
+"""What a client says to the engine that owns the memory. NIXL's own notifications never tell of a peer's death."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from blockmgr.runtime.rpc import Call, Max
+from blockmgr.transfer.backends.ucx.memfd import Ticket
+from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory
+from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
+from blockmgr.transfer.backends.ucx.transport.window import WindowAddress
+
+MAX_BLOCKS = 1 << 20  # In one selection.
+MAX_PIECE_PARTS = 1 << 20  # Digest parts in one piece. Those of tiny blocks outweigh their bytes.
+PART_BYTES = 16
+STALL_SECONDS = 4.0  # A peer that shows no progress for this long is given up on.
+
+PackedClaim = tuple[bytes, bytes]
+
+
+class BlockSelection(NamedTuple):
+    """Block ids as int64, a range of layers and of heads, and the keys that a disk seals the blocks with."""
+
+    ids: Annotated[bytes, Max(8 * MAX_BLOCKS)]
+    layers: tuple[int, int]
+    heads: tuple[int, int]
+    tags: Annotated[bytes, Max(16 * MAX_BLOCKS)] | None
+
+
+class SliceSelection(NamedTuple):
+    """Rows of a plan, from the owner's addresses to offsets in a slot."""
+
+    table: bytes
+
+
+Selection = BlockSelection | SliceSelection
+
+
+class WindowSlot(NamedTuple):
+    window: int
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Hello(Call[Whereabouts]):
+    """The first message. Others may follow it at once, and fail if the server is not the one `wanted`."""
+
+    wanted: str
+    name: Annotated[str, Max(64)]
+    whereabouts: Whereabouts
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    """The client closes this connection but lives on, so the UCX endpoint to it is worth keeping."""
+
+
+@dataclass(frozen=True)
+class Progress(Call[bool]):
+    """Whether the owner is getting on with the pieces that it was asked for."""
+
+
+@dataclass(frozen=True)
+class OpenWindow(Call[tuple[WindowAddress, bool]]):
+    """Answered, once there is room, with the owner's window and whether it has mapped the `file` there."""
+
+    window: int
+    nbytes: int
+    address: WindowAddress
+    file: Ticket | None
+
+
+@dataclass(frozen=True)
+class AwaitRecall(Call[None]):
+    """Answered when the owner wants the window back for another client, or when it is closed."""
+
+    window: int
+
+
+@dataclass(frozen=True)
+class CloseWindow:
+    """The client writes to it no more."""
+
+    window: int
+
+
+@dataclass(frozen=True)
+class FetchPiece(Call[PackedClaim]):
+    """Pack a piece, and WRITE it into the slot of the client's window."""
+
+    lease: int
+    selection: Selection
+    slot: WindowSlot
+    digests: bool
+
+
+@dataclass(frozen=True)
+class PlacePiece(Call[bytes]):
+    """Unpack the piece that the client wrote into the slot. The reply marks the blocks that did not verify.
+
+    Where blocks reach a disk in several pieces, `whole` is a ticket for their state and selects all their layers.
+    """
+
+    lease: int
+    selection: BlockSelection
+    slot: WindowSlot
+    claim: PackedClaim
+    whole: tuple[int, BlockSelection] | None
+
+
+@dataclass(frozen=True)
+class Expose(Call[RegisteredMemory | None]):
+    """Keep the lease's memory registered, for READs in place, until the ticket is dropped. None if it cannot be.
+
+    For tensors, `spans` has the starts and then the ends of the addresses that will be read.
+    """
+
+    lease: int
+    ticket: int
+    spans: bytes
+
+
+@dataclass(frozen=True)
+class ConfirmRead(Call[bytes]):
+    """Follows a READ in place. Any reply says that the lease was still live; it has digests if they were asked for."""
+
+    lease: int
+    selection: Selection
+    digests: bool
+
+
+@dataclass(frozen=True)
+class DropTicket:
+    ticket: int
+
+
+@dataclass(frozen=True)
+class CopyEnded:
+    """Becomes the owner's `Notice`."""
+
+    lease: int
+    selection: BlockSelection
+    written: bool
+    parts: bytes
+    error: str | None
+
+
+@dataclass(frozen=True)
+class HoldLease(Call[None]):
+    """The lease ends with this connection."""
+
+    lease: int
+
+
+@dataclass(frozen=True)
+class ReleaseLease(Call[bool]):
+    """Whether it was still live."""
+
+    lease: int

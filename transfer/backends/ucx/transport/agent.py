@@ -1,0 +1,312 @@
+"""All that touches NIXL: registered memory, endpoints, and requests, which nothing can cancel."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blockmgr.errors import PeerError, UnavailableError
+from blockmgr.layouts.geometry import Ints
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.runtime import rpc
+from blockmgr.runtime.forks import keep_for_ever
+from blockmgr.runtime.rpc.loop import resolve
+from blockmgr.runtime.threads import WorkerPool, join, start_thread
+from blockmgr.transfer.backends.nixl import Agent, bindings, variable
+from blockmgr.transfer.backends.ucx.transport.network import Network
+
+_log = logging.getLogger(__name__)
+_MAX_PARKED = 64
+_FASTEST_BYTES_PER_SECOND = 50e9
+
+
+class RegisteredMemory(NamedTuple):
+    """Registered memory, ours or a peer's. `metadata` lets a peer reach it."""
+
+    serial: int
+    device: int | None
+    metadata: bytes
+
+    def descriptors(self, addresses: Ints, sizes: Ints) -> Any:
+        segment, number = _segment(self.serial, self.device)
+        rows = np.empty((len(sizes), 3), np.uint64)
+        rows[:, 0], rows[:, 1], rows[:, 2] = addresses, sizes, number
+        return bindings().nixlXferDList(segment, rows)
+
+
+def _segment(serial: int, device: int | None) -> tuple[Any, int]:
+    # Host memory is numbered by its registration, so that a reused address never meets an old key.
+    return (bindings().DRAM_SEG, serial) if device is None else (bindings().VRAM_SEG, device)
+
+
+@dataclass(eq=False)
+class UcxEndpoint:
+    """A peer's agent, loaded under an `alias`, so that a new endpoint can open while a broken one drains."""
+
+    name: str
+    alias: str
+    loaded: set[int] = field(default_factory=set)
+    loading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    reads: set[asyncio.Future[Any]] = field(default_factory=set)
+    users: int = 0
+    since: float = 0  # When its oldest pending request became that.
+
+
+class _Posted(NamedTuple):
+    request: Any
+    future: asyncio.Future[Any]
+    result: object
+    nbytes: int
+
+
+class BrokenEndpointError(PeerError):
+    """NIXL failed, so the connection that uses this endpoint must end."""
+
+
+class UcxTransport:
+    """Owns the NIXL agent, its endpoints, and a thread that polls its requests. It is called on the loop's thread."""
+
+    def __init__(self, network: Network, loop: rpc.EventLoop, reader: WorkerPool) -> None:
+        self._loop = loop
+        self._agent = _start_agent(network)
+        self.name = self._agent.name
+        self._reader = reader
+        self._serials = itertools.count(1)
+        self._regions: dict[int, Any] = {}
+        self._registered: weakref.WeakKeyDictionary[object, RegisteredMemory | None] = weakref.WeakKeyDictionary()
+        self._endpoints: dict[str, UcxEndpoint] = {}
+        self._parked: deque[str] = deque()
+        self._pending: dict[UcxEndpoint, deque[_Posted]] = {}
+        self._unfinished = 0
+        self._changed = threading.Condition(threading.Lock())
+        self._closed = False
+        self._poller = start_thread("ucx", self._poll)
+
+    def register(self, starts: Ints, ends: Ints, device: int | None = None) -> RegisteredMemory:
+        serial, raw = next(self._serials), self._agent.raw
+        segment, number = _segment(serial, device)
+        spans = [(start, end - start, number, "") for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        try:
+            regions = bindings().nixlRegDList(segment, spans)
+            raw.registerMem(regions, [])
+            self._regions[serial] = regions
+            return RegisteredMemory(serial, device, raw.getLocalPartialMD(regions, True, []))
+        except Exception as error:  # NIXL's exception classes share no base of their own.
+            raise UnavailableError(f"NIXL cannot register memory with UCX: {error}") from error
+
+    def deregister(self, memory: RegisteredMemory) -> None:
+        if (regions := self._regions.pop(memory.serial, None)) is not None and (raw := self._agent.raw) is not None:
+            raw.deregisterMem(regions, [])
+
+    def registered(
+        self, holder: object, spans: Callable[[], tuple[Ints, Ints]], device: int | None
+    ) -> RegisteredMemory | None:
+        """The holder's memory, registered once and for as long as it lives. None if UCX refuses it."""
+        if holder not in self._registered:
+            try:
+                memory = self._registered[holder] = self.register(*merged(*spans()), device)
+                weakref.finalize(holder, self._loop.soon, self.deregister, memory).atexit = False
+            except UnavailableError as error:
+                _log.warning("%s; this memory goes through staging", error)
+                self._registered[holder] = None
+        return self._registered[holder]
+
+    def registered_layout(self, layout: PhysicalLayout) -> RegisteredMemory | None:
+        return self.registered(layout, lambda: (layout._geometry.starts, layout._geometry.ends), layout.device)
+
+    @contextlib.contextmanager
+    def endpoint(self, name: str, connection: rpc.Connection) -> Iterator[UcxEndpoint]:
+        """The endpoint to a peer, which UCX opens at the first `load`. A failure of NIXL closes the connection."""
+        connection.check()
+        if name in self._parked:
+            self._parked.remove(name)
+        if (endpoint := self._endpoints.get(name)) is None:
+            endpoint = self._endpoints[name] = UcxEndpoint(name, f"peer-{next(self._serials)}".ljust(len(name), "-"))
+        endpoint.users += 1
+        try:
+            yield endpoint
+        except BrokenEndpointError as error:
+            if self._endpoints.get(name) is endpoint:
+                self.forget(name)
+            connection.close(str(error))
+            raise connection.error() from None
+        finally:
+            endpoint.users -= 1
+            self._invalidate_if_forgotten(endpoint)
+
+    def park(self, name: str) -> None:
+        """The peer has disconnected but lives on. The endpoints of the last few such peers are kept for their return.
+
+        NIXL frees an endpoint's socket only when its peer dies, so each one that is closed and opened again leaks.
+        That is also why the endpoint of a connected peer is never closed to make room.
+        """
+        if name in self._endpoints and name not in self._parked:
+            self._parked.append(name)
+            if len(self._parked) > _MAX_PARKED:
+                self.forget(self._parked.popleft())
+
+    def forget(self, name: str) -> None:
+        """Close the endpoint to a peer, once nothing uses it. The next transfer opens a new one."""
+        if (endpoint := self._endpoints.pop(name, None)) is not None:
+            self._invalidate_if_forgotten(endpoint)
+
+    def _invalidate_if_forgotten(self, endpoint: UcxEndpoint) -> None:
+        if endpoint.loaded and not endpoint.users and self._endpoints.get(endpoint.name) is not endpoint:
+            with contextlib.suppress(Exception):  # NIXL drops an agent by itself when a transfer finds it dead.
+                self._agent.raw.invalidateRemoteMD(endpoint.alias)
+
+    async def load(self, endpoint: UcxEndpoint, memory: RegisteredMemory) -> None:
+        """Never beside a READ: if this fails, NIXL forgets the peer, and calls a READ ended that is still landing."""
+        if memory.serial in endpoint.loaded:
+            return
+        async with endpoint.loading:
+            if memory.serial in endpoint.loaded:
+                return
+            if endpoint.reads:
+                await asyncio.wait(endpoint.reads)
+            try:
+                self._agent.raw.loadRemoteMD(
+                    memory.metadata.replace(endpoint.name.encode(), endpoint.alias.encode(), 1)
+                )
+            except Exception as error:
+                raise BrokenEndpointError(f"cannot be reached by UCX ({error})") from error
+            endpoint.loaded.add(memory.serial)
+
+    async def read(self, endpoint: UcxEndpoint, lists: tuple[Any, Any], nbytes: int) -> None:
+        """READ, and return once NIXL has let go. `lists` are our descriptors and theirs."""
+        async with endpoint.loading:
+            future = self._post(self._reader, endpoint, bindings().NIXL_READ, lists, nbytes, lambda: None)
+            endpoint.reads.add(future)
+            future.add_done_callback(endpoint.reads.discard)
+        await self._outcome(endpoint, future)
+
+    async def write(
+        self, pool: WorkerPool, endpoint: UcxEndpoint, lists: tuple[Any, Any], nbytes: int, first: Callable[[], Any]
+    ) -> Any:
+        """Run `first` on the pool, then WRITE, and return what `first` did once NIXL has let go."""
+        return await self._outcome(endpoint, self._post(pool, endpoint, bindings().NIXL_WRITE, lists, nbytes, first))
+
+    def _post(
+        self,
+        pool: WorkerPool,
+        endpoint: UcxEndpoint,
+        operation: Any,
+        lists: tuple[Any, Any],
+        nbytes: int,
+        first: Callable[[], Any],
+    ) -> asyncio.Future[Any]:
+        future = self._loop.raw.create_future()
+
+        def post() -> None:
+            try:
+                result = first()
+            except Exception as error:
+                return self._loop.soon(resolve, future, None, error)
+            raw, request = self._agent.raw, None
+            try:
+                request = raw.createXferReq(operation, *lists, endpoint.alias)
+                running = raw.postXferReq(request, "") == bindings().NIXL_IN_PROG
+            except Exception as error:
+                return self._finish(_Posted(request, future, None, 0), error)
+            posted = _Posted(request, future, result, nbytes)
+            if not running:
+                return self._finish(posted)
+            with self._changed:
+                if endpoint not in self._pending:
+                    self._pending[endpoint], endpoint.since = deque(), time.monotonic()
+                    self._changed.notify()
+                self._pending[endpoint].append(posted)
+
+        pool.submit(post)
+        return future
+
+    async def _outcome(self, endpoint: UcxEndpoint, future: asyncio.Future[Any]) -> Any:
+        endpoint.users += 1
+        self._unfinished += 1
+        try:
+            return await future
+        finally:
+            if not future.cancelled():  # Only closing cancels, and then the request stays unfinished.
+                endpoint.users -= 1
+                self._unfinished -= 1
+
+    def _finish(self, posted: _Posted, error: Exception | None = None) -> None:
+        if posted.request is not None:
+            with contextlib.suppress(Exception):
+                self._agent.raw.releaseXferReq(posted.request)
+        failure = None if error is None else BrokenEndpointError(f"died, or UCX lost it ({error})")
+        self._loop.soon(resolve, posted.future, posted.result, failure)
+
+    def _poll(self) -> None:
+        """UCX's own thread moves the bytes. Requests to one peer end in order, so only its oldest is asked about."""
+        while True:
+            with self._changed:
+                if not self._closed:
+                    self._changed.wait(min(map(self._pause, self._pending), default=None))
+                if self._closed:
+                    return
+                queues = list(self._pending.items())
+            for endpoint, queue in queues:
+                while self._ended(queue[0]):
+                    with self._changed:
+                        queue.popleft()
+                        endpoint.since = time.monotonic()
+                        if not queue:
+                            del self._pending[endpoint]
+                            break
+
+    def _pause(self, endpoint: UcxEndpoint) -> float:
+        """Each look contends with UCX's thread, so none comes before the fastest link could run dry.
+
+        Pauses also grow with the wait, so a stuck request is cheap.
+        """
+        queued = sum(posted.nbytes for posted in self._pending[endpoint]) / _FASTEST_BYTES_PER_SECOND
+        return min(max((time.monotonic() - endpoint.since) / 4, queued, 50e-6), 0.1)
+
+    def _ended(self, posted: _Posted) -> bool:
+        try:
+            if self._agent.raw.getXferStatus(posted.request) == bindings().NIXL_IN_PROG:
+                return False
+            self._finish(posted)
+        except Exception as error:
+            self._finish(posted, error)
+        return True
+
+    def close(self, deadline: float) -> None:
+        """From any thread, after the loop has closed."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        join(self._poller, deadline)
+        if self._unfinished:
+            _log.warning("closed with %d UCX requests that a peer has not answered; they are kept", self._unfinished)
+            keep_for_ever(self._agent.raw)
+        self._agent.close()
+
+
+def merged(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """The union of address ranges, as sorted ranges that do not touch."""
+    order = np.argsort(starts)
+    starts, ends = starts[order], np.maximum.accumulate(ends[order])
+    first = np.ones(len(starts), np.bool_)
+    first[1:] = starts[1:] > ends[:-1]
+    return starts[first], ends[np.roll(first, -1)]
+
+
+def _start_agent(network: Network) -> Agent:
+    # A mutex, since a thread that spins on UCX's lock would take the core that a kernel needs.
+    params = {"engine_config": "USE_MT_MUTEX=y,TCP_CONN_NB=y"}
+    # NIXL's own parameters cannot name an Ethernet device, and give way to this variable anyway.
+    with variable("UCX_NET_DEVICES", ",".join(network.devices)):
+        return Agent("UCX", params)

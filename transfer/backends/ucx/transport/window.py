@@ -1,0 +1,219 @@
+"""Staging between two engines. Both sides have a window, and a piece sits at the same offset in each.
+
+Peers write nowhere else, so a late write never reaches a block, and a frozen peer blocks no staging but its own.
+On one machine the two windows are the same pages, which saves the copy between them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blockmgr.errors import CapacityError
+from blockmgr.layouts import device
+from blockmgr.layouts.file import round_up
+from blockmgr.layouts.memory import HUGE_PAGE
+from blockmgr.layouts.pages import make_huge, replace_pages
+from blockmgr.layouts.storage import Kind
+from blockmgr.runtime import rpc
+from blockmgr.runtime.forks import keep_for_ever
+from blockmgr.runtime.threads import WorkerPool
+from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxTransport
+from blockmgr.transfer.staging import Buffer, StagingPool
+
+MIN_WINDOW_BYTES = 8 << 20
+MAX_NETWORK_WINDOW_BYTES = 64 << 20
+MAX_WINDOW_BYTES = 128 << 20
+MAX_WINDOWS = 8  # For each direction, however many peers there are.
+RECALL_SECONDS = 0.02  # How often a window that is wanted back is asked for.
+
+_LATE_WRITE_SECONDS = (0.5, 5, 60)
+
+
+class WindowAddress(NamedTuple):
+    address: int
+    memory: RegisteredMemory
+
+
+class StagingWindow:
+    """Owns one registered mapping. The loop's thread lends it out, and workers pack into it and unpack from it."""
+
+    def __init__(self, transport: UcxTransport, nbytes: int) -> None:
+        self.pool = StagingPool(nbytes)
+        self.nbytes = self.pool.nbytes
+        self.address = self.pool.memory.address
+        self.memory = transport.register(np.array([self.address]), np.array([self.address + self.nbytes]))
+        self.shared = False
+        self._huge_bytes = 0
+        self._locking = threading.Lock()
+        self._page_locked: bool | None = None
+
+    def threads(self, kind: Kind) -> int | None:
+        """How many pack or unpack a piece: all of them, where there is no wire or disk to leave the cores to."""
+        return None if self.shared and kind is not Kind.DISK else 1
+
+    def show_to(self, gpu: int | None) -> None:
+        """Page-lock it when a GPU first needs it."""
+        if gpu is not None and self._page_locked is None:
+            with self._locking:
+                if self._page_locked is None:
+                    self._page_locked = device.page_lock(self.address, self.nbytes, gpu) is None
+
+    def share(self, file: int) -> None:
+        """Put the pages of a file that the peer maps too in the place of our own."""
+        self._replace_pages(file)
+        self.shared, self._huge_bytes = True, 0
+
+    def has_small_pages(self, buffer: Buffer) -> bool:
+        return self.shared and buffer.address + len(buffer.array) - self.address > self._huge_bytes
+
+    def enlarge_pages(self, buffer: Buffer) -> None:
+        """Up to the buffer's end."""
+        start, end = self._huge_bytes, round_up(buffer.address + len(buffer.array) - self.address, HUGE_PAGE)
+        if (end := min(end, self.nbytes)) > start:
+            self._huge_bytes = end
+            self.pool.memory.array[start:end:HUGE_PAGE].sum()  # A range without any page is passed over.
+            make_huge(self.address + start, end - start)
+
+    def drop_pages(self) -> None:
+        self._replace_pages(None)
+        self.shared = False
+
+    def _replace_pages(self, file: int | None) -> None:
+        if self._page_locked:
+            device.page_unlock(self.address)
+        self._page_locked = None
+        try:
+            replace_pages(self.address, self.nbytes, file)
+        except OSError as error:
+            raise CapacityError(f"cannot map {self.nbytes:,} bytes of staging: {error.strerror}") from error
+
+
+class WindowPair:
+    """A window of ours while it serves one connection, and where the peer's is. It belongs to the loop's thread.
+
+    `on_wanted` is called, again and again, while the pool needs its place. Its holder then calls `retire`. The window
+    goes back after its last use, and `on_free` is called. It is `clean` if the peer will write to it no more.
+    """
+
+    theirs: WindowAddress
+
+    def __init__(self, pool: WindowPool, window: StagingWindow, peer: str, connection: rpc.Connection) -> None:
+        self.window = window
+        self.ours = WindowAddress(window.address, window.memory)
+        self.opened_at = self.used_at = time.monotonic()
+        self.clean, self.retired = True, False
+        self.on_wanted: Callable[[], object] = lambda: None
+        self.on_free: Callable[[], object] = lambda: None
+        self._pool, self._peer, self._connection = pool, peer, connection
+        self._users = 1
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self.used_at = time.monotonic()
+            self._let_go()
+
+    async def write(self, pool: WorkerPool, offset: int, nbytes: int, fill: Callable[[], Any]) -> Any:
+        """Fill a piece of our window on the pool, and WRITE it into the peer's."""
+        if self.window.shared:
+            return await self._pool.loop.on(pool, fill)
+        transport, size = self._pool.transport, np.array([nbytes])
+        with transport.endpoint(self._peer, self._connection) as endpoint:
+            await transport.load(endpoint, self.theirs.memory)
+            ours, theirs = (
+                end.memory.descriptors(np.array([end.address + offset]), size) for end in (self.ours, self.theirs)
+            )
+            return await transport.write(pool, endpoint, (ours, theirs), nbytes, fill)
+
+    def retire(self) -> None:
+        if not self.retired:
+            self.retired = True
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self.on_free()
+            self._pool.give_back(self)
+
+
+class WindowPool:
+    """Owns the windows of one direction, of which `MAX_WINDOWS` are lent at a time. It belongs to the loop's thread.
+
+    Windows are reused, since peers keep the key of each one for as long as they know us.
+    """
+
+    def __init__(self, transport: UcxTransport, loop: rpc.EventLoop, pinned_by_adapter: bool) -> None:
+        self.transport, self.loop = transport, loop
+        self._pinned_by_adapter = pinned_by_adapter
+        self._lent: set[WindowPair] = set()
+        self._spare: deque[StagingWindow] = deque()
+        self._abandoned: deque[StagingWindow] = deque(maxlen=MAX_WINDOWS)
+        self._queue = asyncio.Lock()
+        self._room = asyncio.Event()
+
+    async def take(self, nbytes: int, peer: str, connection: rpc.Connection) -> WindowPair:
+        """Wait for a place. Meanwhile windows are asked back, one more each time, the least recently used first."""
+        async with self._queue:
+            asked = 0
+            while len(self._lent) >= MAX_WINDOWS and connection.why_closed is None:
+                self._room.clear()
+                asked += 1
+                for pair in sorted(self._lent, key=lambda pair: pair.used_at)[:asked]:
+                    pair.on_wanted()
+                self.loop.raw.call_later(RECALL_SECONDS, self._room.set)
+                await self._room.wait()
+        connection.check()
+        if (window := next((spare for spare in self._spare if spare.nbytes == nbytes), None)) is not None:
+            self._spare.remove(window)
+        self._lent.add(pair := WindowPair(self, window or StagingWindow(self.transport, nbytes), peer, connection))
+        self._trim(MAX_WINDOWS)
+        return pair
+
+    def vacate(self, pair: WindowPair) -> None:
+        """Give its place to another, though a request that a lost or frozen peer has not answered still uses it."""
+        self._lent.discard(pair)
+        self._room.set()
+
+    def give_back(self, pair: WindowPair) -> None:
+        """A peer may still write into a window that is not clean: its memory is freed, its addresses never reused."""
+        self.vacate(pair)
+        self._drop_late_writes()
+        window = pair.window
+        if pair.clean or window.shared:  # The peer keeps the old pages, and we get new ones.
+            if not self._pinned_by_adapter:  # The adapter would go on using the old pages.
+                window.drop_pages()
+            self._spare.append(window)
+            return self._trim(MAX_WINDOWS)
+        keep_for_ever(window.pool.memory)
+        self._free(window)
+        self._abandoned.append(window)
+        for seconds in _LATE_WRITE_SECONDS:
+            self.loop.raw.call_later(seconds, self._drop_late_writes)
+
+    def close(self) -> None:
+        self._trim(0)
+
+    def _trim(self, limit: int) -> None:
+        while self._spare and len(self._spare) + len(self._lent) > limit:
+            self._free(self._spare.popleft())
+
+    def _free(self, window: StagingWindow) -> None:
+        self.transport.deregister(window.memory)
+        window.drop_pages()
+
+    def _drop_late_writes(self) -> None:
+        """They bring an abandoned window's pages back."""
+        for window in self._abandoned:
+            window.drop_pages()
