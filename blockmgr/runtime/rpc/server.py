@@ -47,7 +47,7 @@ class RpcServer:
         self._file = os.stat(where) if isinstance(where, str) else None
         self._handlers: dict[bytes, _Handler] = {}
         self._connections: set[Connection] = set()
-        self._closed = False
+        self._closed, self._accepting = False, True
         loop.soon(self._listen)
 
     def serve(
@@ -88,10 +88,13 @@ class RpcServer:
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
-            _log.warning("cannot accept a connection at %s for now: %s", self.address, error)
+            if self._accepting:
+                _log.warning("cannot accept connections at %s for now: %s", self.address, error)
+            self._accepting = False
             self._loop.raw.remove_reader(self._listener)
             self._loop.raw.call_later(_RETRY_SECONDS, self._listen)
             return
+        self._accepting = True
         connection = _Accepted(
             self._loop, sock, f"the client at {origin[0] if origin else 'this host'}", self._handlers
         )

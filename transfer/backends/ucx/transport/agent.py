@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import threading
 import time
 import weakref
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockmgr.errors import PeerError, UnavailableError
+from blockmgr.errors import CapacityError, PeerError, UnavailableError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.runtime import rpc
@@ -28,6 +29,7 @@ from blockmgr.transfer.backends.ucx.transport.network import Network
 
 _log = logging.getLogger(__name__)
 _MAX_PARKED = 64
+_START_DESCRIPTORS, _START_THREADS = 48, 3
 _FASTEST_BYTES_PER_SECOND = 50e9
 
 
@@ -304,7 +306,33 @@ def merged(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     return starts[first], ends[np.roll(first, -1)]
 
 
+def check_descriptors(count: int) -> None:
+    """UCX does not survive running out: it aborts the process while it starts, and later stops listening for good."""
+    try:
+        with contextlib.ExitStack() as held:
+            for _ in range(count):
+                held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        raise CapacityError(f"UCX needs {count} free file descriptors ({error.strerror}); raise `ulimit -n`") from error
+
+
+def _check_threads(count: int) -> None:
+    """UCX aborts the process if it cannot start its own."""
+    done, threads = threading.Event(), []
+    try:
+        for _ in range(count):
+            threads.append(start_thread("ucx-trial", done.wait))
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+            while os.path.exists(f"/proc/self/task/{thread.native_id}"):  # It counts until the kernel has let it go.
+                time.sleep(1e-4)
+
+
 def _start_agent(network: Network) -> Agent:
+    check_descriptors(_START_DESCRIPTORS)
+    _check_threads(_START_THREADS)
     # A mutex, since a thread that spins on UCX's lock would take the core that a kernel needs.
     params = {"engine_config": "USE_MT_MUTEX=y,TCP_CONN_NB=y"}
     # NIXL's own parameters cannot name an Ethernet device, and give way to this variable anyway.

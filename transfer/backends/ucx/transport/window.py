@@ -25,7 +25,7 @@ from blockmgr.layouts.storage import Kind
 from blockmgr.runtime import rpc
 from blockmgr.runtime.forks import keep_for_ever
 from blockmgr.runtime.threads import WorkerPool
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxTransport
+from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxTransport, check_descriptors
 from blockmgr.transfer.staging import Buffer, StagingPool
 
 MIN_WINDOW_BYTES = 8 << 20
@@ -34,6 +34,7 @@ MAX_WINDOW_BYTES = 128 << 20
 MAX_WINDOWS = 8  # For each direction, however many peers there are.
 RECALL_SECONDS = 0.02  # How often a window that is wanted back is asked for.
 
+_ENDPOINT_DESCRIPTORS = 8
 _LATE_WRITE_SECONDS = (0.5, 5, 60)
 
 
@@ -175,6 +176,7 @@ class WindowPool:
                 self.loop.raw.call_later(RECALL_SECONDS, self._room.set)
                 await self._room.wait()
         connection.check()
+        check_descriptors(_ENDPOINT_DESCRIPTORS)  # Both sides open a window before either opens an endpoint.
         if (window := next((spare for spare in self._spare if spare.nbytes == nbytes), None)) is not None:
             self._spare.remove(window)
         self._lent.add(pair := WindowPair(self, window or StagingWindow(self.transport, nbytes), peer, connection))
