@@ -150,7 +150,7 @@ def train(
 def serve(registry: str, inputs: int, outputs: int, weights: str | None, parent: Connection) -> None:
     """GET gives the weights and POST a prediction, each with its version. It runs until `parent` closes."""
     model, stepping = read_model(None, inputs, outputs), threading.Lock()
-    receiver = Receiver(registry, model=MODEL, tensors=model.state_dict())
+    receiver = Receiver(registry, model=MODEL, tensors=model)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -22,7 +23,7 @@ class Catalog:
     `tensor_starts[t]` up to `tensor_starts[t + 1]`.
     """
 
-    def __init__(self, tables: Iterable[ShardTable], owners: Sequence[str], *, same_tensors: bool = True) -> None:
+    def __init__(self, tables: Iterable[ShardTable], owners: Sequence[str]) -> None:
         self.owners = owners
         self.index: dict[str, int] = {}
         self.kinds: list[tuple[str, tuple[int, ...]]] = []
@@ -33,7 +34,7 @@ class Catalog:
         shapes: list[tuple[int, ...]] = []
         counts = [0]
         for owner, table in enumerate(tables):
-            numbers = self._enter(table, owner, same_tensors)
+            numbers = self._enter(table, owner)
             tensor += [number for number, entry in zip(numbers, table.tensors, strict=True) for _ in entry.shards]
             if shards := list(chain.from_iterable(entry.shards for entry in table.tensors)):
                 columns = list(zip(*shards, strict=True))
@@ -51,6 +52,20 @@ class Catalog:
         self.owner_starts = np.array(counts, np.int64)
         self.owner = np.repeat(np.arange(len(counts) - 1), np.diff(counts))
         self._group()
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self.kinds[self.index[name]][1]
+
+    @cached_property
+    def originals(self) -> dict[str, str]:
+        """One name for all tensors that were published from the same memory, such as a tied head and its embedding."""
+        places = np.concatenate([np.stack([self.owner, self.device, self.addr], axis=1), self.offset], axis=1)
+        places, starts = places[self.replicas], self.box_starts[self.tensor_starts].tolist()
+        first: dict[object, str] = {}
+        return {
+            name: first.setdefault((self.kinds[at], places[starts[at] : starts[at + 1]].tobytes()), name)
+            for name, at in sorted(self.index.items())
+        }
 
     def moves(self, shard: Ints, offset: Ints, shape: Ints) -> Moves:
         """Boxes of these shards, at `offset` in their full tensors, with the source repeated as the destination."""
@@ -84,27 +99,24 @@ class Catalog:
                 f"same part of {self.names[self.tensor[one]]!r}; make replicas equal first, or leave the tensor out"
             )
 
-    def total(self, tensor: int, digests: Parts) -> Parts:
+    def total(self, name: str, digests: Parts) -> Parts:
         """The digest of a full tensor, from those of all shards."""
+        tensor = self.index[name]
         starts = self.box_starts[self.tensor_starts[tensor] : self.tensor_starts[tensor + 1]]
         return np.asarray(digests[self.replicas[starts]].sum(axis=0), np.uint64)
 
-    def _enter(self, table: ShardTable, owner: int, same_tensors: bool) -> list[int]:
+    def _enter(self, table: ShardTable, owner: int) -> list[int]:
         names = [entry.name for entry in table.tensors]
         kinds = [(entry.dtype, entry.full_shape) for entry in table.tensors]
-        if owner and same_tensors and (odd := self.index.keys() ^ set(names)):
+        if owner and (odd := self.index.keys() ^ set(names)):
             name = min(odd)
             has, lacks = (0, owner) if name in self.index else (owner, 0)
             raise RefitError(
                 f"ranks disagree on the tensor set: {self.owners[has]} has {name!r} and {self.owners[lacks]} does not; "
                 "publish the same names on every rank"
             )
-        if not (owner and same_tensors):
-            for name, kind in zip(names, kinds, strict=True):
-                if name in self.index:
-                    raise RefitError(f"{name!r} is in {self.owners[owner]} and in another file; remove one")
-                self.index[name] = len(self.kinds)
-                self.kinds.append(kind)
+        if not owner:
+            self.index, self.kinds = {name: at for at, name in enumerate(names)}, kinds
         numbers = list(map(self.index.__getitem__, names))
         if (known := list(map(self.kinds.__getitem__, numbers))) != kinds:
             name, theirs, mine = next(row for row in zip(names, known, kinds, strict=True) if row[1] != row[2])

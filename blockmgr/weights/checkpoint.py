@@ -9,23 +9,28 @@ import hashlib
 import json
 import math
 import os
+import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockmgr.errors import ConfigError, FormatError, StorageError
+from blockmgr.errors import FormatError, RefitError, StorageError
 from blockmgr.layouts.geometry import Ints
+from blockmgr.paths import local_path
 from blockmgr.transfer.plan import Mode, Moves, Parts
 from blockmgr.weights import boxes
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.passes import Destination, Pass, allocate, select
+from blockmgr.weights.coverage import short_hash
+from blockmgr.weights.passes import Destination, Pass, allocate, differing, select
+from blockmgr.weights.pretrained import Conversion, Translation
 from blockmgr.weights.table import DTYPES, HOST, MAX_AXES, MAX_TENSOR_BYTES, Shard, ShardedTensor, ShardTable
 
 MAX_INDEX_BYTES = 100 << 20  # Also for a file's header.
@@ -51,60 +56,121 @@ _DTYPES = {
 class Checkpoint:
     """A file, an index of files, or a directory that has either. The format has no digests to verify against.
 
-    The addresses in its catalog count through the files, as if they lay end to end.
+    The addresses in its catalog count through the files, as if they lay end to end, and then through the tensors that
+    are converted from stored ones. It owns read buffers but no descriptor. The Receiver's caller calls it.
     """
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
-        self.path = _path(url)
+        self.path = Path(local_path(url, "checkpoint"))
         try:
-            self._files = _files(self.path)
+            self.folder = self.path if self.path.is_dir() else self.path.parent
+            self._files, is_indexed = _files(self.path)
             statuses = list(map(Path.stat, self._files))
         except OSError as error:
             raise StorageError(f"cannot read the checkpoint {self.path}: {error}") from error
+        self.expected: Parts | None = None  # For each piece of a plan, if they were read once before.
         self._buffers: dict[int, Tensor] = {}
+        self._made: tuple[Conversion, dict[str, Tensor]] | None = None
         self._stamps = list(map(_stamp, statuses))
         self._starts = np.cumsum([0, *(status.st_size for status in statuses)])
-        self.catalog = Catalog(map(self._table, range(len(statuses))), list(map(str, self._files)), same_tensors=False)
-        if not self.catalog.names:
+        self._stored: dict[str, tuple[int, ShardedTensor]] = {}
+        for number, file in enumerate(self._files):
+            for entry in self._table(number).tensors:
+                # Under an index the last file wins, as in from_pretrained.
+                if entry.name in self._stored and not is_indexed:
+                    raise RefitError(f"{entry.name!r} is in {file} and in another file; remove one")
+                self._stored[entry.name] = number, entry
+        if not self._stored:
             raise FormatError(f"the checkpoint {self.path} holds no tensors")
-        # The key becomes a cache's weight identity, and copying tools can give new weights the old size and date.
-        facts = self.catalog.owners, self._stamps, [status.st_ctime_ns for status in statuses]
-        self.key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        # Copying tools can give new weights the old size and date, but not the old time of change.
+        changes = [status.st_ctime_ns for status in statuses]
+        self.key = short_hash((socket.gethostname(), list(map(str, self._files)), self._stamps, changes))
+
+    def outline(self) -> dict[str, Tensor]:
+        """The stored tensors, on the meta device."""
+        return {name: _empty(entry, "meta") for name, (_, entry) in self._stored.items()}
+
+    def translate(self, translation: Translation) -> None:
+        """Set `catalog` and `unused`, with these names."""
+        entries = [self._stored[source][1]._replace(name=name) for name, source in translation.stored.items()]
+        starts = self._starts.tolist()
+        for name, (conversion, result) in translation.converted.items():
+            meta = conversion.results[result]
+            shard = Shard("", HOST, starts[-1], (0,) * meta.dim(), tuple(meta.shape))
+            entries.append(ShardedTensor(name, str(meta.dtype), meta.itemsize, shard.shape, (shard,)))
+            starts.append(starts[-1] + meta.nbytes)
+        self._starts, self._converted = np.array(starts), list(translation.converted.values())
+        self.catalog = Catalog([ShardTable(tuple(entries))], [str(self.path)])
+        self.unused = frozenset(translation.dropped)
 
     def pull(self, destination: Destination) -> Parts:
-        digests = np.zeros((len(destination.rows), 2), np.uint64)
-        origin, moves = _cut(destination.moves)
+        digests = self._run(destination.moves, destination.devices, Mode.COPY_AND_DIGEST)
+        if self.expected is not None and len(differing(digests, self.expected[destination.rows])):
+            raise StorageError(f"{self.path} changed while it was being loaded; load it again once it is written")
+        return digests
+
+    def digest(self, moves: Moves) -> Parts:
+        return self._run(moves, np.full(len(moves.src), HOST), Mode.DIGEST)
+
+    def total(self, name: str) -> Parts:
+        """The digest of a whole tensor."""
+        catalog, shard = self.catalog, np.array([self.catalog.index[name]])
+        return self.digest(catalog.moves(shard, catalog.offset[shard], catalog.shape[shard]))
+
+    def sample(self) -> str:
+        """A hash of every tensor's name, dtype, shape and first bytes. Copies agree on it, however they are split."""
+        facts = []
+        for name, (number, entry) in sorted(self._stored.items()):
+            data = np.empty(min(math.prod(entry.full_shape) * entry.elsize, _SAMPLE_BYTES), np.uint8)
+            with self._reader(number) as read:
+                read(data, entry.shards[0].addr - int(self._starts[number]))
+            facts.append((name, entry.dtype, entry.full_shape, hashlib.sha256(data.data).digest()))
+        return short_hash(facts)
+
+    def _run(self, whole: Moves, devices: Ints, mode: Mode) -> Parts:
+        digests = np.zeros((len(devices), 2), np.uint64)
+        origin, moves = _cut(whole)
         spans, files = _spans(moves), np.searchsorted(self._starts, moves.src, "right") - 1
         ends = boxes.end_to_end(spans)
-        if (gpu := int(destination.devices.max(initial=HOST))) not in self._buffers:
+        if (gpu := int(devices.max(initial=HOST))) not in self._buffers:
             # The reads of a batch all start within one chunk, so they fit in two.
             self._buffers[gpu] = allocate(2 * CHUNK_BYTES, HOST, for_gpu=gpu)
         buffer = self._buffers[gpu]
         batches = np.flatnonzero(np.diff(ends[:-1] // CHUNK_BYTES) | np.diff(files)) + 1
         for at in np.split(np.arange(len(spans)), batches) if len(spans) else ():
             places, file = ends[at] - ends[at[0]], int(files[at[0]])
-            with self._open(file) as descriptor:
+            with self._reader(file) as read:
                 offsets = moves.src[at] - self._starts[file]
                 for place, span, offset in np.stack([places, spans[at], offsets], axis=1).tolist():
-                    _read(descriptor, buffer.numpy()[place : place + span], offset)
+                    read(buffer.numpy()[place : place + span], offset)
             batch = select(moves, at)._replace(src=buffer.data_ptr() + places)
-            np.add.at(digests, origin[at], Pass(batch, destination.devices[origin[at]], Mode.COPY_AND_DIGEST).run())
+            np.add.at(digests, origin[at], Pass(batch, devices[origin[at]], mode).run())
+        self._made = None
         for file in range(len(self._files)):  # A trainer that saves over it goes from one file to the next.
             with self._open(file):
                 pass
         return digests
 
-    def sample(self) -> str:
-        """A hash of every tensor's name, dtype, shape and first bytes. Copies agree on it, however they are split."""
-        catalog, hashes = self.catalog, {}
-        sizes = np.minimum(boxes.nbytes_of(catalog.shape, catalog.itemsize[catalog.tensor]), _SAMPLE_BYTES)
-        for file, start in enumerate(self._starts[:-1].tolist()):
-            with self._open(file) as descriptor:
-                for row in range(*catalog.owner_starts[file : file + 2]):
-                    data, tensor = np.empty(sizes[row], np.uint8), catalog.tensor[row]
-                    _read(descriptor, data, int(catalog.addr[row]) - start)
-                    hashes[catalog.names[tensor]] = catalog.kinds[tensor], hashlib.sha256(data.data).digest()
-        return hashlib.sha256(repr(sorted(hashes.items())).encode()).hexdigest()[:16]
+    @contextmanager
+    def _reader(self, number: int) -> Iterator[Callable[[NDArray[np.uint8], int], None]]:
+        """A function that fills an array from an offset of a file or, past the files, of a converted tensor."""
+        if number < len(self._files):
+            with self._open(number) as descriptor:
+                yield partial(_read, descriptor)
+            return
+        conversion, result = self._converted[number - len(self._files)]
+        if self._made is None or self._made[0] is not conversion:
+            self._made = None
+            self._made = conversion, {name: each.contiguous() for name, each in conversion.run(self._whole).items()}
+        data = _bytes_of(self._made[1][result])
+        yield lambda into, offset: np.copyto(into, data[offset : offset + len(into)])
+
+    def _whole(self, name: str) -> Tensor:
+        number, entry = self._stored[name]
+        tensor = _empty(entry, "cpu")
+        with self._reader(number) as read:
+            read(_bytes_of(tensor), entry.shards[0].addr - int(self._starts[number]))
+        return tensor
 
     @contextmanager
     def _open(self, number: int) -> Iterator[int]:
@@ -168,6 +234,14 @@ def _tensor(name: str, entry: dict[str, Any], file: Path, address: int) -> Shard
     return ShardedTensor(name, dtype, DTYPES[dtype].itemsize, shape, (shard,))
 
 
+def _empty(entry: ShardedTensor, device: str) -> Tensor:
+    return torch.empty(entry.full_shape, dtype=DTYPES[entry.dtype], device=device)
+
+
+def _bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
+    return tensor.reshape(-1).view(torch.uint8).numpy()
+
+
 def _spans(moves: Moves, axis: int = 0) -> Ints:
     """From the first source byte of each move to its last, over the axes from `axis` on."""
     return boxes.spans(moves.shape[:, axis:], moves.itemsize, moves.src_strides[:, axis:])
@@ -198,42 +272,50 @@ def _read(descriptor: int, into: NDArray[np.uint8], offset: int) -> None:
         into, offset = into[count:], offset + count
 
 
-def _path(url: str | os.PathLike[str]) -> Path:
-    text = os.fspath(url) if isinstance(url, os.PathLike) else url
-    if isinstance(text, str) and "://" in text:
-        scheme, _, rest = text.partition("://")
-        rest = rest.removeprefix("localhost")
-        text = unquote(rest) if scheme.lower() == "file" and rest.startswith("/") else ""
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ConfigError("a checkpoint is given as file:///absolute/path, with three slashes, or as a path")
-    return Path(text).absolute()
-
-
-def _files(path: Path) -> list[Path]:
+def _files(path: Path) -> tuple[list[Path], bool]:
+    """The files of a checkpoint, and whether an index named them."""
     if path.is_dir():
-        # Hidden files are no part of it: macOS puts a ._NAME beside each file that it copies.
-        indexes = sorted(path.glob("[!.]*.safetensors.index.json"))
-        if len(indexes) != 1:
+        # First what from_pretrained takes, in its order. macOS puts a hidden ._NAME beside each file that it copies.
+        known = [path / name for name in ("model.safetensors", "model.safetensors.index.json")]
+        found = _configured(path) or [file for file in known if file.is_file()][:1]
+        if len(found := found or list(path.glob("[!.]*.safetensors.index.json"))) != 1:
             if files := sorted(path.glob("[!.]*.safetensors")):
-                return files
+                return files, False
             raise FormatError(f"{path} holds no .safetensors file")
-        path = indexes[0]
+        path = found[0]
     if path.exists() and not path.is_file():
         raise FormatError(f"{path} is not a regular file")
     if path.suffix != ".json":
-        return [path]
-    if path.stat().st_size > MAX_INDEX_BYTES:
-        raise FormatError(f"{path} is over the limit of {MAX_INDEX_BYTES:,} bytes for an index")
+        return [path], False
     try:
-        names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-        if any(Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name for name in names):
-            raise FormatError(f"{path} names a file outside its own directory")
+        return _beside(path, sorted(set(_json(path)["weight_map"].values()))), True
     except FormatError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise FormatError(
             f"{path} is not a safetensors index, which is JSON with a weight_map of file names: {error!s:.200}"
         ) from None
+
+
+def _configured(folder: Path) -> list[Path]:
+    """The file that the folder's config names, if it has one that does."""
+    config = folder / "config.json"
+    try:
+        name = _json(config)["transformers_weights"] if config.is_file() else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return []
+    return _beside(config, [name] if isinstance(name, str) else [])
+
+
+def _json(path: Path) -> Any:
+    if path.stat().st_size > MAX_INDEX_BYTES:
+        raise FormatError(f"{path} is over the limit of {MAX_INDEX_BYTES:,} bytes for an index")
+    return json.loads(path.read_bytes())
+
+
+def _beside(path: Path, names: list[str]) -> list[Path]:
+    if any(Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name for name in names):
+        raise FormatError(f"{path} names a file outside its own directory")
     return [path.parent / name for name in names]
 
 

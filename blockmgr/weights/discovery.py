@@ -107,6 +107,9 @@ class Board:
     def table_name(self, run: str, index: int) -> str:
         return f"{self.prefix}tables/{run}/{index}"
 
+    def has_ranks(self, run: str, count: int) -> bool:
+        return len(self.registry.names(self.table_name(run, 0).removesuffix("0"))) == count
+
     def rendezvous(self, run: str, slots: list[str]) -> Iterator[Rendezvous]:
         blobs = self.registry.get_many(self.table_name(run, index) for index in range(len(slots)))
         for slot, blob in zip(slots, blobs, strict=True):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from blockmgr.errors import ConfigError, PeerError, RefitError, TransferTimeoutError
 from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
+from blockmgr.transfer.plan import Parts
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.checkpoint import Checkpoint
 from blockmgr.weights.discovery import Board, Head, Version
@@ -33,12 +35,12 @@ _RETRY_SECONDS = 1.0
 
 
 class Fetched(NamedTuple):
-    """A version whose `install` sets the tensors `names`. In place, that is also what reads it."""
+    """A version whose `install` carries out `plan`. In place, that is also what reads it."""
 
     key: str
     version: Version
     verified: bool
-    names: frozenset[str]
+    plan: RefitPlan
     install: Callable[[], None]
     origin: Origin
     nbytes: int
@@ -49,8 +51,7 @@ class Fetched(NamedTuple):
 class _Route:
     """What is worked out once for each run of the trainer. In place there is no landing, and so no relay."""
 
-    run: str
-    partial: bool
+    purpose: tuple[str, bool, int]  # The run, partial= and the live tensors' layout.
     plan: RefitPlan
     trainer: Trainer
     installer: Installer
@@ -64,12 +65,13 @@ class Fetcher:
         board: Board,
         engine: TransferEngine,
         target: LiveWeights | Loader,
+        skip: Sequence[str],
         staging: Staging,
         reader: str,
         timeout: float,
     ) -> None:
         """In place, a version stays borrowed for up to `timeout` seconds between prepare and commit."""
-        self._board, self._engine, self._target = board, engine, target
+        self._board, self._engine, self._target, self._skip = board, engine, target, skip
         self._staging, self._reader, self._timeout = staging, reader, timeout
         self._staged = staging != "in_place"
         self._route: _Route | None = None
@@ -106,15 +108,25 @@ class Fetcher:
                     f"{wanted} of {board.model!r} came from {board.registry.url} in {clock.timeout:g} s{trouble}"
                 )
 
-    def from_checkpoint(self, checkpoint: Checkpoint, version: Version, partial: bool) -> Fetched:
+    def from_checkpoint(self, checkpoint: Checkpoint, version: Version, partial: bool) -> tuple[Fetched, Parts]:
+        """Also returns the digest of each piece."""
         plan, start = self._plan(checkpoint.catalog, partial), time.perf_counter()
+        plan.check_ties(checkpoint.total)
         feed: Feed = checkpoint
         if self._staged:
             feed = landing = Landing(plan, *self._gpus())
             landing.fill(checkpoint.key, checkpoint)
+            digests = landing.digests
+        else:
+            digests = checkpoint.expected = checkpoint.digest(plan.moves)
         took = time.perf_counter() - start
         install = Installer(plan, self._target).ready(feed, eager=self._staged)
-        return Fetched(checkpoint.key, version, False, plan.names, install, "checkpoint", plan.nbytes, took)
+        return Fetched(checkpoint.key, version, False, plan, install, "checkpoint", plan.nbytes, took), digests
+
+    def skipped(self, catalog: Catalog) -> set[str]:
+        """The published tensors that `skip` names."""
+        names = catalog.index.keys() & self._skip
+        return names.union(*(fnmatch.filter(catalog.names, each) for each in self._skip if each not in names))
 
     def release(self) -> None:
         """Give back whatever version is borrowed."""
@@ -130,8 +142,6 @@ class Fetcher:
         """The live tensors have moved. A landing on a GPU may have been remapped with them."""
         if self._staging == "device":
             self.close()
-        elif self._route is not None:
-            self._route.installer = Installer(self._route.plan, self._target)
 
     def close(self) -> None:
         self.release()
@@ -141,9 +151,8 @@ class Fetcher:
 
     def _take(self, route: _Route, head: Head, clock: Clock) -> Fetched:
         plan, trainer, landing, published = route.plan, route.trainer, route.landing, head.shard_digests
-        if published is not None:
-            plan.check_ties(published)
-        fetched = functools.partial(Fetched, head.key, head.version, published is not None, plan.names)
+        plan.check_ties(None if published is None else lambda name: plan.catalog.total(name, published))
+        fetched = functools.partial(Fetched, head.key, head.version, published is not None, plan)
         if landing is None or route.relay is None:
             trainer.borrow(head, None, clock, self._timeout)
             install = functools.partial(self._read_in_place, trainer, head, route.installer.ready(trainer, eager=False))
@@ -184,13 +193,14 @@ class Fetcher:
             ) from error
 
     def _route_to(self, head: Head, partial: bool) -> _Route:
-        if self._route is None or (self._route.run, self._route.partial) != (head.run, partial):
+        purpose = head.run, partial, self._target.layout if isinstance(self._target, LiveWeights) else 0
+        if self._route is None or self._route.purpose != purpose:
             catalog, agents = self._board.catalog(head.run, head.slots)
             plan, peers = self._plan(catalog, partial), service_of(self._engine.peers)
             self.close()
             threads = resources_of(self._engine).host.threads
             trainer = Trainer(peers, agents, plan, self._reader, keeps_base=self._staged, threads=threads)
-            route = _Route(head.run, partial, plan, trainer, Installer(plan, self._target))
+            route = _Route(purpose, plan, trainer, Installer(plan, self._target))
             if self._staged:
                 route.landing = Landing(plan, *self._gpus())
                 route.relay = Relay(self._board, peers, route.landing, self._reader)
@@ -199,8 +209,8 @@ class Fetcher:
 
     def _plan(self, catalog: Catalog, partial: bool) -> RefitPlan:
         if isinstance(live := self._target, LiveWeights):
-            return plan_refit(catalog, live.entries, live.recipes, live.ties, partial)
-        return plan_everything(catalog)
+            return plan_refit(catalog, live, partial)
+        return plan_everything(catalog, self.skipped(catalog))
 
     def _gpus(self) -> tuple[int, int]:
         """The landing's device, and the GPU that will read it."""

@@ -50,11 +50,11 @@ class Installer:
         self._by_target = np.argsort(plan.target, kind="stable")
         self._starts = np.searchsorted(plan.target[self._by_target], np.arange(len(plan.targets) + 1))
         if isinstance(live := into, LiveWeights):
-            is_direct = np.array([isinstance(target, str) for target in plan.targets])
+            is_direct = np.array([isinstance(target, str) for target in plan.targets], np.bool_)
             tensors = live.numbers(target if isinstance(target, str) else target.names[0] for target in plan.targets)
-            rows = np.flatnonzero(is_direct[plan.target])
+            self._rows = rows = np.flatnonzero(is_direct[plan.target])
             self._tensors, self._moves = tensors[plan.target[rows]], select(plan.moves, rows)
-            self._direct = live.destination(rows, self._tensors, self._moves)
+            self._direct: tuple[object, Destination] | None = None
             self._written = live.numbers(plan.names)
 
     def ready(self, feed: Feed, *, eager: bool) -> Callable[[], None]:
@@ -73,9 +73,11 @@ class Installer:
             yield values
 
     def _install(self, feed: Feed, live: LiveWeights, computed: Iterable[Values]) -> None:
+        if self._direct is None or self._direct[0] is not live.addresses:
+            self._direct = live.addresses, live.destination(self._rows, self._tensors, self._moves)
         live.synchronize()
         live.forget(self._written)
-        live.record(self._tensors, self._moves, feed.pull(self._direct))
+        live.record(self._tensors, self._moves, feed.pull(self._direct[1]))
         for values in computed:
             live.assign(values)
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from blockmgr.errors import ConfigError, IntegrityError, RefitError
 from blockmgr.layouts import device as gpus
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.plan import Mode, Moves, Parts
-from blockmgr.weights.binding import StateDict, read_state_dict, ties
+from blockmgr.weights import boxes
+from blockmgr.weights.binding import Local, StateDict, read_state_dict, ties
 from blockmgr.weights.mapping import Recipe, Source, recipe_of
+from blockmgr.weights.modules import ModuleWatch, state_of
 from blockmgr.weights.passes import Destination, Pass, devices_of, differing, in_place, moves_of, select
 from blockmgr.weights.table import HOST
 
@@ -30,36 +33,66 @@ class _Record(NamedTuple):
 
 
 class LiveWeights:
-    def __init__(self, tensors: StateDict, mapping: NameMapping | None) -> None:
-        self._adopt(tensors)
-        self.recipes = _recipes(self.entries, mapping)
-        self.number = {name: at for at, name in enumerate(self.entries)}
-        self._ledger: list[_Record] = []
-        for name, entry in self.entries.items():
-            if any(
-                size > 1 and not stride for size, stride in zip(entry.tensor.shape, entry.tensor.stride(), strict=True)
-            ):
-                raise RefitError(f"{name!r} is an expanded view, which cannot be written; give it memory of its own")
+    """Owns references to the engine's tensors, and the digests of what was written to them. The Receiver locks it.
 
-    def rebind(self, tensors: StateDict) -> None:
-        entries = read_state_dict(tensors)
-        if odd := entries.keys() ^ self.entries.keys():
-            raise RefitError(f"rebind takes the same tensors, but {min(odd)!r} is new or missing; make a new Receiver")
-        tied = ties({name: entries[name] for name in self.entries})
-        for name, place in zip(self.entries, self._places, strict=True):
-            if entries[name].place[2:] != place[2:] or tied.get(name) != self.ties.get(name):
-                raise RefitError(f"the shape, strides, dtype or ties of {name!r} changed; make a new Receiver")
-        self._adopt({name: tensors[name] for name in self.entries})
+    `layout` changes when plans for it become void, and `addresses` is replaced when its tensors move.
+    """
+
+    def __init__(self, tensors: StateDict | Module, mapping: NameMapping | None) -> None:
+        self._mapping, self.layout = mapping, 0
+        self.entries: dict[str, Local]
+        self.devices: Ints
+        self._places: list[tuple[Any, ...]]
+        self._ledger: list[_Record]
+        self._start_over(tensors, read_state_dict(state_of(tensors)))
+
+    @property
+    def module(self) -> Module | None:
+        return self._source if isinstance(self._source, Module) else None
+
+    def sources(self, name: str) -> tuple[str, ...]:
+        """The published tensors that this one is made of."""
+        return self.recipes[name].names if name in self.recipes else (name,)
+
+    def rebind(self, tensors: StateDict | Module) -> None:
+        entries = read_state_dict(state_of(tensors))
+        if (change := self._change(entries)) is not None:
+            raise RefitError(f"rebind takes the same tensors, but {change}; make a new Receiver")
+        self._adopt(tensors, {name: entries[name] for name in self.entries})
+
+    def follow(self) -> bool:
+        """Look a module's tensors up again. Returns whether they are others than before."""
+        if (module := self.module) is None:
+            return False
+        entries = read_state_dict(state_of(module))
+        if [(name, entry.place) for name, entry in entries.items()] == list(
+            zip(self.entries, self._places, strict=True)
+        ):
+            self.entries = entries
+            return False
+        if self._change(entries) is None and [entries[name].device for name in self.entries] == self.devices.tolist():
+            self._adopt(module, {name: entries[name] for name in self.entries})
+        else:
+            self._start_over(module, entries)
+        return True
 
     def check_unmoved(self) -> None:
         for (name, entry), place in zip(self.entries.items(), self._places, strict=True):
             if not entry.is_at(place):
                 raise RefitError(f"the storage of {name!r} moved or was freed; call rebind() with the engine's tensors")
+        if isinstance(self._source, ModuleWatch):
+            self._source.check()
+
+    def digests(self, names: Iterable[str]) -> Parts:
+        """Of what these tensors hold now."""
+        self.check_unmoved()
+        entries = [self.entries[name] for name in names]
+        return Pass(moves_of(entries), devices_of(entries), Mode.DIGEST).run()
 
     def destination(self, rows: Ints, tensor: Ints, moves: Moves) -> Destination:
         """For moves whose `dst` counts from the start of the tensors with these numbers."""
         return Destination(
-            rows, moves._replace(dst=moves.dst + self._addresses[tensor]), self.devices[tensor], self._keep
+            rows, moves._replace(dst=moves.dst + self.addresses[tensor]), self.devices[tensor], self._keep
         )
 
     def forget(self, tensor: Ints) -> None:
@@ -115,13 +148,48 @@ class LiveWeights:
             )
         return [names[at] for at in sorted(found)]
 
-    def _adopt(self, tensors: StateDict) -> None:
-        self.entries = read_state_dict(tensors)
-        self.ties = ties(self.entries)
-        self.devices = devices_of(list(self.entries.values()))
-        self._places = [entry.place for entry in self.entries.values()]
-        self._addresses = np.array([place[0] for place in self._places], np.int64)
-        self._keep = [entry.tensor.detach() for entry in self.entries.values()]
+    def _change(self, entries: Mapping[str, Local]) -> str | None:
+        if odd := entries.keys() ^ self.entries.keys():
+            return f"{min(odd)!r} is new or missing"
+        tied = ties({name: entries[name] for name in self.entries})
+        for name, place in zip(self.entries, self._places, strict=True):
+            if entries[name].place[2:] != place[2:] or tied.get(name) != self.ties.get(name):
+                return f"the shape, strides, dtype or ties of {name!r} changed"
+        return None
+
+    def _start_over(self, tensors: StateDict | Module, entries: dict[str, Local]) -> None:
+        recipes = _recipes(entries, self._mapping)
+        self._adopt(tensors, entries)
+        self.recipes, self.number = recipes, {name: at for at, name in enumerate(entries)}
+        self._ledger = []
+        self.layout += 1
+
+    def _adopt(self, tensors: StateDict | Module, entries: dict[str, Local]) -> None:
+        tied = ties(entries)
+        _check_writable({name: entry for name, entry in entries.items() if name not in tied and entry.tensor.numel()})
+        self._source = tensors if isinstance(tensors, Module) else ModuleWatch(entries)
+        self.entries, self.ties = entries, tied
+        self.devices = devices_of(list(entries.values()))
+        self._places = [entry.place for entry in entries.values()]
+        self.addresses = np.array([place[0] for place in self._places], np.int64)
+        self._keep = [entry.tensor.detach() for entry in entries.values()]
+
+
+def _check_writable(entries: Mapping[str, Local]) -> None:
+    """Refuse tensors of which one element is also another, since the last write would win."""
+    names, moves, devices = list(entries), moves_of(list(entries.values())), devices_of(list(entries.values()))
+    for at in np.flatnonzero(((moves.shape > 1) & (moves.dst_strides == 0)).any(axis=1))[:1]:
+        raise RefitError(f"{names[at]!r} is an expanded view, which cannot be written; give it memory of its own")
+    spans = boxes.spans(moves.shape, moves.itemsize, moves.dst_strides)
+    is_dense = spans == boxes.nbytes_of(moves.shape, moves.itemsize)
+    order = np.lexsort((-spans, moves.dst, devices))
+    one, other = order[:-1], order[1:]
+    overlap = is_dense[one] & (devices[one] == devices[other]) & (moves.dst[other] < (moves.dst + spans)[one])
+    for at in np.flatnonzero(overlap)[:1]:
+        raise RefitError(
+            f"{names[one[at]]!r} and {names[other[at]]!r} overlap in memory without being the same tensor; "
+            "leave one out of tensors="
+        )
 
 
 def _recipes(entries: Mapping[str, object], mapping: NameMapping | None) -> dict[str, Recipe]:

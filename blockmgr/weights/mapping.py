@@ -29,11 +29,12 @@ class Leaf(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """A Source, worked out for the shapes that were published."""
+    """A Source, worked out for the shapes that were published. `ceded` is what `shard` left to other ranks."""
 
     dtype: str
     shape: tuple[int, ...]
     leaves: list[Leaf]
+    ceded: tuple[Leaf, ...] = ()
 
     @staticmethod
     def of(catalog: Catalog, name: str) -> View:
@@ -61,7 +62,12 @@ class View:
                 offset = _put(leaf.offset, own, leaf.offset[own] + low - leaf.at[dim])
                 leaf = leaf._replace(offset=offset, shape=_put(leaf.shape, own, high - low))
             leaves.append(leaf._replace(at=_put(leaf.at, dim, low - start)))
-        return View(self.dtype, _put(self.shape, dim, end - start), leaves)
+        return View(self.dtype, _put(self.shape, dim, end - start), leaves, self.ceded)
+
+    def chunk(self, dim: int, rank: int, ranks: int) -> View:
+        start, end = chunk_bounds(self.shape[dim], rank, ranks)
+        others = self.narrow(dim, 0, start).leaves + self.narrow(dim, end, self.shape[dim]).leaves
+        return replace(self.narrow(dim, start, end), ceded=(*self.ceded, *others))
 
     def arrange(self, order: Sequence[int | None]) -> View:
         """Axis i becomes the old axis `order[i]`, or a new one of size 1 for None. Axes left out have size 1."""
@@ -73,7 +79,7 @@ class View:
             )
             for leaf in self.leaves
         ]
-        return View(self.dtype, tuple(1 if old is None else self.shape[old] for old in order), leaves)
+        return View(self.dtype, tuple(1 if old is None else self.shape[old] for old in order), leaves, self.ceded)
 
 
 class Source:
@@ -104,7 +110,7 @@ class Source:
         dim, rank, world_size = map(_whole, (dim, rank, world_size))
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank {rank} is not one of {world_size}; pass shard(dim, rank, world_size)")
-        return self._then(lambda view: view.narrow(view.axis(dim), *chunk_bounds(view.shape[dim], rank, world_size)))
+        return self._then(lambda view: view.chunk(view.axis(dim), rank, world_size))
 
     def select(self, dim: int, index: int) -> Source:
         """One slice without its axis, such as one expert of a stack."""
@@ -189,7 +195,8 @@ def _joined(parts: Iterable[Source | str], dim: int, *, new_axis: bool) -> Sourc
                 )
             leaves += [leaf._replace(at=_put(leaf.at, axis, leaf.at[axis] + size)) for leaf in view.leaves]
             size += view.shape[axis]
-        return View(first.dtype, _put(first.shape, axis, size), leaves)
+        ceded = tuple(leaf for view in views for leaf in view.ceded)
+        return View(first.dtype, _put(first.shape, axis, size), leaves, ceded)
 
     return _source(Recipe(tuple(name for recipe in recipes for name in recipe.names), join))
 

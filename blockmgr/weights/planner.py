@@ -6,9 +6,10 @@ import difflib
 import hashlib
 import math
 import operator
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,11 @@ from blockmgr.errors import RefitError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.plan import Moves, Parts, logical_strides
 from blockmgr.weights import boxes
-from blockmgr.weights.binding import Local
+from blockmgr.weights.casts import check_casts, is_wide_float, scales_of
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.mapping import DROPPED, Hook, Recipe, View
+from blockmgr.weights.coverage import Slice, covers
+from blockmgr.weights.live import LiveWeights
+from blockmgr.weights.mapping import DROPPED, Hook, View
 from blockmgr.weights.table import DTYPES
 
 
@@ -43,11 +46,13 @@ class RefitPlan:
     """Pieces, in the order of their owners. Piece i is the box at `offset[i]` of the catalog's shard `shard[i]`.
 
     It goes to `targets[target[i]]`, where `moves.dst` counts from. A target is a tensor's name, or an Assembly.
+    `untaken` has the published tensors that it does not take whole, each with the slices that it does take.
     """
 
     catalog: Catalog
     targets: list[str | Assembly]
     ties: list[tuple[str, str]]
+    untaken: dict[str, list[Slice]]
     target: Ints
     shard: Ints
     offset: Ints
@@ -89,10 +94,24 @@ class RefitPlan:
         """The digests that a sender claims for the pieces, but the published ones wherever a piece is a whole shard."""
         return claimed if published is None else np.where(self._whole[:, None], published[self.shard], claimed)
 
-    def check_ties(self, digests: Parts) -> None:
-        catalog = self.catalog
+    def conversions(self, live: LiveWeights) -> set[str]:
+        """The casts and hooks that change the published values on their way."""
+        return {
+            f"{getattr(each.hook, '__qualname__', type(each.hook).__name__)} {live.entries[each.names[0]].tensor.dtype}"
+            for each in self.targets
+            if isinstance(each, Assembly)
+        }
+
+    def check_ties(self, digest_of: Callable[[str], Parts] | None) -> None:
+        """`digest_of` gives the digest of a whole published tensor, where there are digests."""
+        kinds, index = self.catalog.kinds, self.catalog.index
         for one, other in self.ties:
-            if (catalog.total(catalog.index[one], digests) != catalog.total(catalog.index[other], digests)).any():
+            if digest_of is None:
+                raise RefitError(
+                    f"{one!r} and {other!r} are tied here, and were published apart with no digests to show that they "
+                    "are equal; publish only one of them"
+                )
+            if kinds[index[one]] != kinds[index[other]] or (digest_of(one) != digest_of(other)).any():
                 raise RefitError(
                     f"{one!r} and {other!r} were published with different values but are tied here; untie them"
                 )
@@ -100,8 +119,14 @@ class RefitPlan:
 
 @dataclass
 class _Wants:
-    """Boxes of published tensors, and where each goes in its target. Destinations count elements."""
+    """Boxes of published tensors, and where each goes in its target. Destinations count elements.
 
+    `whole` and `parts` are what this rank answers for: with a shard, that includes the other ranks' shards.
+    """
+
+    whole: set[str] = field(default_factory=set)
+    parts: dict[str, list[Slice]] = field(default_factory=lambda: defaultdict(list))
+    ties: list[tuple[str, str]] = field(default_factory=list)
     targets: list[str | Assembly] = field(default_factory=list)
     rows: list[tuple[int, int, tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]] = field(default_factory=list)
 
@@ -114,55 +139,51 @@ class _Wants:
         self.targets.append(target)
 
 
-def plan_everything(catalog: Catalog) -> RefitPlan:
+def plan_everything(catalog: Catalog, skipped: Collection[str]) -> RefitPlan:
     """Every published tensor, whole."""
     wants = _Wants()
     for name, (dtype, shape) in zip(catalog.names, catalog.kinds, strict=True):
-        wants.add(Assembly((name,), DTYPES[dtype], shape, None), View.of(catalog, name))
-    return _intersect(catalog, wants, [])
+        if name not in skipped:
+            wants.whole.add(name)
+            wants.add(Assembly((name,), DTYPES[dtype], shape, None), View.of(catalog, name))
+    return _intersect(catalog, wants)
 
 
-def plan_refit(
-    catalog: Catalog, live: Mapping[str, Local], recipes: Mapping[str, Recipe], tied: Mapping[str, str], partial: bool
-) -> RefitPlan:
-    """`recipes` has the tensors that are not simply published under their own names; `tied` is from `binding.ties`."""
-    wants, ties = _Wants(), []
-    done = {name: None for recipe in recipes.values() for name in recipe.also}
-    planned: dict[str, tuple[str, ...] | None] = {tied.get(name, name): None for name in done}
+def plan_refit(catalog: Catalog, live: LiveWeights, partial: bool) -> RefitPlan:
+    wants, recipes = _Wants(), live.recipes
+    by_hooks = {name for recipe in recipes.values() for name in recipe.also}
+    planned = {live.ties.get(name, name): name for name in by_hooks}  # The name that each memory is written under.
     missing: dict[str, tuple[str, str]] = {}
-    for name, local in live.items():
-        if name in done:
+    for name in live.entries:
+        if name in by_hooks:
             continue
-        recipe, memory = recipes.get(name), tied.get(name, name)
-        sources = (name,) if recipe is None else recipe.names
+        memory, sources = live.ties.get(name, name), live.sources(name)
         if absent := [source for source in sources if source not in catalog.index]:
             if not partial or len(absent) < len(sources):
                 missing[memory] = (name, absent[0])
         elif memory not in planned:
-            planned[memory] = sources
-            _want(wants, catalog, name, local, recipe)
-        elif (first := planned[memory]) and len(first) == len(sources) == 1:
-            ties.append((first[0], sources[0]))
+            planned[memory] = name
+            _want(wants, catalog, live, name)
+        elif planned[memory] not in by_hooks:
+            _tie(wants, catalog, live, planned[memory], name)
     if lacking := [pair for memory, pair in missing.items() if memory not in planned]:
         raise _unpublished(catalog, lacking, partial)
-    if not wants.targets:
-        raise RefitError(
-            f"the partial update sets no tensor: it has names like {catalog.names[0]!r}, and this receiver names like "
-            f"{next(iter(live))!r}; pass mapping= to rename them"
-        )
-    return _intersect(catalog, wants, ties)
+    if partial:
+        _check_scales(live, planned)
+    return _intersect(catalog, wants)
 
 
-def _want(wants: _Wants, catalog: Catalog, name: str, local: Local, recipe: Recipe | None) -> None:
+def _want(wants: _Wants, catalog: Catalog, live: LiveWeights, name: str) -> None:
+    local, recipe = live.entries[name], live.recipes.get(name)
     tensor = local.tensor
     if recipe is None and catalog.kinds[number := catalog.index[name]] == (str(tensor.dtype), local.full_shape):
         wants.rows.append((len(wants.targets), number, local.offset, tuple(tensor.shape), 0, tensor.stride()))
         wants.targets.append(name)
+        wants.whole.add(name)
         return
-    try:
-        view = View.of(catalog, name) if recipe is None else recipe.view(catalog)
-    except RefitError as error:
-        raise RefitError(f"the mapping of {name!r} does not fit what was published: {error}") from None
+    view = _view(catalog, live, name)
+    for leaf in (*view.leaves, *view.ceded):
+        wants.parts[catalog.names[leaf.tensor]].append((leaf.offset, leaf.shape))
     dtype = DTYPES[view.dtype]
     if recipe is not None and recipe.hook is not None:
         wants.add(Assembly((name, *recipe.also), dtype, view.shape, recipe.hook), view)
@@ -177,13 +198,70 @@ def _want(wants: _Wants, catalog: Catalog, name: str, local: Local, recipe: Reci
             view = view.narrow(axis, start, start + size)
     if dtype == tensor.dtype:
         wants.add(name, view, tensor.stride())
-    elif all(each.is_floating_point and each.itemsize > 1 for each in (dtype, tensor.dtype)):
-        wants.add(Assembly((name,), dtype, view.shape, operator.methodcaller("to", tensor.dtype)), view)
+    elif is_wide_float(dtype) and is_wide_float(tensor.dtype):
+        wants.add(Assembly((name,), dtype, view.shape, partial(_cast, name, tensor.dtype)), view)
     else:
         raise RefitError(
             f"{name!r} is {tensor.dtype} here but was published as {dtype}, and a plain cast would lose its meaning; "
             "convert it with Source.apply"
         )
+
+
+def _view(catalog: Catalog, live: LiveWeights, name: str) -> View:
+    try:
+        return live.recipes[name].view(catalog) if name in live.recipes else View.of(catalog, name)
+    except RefitError as error:
+        raise RefitError(f"the mapping of {name!r} does not fit what was published: {error}") from None
+
+
+def _cast(name: str, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    check_casts({name: tensor}, dtype)
+    return tensor.to(dtype)
+
+
+def _tie(wants: _Wants, catalog: Catalog, live: LiveWeights, first: str, twin: str) -> None:
+    """Two names of one memory were both published. It is written once, so they must be made alike of equal tensors."""
+
+    def making(name: str) -> object:
+        order, recipe = live.sources(name), live.recipes.get(name)
+        leaves = [(order.index(catalog.names[leaf.tensor]), *leaf[1:]) for leaf in _view(catalog, live, name).leaves]
+        return len(order), leaves, recipe is None or recipe.hook is None
+
+    is_mapped = twin in live.recipes or len(live.sources(first)) > 1
+    if is_mapped and making(first) != making(twin):
+        raise RefitError(f"{first!r} and {twin!r} are tied here, but the mapping makes them differently; untie them")
+    for one, other in zip(live.sources(first), live.sources(twin), strict=True):
+        if catalog.originals[one] != catalog.originals[other]:
+            wants.ties.append((one, other))
+            wants.parts[other] += wants.parts[one]
+            if one in wants.whole:
+                wants.whole.add(other)
+
+
+def _check_scales(live: LiveWeights, planned: Collection[str]) -> None:
+    for pair in scales_of({name: entry.tensor for name, entry in live.entries.items()}):
+        kept, written = sorted(pair, key=lambda name: live.ties.get(name, name) in planned)
+        # A hook may quantise to a fixed scale, and the scale of a layer's input does not follow from its weight.
+        is_free = (written in live.recipes and live.recipes[written].hook) or "input_" in pair[1].rpartition(".")[2]
+        if live.ties.get(written, written) in planned and live.ties.get(kept, kept) not in planned and not is_free:
+            raise RefitError(
+                f"{written!r} was published without {kept!r}; a quantised weight and its scales change together"
+            )
+
+
+def _untaken(catalog: Catalog, wants: _Wants) -> dict[str, list[Slice]]:
+    rest = [name for name in catalog.names if name not in wants.whole]
+    if not rest:
+        return {}
+    originals, parts = catalog.originals, defaultdict[str, list[Slice]](list)
+    whole = {originals[name] for name in wants.whole}
+    for name, slices in wants.parts.items():
+        parts[originals[name]] += slices
+    return {
+        name: parts[originals[name]]
+        for name in rest
+        if originals[name] not in whole and not covers(catalog.shape_of(name), parts[originals[name]])
+    }
 
 
 def _unpublished(catalog: Catalog, lacking: list[tuple[str, str]], partial: bool) -> RefitError:
@@ -201,7 +279,7 @@ def _unpublished(catalog: Catalog, lacking: list[tuple[str, str]], partial: bool
     return RefitError(f"nobody published {source!r}{needed}{others}{hint}. {way_out}")
 
 
-def _intersect(catalog: Catalog, wants: _Wants, ties: list[tuple[str, str]]) -> RefitPlan:
+def _intersect(catalog: Catalog, wants: _Wants) -> RefitPlan:
     columns = list(zip(*wants.rows, strict=True)) or [()] * 6
     target, tensor, start = (np.array(columns[at], np.int64) for at in (0, 1, 4))
     low, size, steps = (boxes.padded(columns[at], catalog.axes, fill) for at, fill in ((2, 0), (3, 1), (5, 0)))
@@ -227,4 +305,4 @@ def _intersect(catalog: Catalog, wants: _Wants, ties: list[tuple[str, str]]) -> 
     dst_strides = steps[want] * itemsize[:, None]
     dst = start[want] * itemsize + ((offset - low[want]) * dst_strides).sum(axis=1)
     moves = catalog.moves(shard, offset, shape)._replace(dst=dst, dst_strides=dst_strides)
-    return RefitPlan(catalog, wants.targets, ties, target[want], shard, offset, moves)
+    return RefitPlan(catalog, wants.targets, wants.ties, _untaken(catalog, wants), target[want], shard, offset, moves)

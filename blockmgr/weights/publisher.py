@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -14,8 +14,17 @@ import torch
 import torch.distributed as dist
 
 from blockmgr import env
-from blockmgr.errors import ClosedError, ConfigError, PeerError, RefitError, RegistryError, TransferTimeoutError
+from blockmgr.errors import (
+    BlockmgrError,
+    ClosedError,
+    ConfigError,
+    PeerError,
+    RefitError,
+    RegistryError,
+    TransferTimeoutError,
+)
 from blockmgr.runtime.handle import seconds
+from blockmgr.runtime.threads import start_thread
 from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
 from blockmgr.weights import delta
@@ -30,6 +39,7 @@ from blockmgr.weights.table import Rendezvous, ShardTable
 log = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 10.0  # How long a closing rank stays to learn whether the others close too.
+_AFTERLIFE_SECONDS = 600.0  # How long a closed rank goes on serving while others are still open.
 
 
 @dataclass(frozen=True)
@@ -101,6 +111,7 @@ class Publisher:
         self._outlet: Outlet | None = None
         self._catalog: Catalog | None = None
         self._latest: tuple[str, Version] | None = None
+        self._owns_engine = engine is None
         self._serial = self._published = 0
         self._lock, self._pid, self._closed = threading.RLock(), os.getpid(), False
         with ExitStack() as stack:
@@ -128,6 +139,8 @@ class Publisher:
 
             def propose() -> tuple[Version, bool]:
                 entries.update(self._bind(quorum, state_dict))
+                assert self._outlet is not None
+                self._outlet.stage.check_values(entries)
                 return checked_version(version), env.WEIGHT_DIGESTS.switch(True)
 
             try:
@@ -178,6 +191,9 @@ class Publisher:
     def close(self) -> None:
         """Let receivers that are waiting or reading finish, then withdraw the weights.
 
+        If other ranks are still open, or an open receiver lacks the last version, a thread goes on serving the staged
+        copy until that has changed, and the process does not exit before then.
+
         Raises RefitError ("uneven shards") if another rank publishes again instead of closing.
         """
         self._close(failed=False)
@@ -199,8 +215,7 @@ class Publisher:
 
     def _join(self, state_dict: object) -> Quorum:
         if self._quorum is None:
-            everyone = range(dist.get_world_size()) if dist.is_initialized() else None
-            members = find_members(f"publish {self._board.model}", self._group, mesh_ranks(state_dict) or everyone)
+            members = find_members(f"publish {self._board.model}", self._group, mesh_ranks(state_dict))
             self._quorum = Quorum(self._board, members, "publisher")
         return self._quorum
 
@@ -263,27 +278,66 @@ class Publisher:
             if self._closed:
                 return
             self._closed = True
-            with self._resources:
+            with ExitStack() as stack:
+                stack.enter_context(self._resources)
+                stack.callback(self._unbind)
                 try:
                     self._leave(failed)
+                    if failed or self._latest is None:
+                        return
+                    if self.staging == "in_place" or (self._ranks_are_done() and self._readers_are_done()):
+                        self._withdraw()
+                    else:
+                        log.info("version %r stays on offer for other ranks or receivers", self._latest[1])
+                        start_thread("weights-last", self._serve_on, daemon=False)
+                        stack.pop_all()
                 except (RegistryError, PeerError) as error:
                     log.warning("the Publisher closes without telling its peers: %s", error)
-                finally:
-                    self._unbind()
 
     def _leave(self, failed: bool) -> None:
         quorum, count = self._join(None), f"{self._published} publication{'s' * (self._published != 1)}"
         if failed:
             quorum.leave(f"{quorum.slot} stopped with an error after {count}; see its log", 0)
             return
-        # It serves while it waits for the other ranks, since a version is lost with any one of them.
+        # A version is lost with any one rank. After `close`, the caller may free its tensors or close its engine.
+        can_serve_on = self._owns_engine and self.staging != "in_place"
+        linger = min(self._timeout, _LINGER_SECONDS) if can_serve_on else self._timeout
         quorum.leave(
             f"uneven shards: {quorum.slot} closed after {count} while other ranks went on; give every rank the "
             "same number of steps",
-            min(self._timeout, _LINGER_SECONDS) if self._published else 0,
+            linger if self._published else 0,
         )
         if self._latest is not None:
-            board = self._board
-            board.registry.wait_until(self._nobody_waits, prefix=board.readers_prefix, timeout=self._timeout)
-        if self._outlet is not None:
-            self._outlet.withdraw(self._timeout)
+            self._board.registry.wait_until(
+                self._nobody_waits, prefix=self._board.readers_prefix, timeout=self._timeout
+            )
+
+    def _serve_on(self) -> None:
+        registry = self._board.registry
+        with self._resources, ExitStack() as stack, suppress(BlockmgrError):
+            stack.callback(self._unbind)
+            patience = max(self._timeout, _AFTERLIFE_SECONDS)
+            registry.wait_until(self._ranks_are_done, prefix=self._board.prefix, timeout=patience)
+            registry.wait_until(self._readers_are_done, prefix=self._board.prefix, timeout=self._timeout)
+            self._withdraw()
+
+    def _withdraw(self) -> None:
+        assert self._outlet is not None
+        self._outlet.withdraw(self._timeout)
+
+    def _is_lost(self) -> bool:
+        """Whether nobody can read the last version any more: a rank has gone, or another trainer has taken over."""
+        assert self._quorum is not None and self._latest is not None
+        with suppress(ClosedError):
+            resources_of(self._engine).check_open()
+            head, run = self._board.head(), self._quorum.members.name
+            return head is None or head.key != self._latest[0] or not self._board.has_ranks(run, len(head.slots))
+        return True
+
+    def _ranks_are_done(self) -> bool:
+        assert self._quorum is not None
+        return self._quorum.all_left() or self._is_lost()
+
+    def _readers_are_done(self) -> bool:
+        assert self._latest is not None
+        return all(each.closed or each.has == self._latest[0] for each in self._board.readers()) or self._is_lost()

@@ -32,7 +32,9 @@ class Members(NamedTuple):
 
 
 def find_members(purpose: str, group: dist.ProcessGroup | None, ranks: Sequence[int] | None) -> Members:
-    """The ranks of `group`, or else these global `ranks`, or else this process alone. It waits for nobody."""
+    """The ranks of `group`, or else these global `ranks`, or else all that there are. It waits for nobody."""
+    if ranks is None and dist.is_initialized():
+        ranks = range(dist.get_world_size())
     name = secrets.token_hex(8)
     if group is not None:
         if not isinstance(group, dist.ProcessGroup):
@@ -43,7 +45,7 @@ def find_members(purpose: str, group: dist.ProcessGroup | None, ranks: Sequence[
         except (KeyError, ValueError):  # A group that was not made by new_group has only its own ranks.
             ranks = range(group.size())
     elif ranks is None:
-        return Members(name, [dist.get_rank() if dist.is_initialized() else 0], 0)
+        return Members(name, [0], 0)
     elif dist.get_rank() in ranks:
         group, index = dist.group.WORLD, ranks.index(dist.get_rank())
     else:
@@ -105,6 +107,11 @@ class Quorum:
             verdict = self._await(vote, lambda _: None, linger) if linger else None
             if verdict is not None and verdict.step == _LEAVING and verdict.error is not None:
                 raise _rebuild(verdict.error)
+
+    def all_left(self) -> bool:
+        return len(self.slots) == 1 or all(
+            vote and vote.step == _LEAVING for vote in self._read(range(len(self.slots)))
+        )
 
     def _cast(self, step: str, value: Any, error: Sequence[str] | None) -> Vote:
         # A rank that missed rounds, which then timed out, joins the others at their next one.
@@ -183,7 +190,7 @@ def _late(slots: Sequence[str], step: str) -> tuple[str, str]:
     named = ", ".join(slots[:8]) + (f" and {len(slots) - 8} more" if len(slots) > 8 else "")
     return (
         TransferTimeoutError.__name__,
-        f"timed out in {step} waiting for {named}: dead, stuck, or not making the call",
+        f"timed out in {step} waiting for {named}: dead, stuck, or not making the call; group= says which ranks must",
     )
 
 

@@ -14,6 +14,7 @@ from blockmgr.layouts import device as gpus
 from blockmgr.transfer.plan import Mode, Parts
 from blockmgr.weights import boxes
 from blockmgr.weights.binding import Local, ties
+from blockmgr.weights.casts import check_casts, is_wide_float, scales_of
 from blockmgr.weights.passes import Pass, allocate, devices_of, moves_of
 from blockmgr.weights.snapshot import Snapshot, snapshot
 from blockmgr.weights.table import HOST, Shard, ShardedTensor, ShardTable
@@ -36,7 +37,14 @@ class Stage:
     def __init__(self, entries: Mapping[str, Local], staging: Staging, dtype: torch.dtype | None) -> None:
         self.staging, self._dtype = staging, dtype
         self._ties = ties(entries)
-        self._geometry = {name: self._geometry_of(entry) for name, entry in entries.items()}
+        # Quantised weights travel as they are, and rounding their scales would change every value.
+        scales = {scale for _, scale in scales_of({name: entry.tensor for name, entry in entries.items()})}
+        self._cast = {
+            name
+            for name, entry in entries.items()
+            if dtype and is_wide_float(entry.tensor.dtype) and name not in scales
+        }
+        self._geometry = {name: self._geometry_of(name, entry) for name, entry in entries.items()}
         self._own = [name for name in entries if name not in self._ties]
         self._places = {name: entry.place for name, entry in entries.items()}
         sources = [entries[name] for name in self._own]
@@ -78,7 +86,7 @@ class Stage:
             raise RefitError(f"the tensor set changed: {name!r} is {change}; publish the same tensors, or {_ANEW}")
         tied = ties(entries) if self._ties else {}
         for name, entry in entries.items():
-            if (geometry := self._geometry_of(entry)) != self._geometry[name]:
+            if (geometry := self._geometry_of(name, entry)) != self._geometry[name]:
                 raise RefitError(
                     f"the shard geometry of {name!r} changed: (full shape, offset, shape, dtype, device) was "
                     f"{self._geometry[name]} and is {geometry}; {_ANEW}"
@@ -91,6 +99,10 @@ class Stage:
                 self._check_in_place(name, entry)
         if (lost := self.moved()) is not None:
             raise RefitError(f"the storage of {lost!r} moved since it was registered in place; {_COPY}, or {_ANEW}")
+
+    def check_values(self, entries: Mapping[str, Local]) -> None:
+        if self._dtype is not None:
+            check_casts({name: entries[name].tensor for name in self._own if name in self._cast}, self._dtype)
 
     def moved(self) -> str | None:
         """A tensor served in place whose memory has gone, as by share_memory_ or resize_. Reading it could crash."""
@@ -133,19 +145,18 @@ class Stage:
         copy = Pass(moves, devices_of(origins), Mode.COPY_AND_DIGEST if with_digests else Mode.COPY)
         return copied, copy, rest, Pass(moves_of(others), devices_of(others), Mode.DIGEST)
 
-    def _wire_dtype(self, tensor: Tensor) -> torch.dtype:
-        # Eight-bit floats come with scales, so they travel as they are.
-        casts = self._dtype is not None and tensor.is_floating_point() and tensor.element_size() > 1
-        return self._dtype if casts and self._dtype else tensor.dtype
+    def _wire_dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        return self._dtype if self._dtype and name in self._cast and is_wide_float(tensor.dtype) else tensor.dtype
 
-    def _geometry_of(self, entry: Local) -> tuple[Any, ...]:
-        return entry.full_shape, entry.offset, tuple(entry.tensor.shape), self._wire_dtype(entry.tensor), entry.device
+    def _geometry_of(self, name: str, entry: Local) -> tuple[Any, ...]:
+        tensor = entry.tensor
+        return entry.full_shape, entry.offset, tuple(tensor.shape), self._wire_dtype(name, tensor), entry.device
 
     def _check_in_place(self, name: str, entry: Local) -> None:
         tensor = entry.tensor
         if not tensor.is_contiguous():
             raise RefitError(f"{name!r} is not contiguous, so it cannot be served in place; {_COPY}")
-        if self._wire_dtype(tensor) != tensor.dtype:
+        if self._wire_dtype(name, tensor) != tensor.dtype:
             raise RefitError(
                 f"{name!r} needs a cast from {tensor.dtype} to {self._dtype}, which in place cannot do; {_COPY}"
             )
@@ -158,7 +169,7 @@ class Stage:
         homes = origins if self.staging == "device" else np.full_like(origins, HOST)
         for home in np.unique(homes).tolist():
             rows = np.flatnonzero(homes == home).tolist()
-            dtypes = [self._wire_dtype(sources[at].tensor) for at in rows]
+            dtypes = [self._wire_dtype(self._own[at], sources[at].tensor) for at in rows]
             sizes = [sources[at].tensor.numel() * dtype.itemsize for at, dtype in zip(rows, dtypes, strict=True)]
             *starts, total = boxes.end_to_end(np.array(sizes, np.int64)).tolist()
             gpu = int(origins[rows].max())

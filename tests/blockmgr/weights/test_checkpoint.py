@@ -40,7 +40,7 @@ def test_a_rank_loads_only_its_own_slices(job, folder, staging, axis):
 
 def test_one_file_is_loaded_through_the_mapping_and_gets_its_own_identity(job, folder):
     live = {"w": torch.zeros(40, 24, dtype=torch.bfloat16)}
-    receiver = job.receiver(live, mapping={"w": Source("proj").transpose()})
+    receiver = job.receiver(live, mapping={"w": Source("proj").transpose()}, skip="*")
     first = receiver.load(folder / "consolidated.safetensors", version=3)
     assert_same(live, {"w": weights(1)["proj"].T})
     assert receiver.version == 3
@@ -58,7 +58,7 @@ def test_a_bad_checkpoint_leaves_the_weights_alone(job, folder):
         assert receiver.usable
 
     index, file = folder / "model.safetensors.index.json", folder / "part-1.safetensors"
-    refused("https://example.invalid/model", ConfigError, "file:///")
+    refused("https://example.invalid/model", ConfigError, "file://")
     refused("file://relative/path", ConfigError, "three slashes")
     refused(folder / "absent.safetensors", StorageError, "absent")
     refused(file, RefitError, "nobody published 'embed'")
@@ -93,7 +93,7 @@ def test_a_file_that_is_cut_short_in_the_middle_of_a_read_is_a_typed_error(job, 
     monkeypatch.setattr(os, call, late)
     with pytest.raises(StorageError, match=r"part-0\.safetensors changed while"):
         receiver.load(folder)
-    assert receiver.usable == (staging == "host" or call == "pread")
+    assert receiver.usable
 
 
 @settings(max_examples=40)
@@ -110,11 +110,12 @@ def test_any_box_is_read_in_chunks_and_without_the_long_gaps_in_it(new_job, tmp_
         mock.patch.multiple(checkpoint, CHUNK_BYTES=data.draw(st.sampled_from([64, 256, 8192])), _GAP_BYTES=gap),
         mock.patch.object(os, "preadv", wraps=os.preadv) as reads,
     ):
-        receiver = job.receiver(live, staging=data.draw(st.sampled_from(["host", "in_place"])))
+        receiver = job.receiver(live, staging=(staging := data.draw(st.sampled_from(["host", "in_place"]))))
         receiver.load(tmp_path / "model.safetensors")
         receiver.verify()
     assert_same(live, {"w": wanted, "v": -full})
-    assert gap or sum(len(call.args[1][0]) for call in reads.call_args_list) == wanted.nbytes + full.nbytes
+    passes = 1 if staging == "host" else 2
+    assert gap or sum(len(call.args[1][0]) for call in reads.call_args_list) == passes * (wanted.nbytes + full.nbytes)
 
 
 @pytest.mark.parametrize(
@@ -186,9 +187,34 @@ def test_ranks_may_load_copies_of_a_checkpoint_but_not_different_ones(job, folde
     save_file(weights(), tmp_path / "whole.safetensors")
     copies = [folder, shutil.copytree(folder, tmp_path / "copy"), tmp_path / "whole.safetensors"]
     identities = [set(together(load(folder, copy), receivers)) for copy in copies]
-    assert [len(each) for each in identities] == [1, 1, 1]
-    assert len(set.union(*identities)) == 3
+    assert identities == [{job.receiver(blank(weights())).load(copies[1]).identity}] * 3
     assert_same(lives[1], parts(weights(), 0, 1, 2))
+
+
+@pytest.mark.parametrize("staging", ["host", "in_place"])
+@pytest.mark.parametrize("rows", [((0, 512), (0, 512)), ((0, 400), (300, 512))], ids=["replicas", "overlapping"])
+def test_copies_that_differ_anywhere_in_what_two_ranks_read_are_refused(job, tmp_path, staging, rows):
+    good, bad = torch.ones(512, 64), torch.ones(512, 64)
+    bad[350, 7] = 0
+    for rank, tensor in enumerate((good, bad)):
+        save_file({"w": tensor}, tmp_path / f"{rank}.safetensors")
+    lives = [{"w": LocalShard(torch.zeros(end - start, 64), (start, 0), (512, 64))} for start, end in rows]
+    receivers = [job.receiver(live, group=group, staging=staging) for live, group in zip(lives, groups(2), strict=True)]
+    error = common_error(lambda rank, receiver: receiver.load(tmp_path / f"{rank}.safetensors", version=1), receivers)
+    assert isinstance(error, RefitError)
+    assert "'w'" in str(error)
+    assert not any(live["w"].tensor.any() for live in lives)
+    save_file({"w": good}, tmp_path / "1.safetensors")
+    together(lambda rank, receiver: receiver.load(tmp_path / f"{rank}.safetensors", version=1), receivers)
+    assert all(live["w"].tensor.all() for live in lives)
+
+
+def test_a_stage_that_loads_alone_is_named_for_the_stages_before_it_too(job, tmp_path):
+    receiver, identities = job.receiver({"late": torch.zeros(2)}, skip=["early"]), set()
+    for seed in range(2):
+        save_file({"early": torch.ones(2) * seed, "late": torch.ones(2)}, tmp_path / f"{seed}.safetensors")
+        identities.add(receiver.load(tmp_path / f"{seed}.safetensors", version=1).identity)
+    assert len(identities) == 2
 
 
 def test_a_file_replaced_with_its_size_and_date_kept_gets_another_identity(job, tmp_path):

@@ -145,6 +145,14 @@ class Rank:
                 *({name: t.to_local() for name, t in side.items()} for side in (live, spread(full, row, targets)))
             )
 
+    def without_group(self):
+        """Plain tensors and no group=, with one rank that asks for another version."""
+        with Receiver(self.url, model="plain", tensors={"w": torch.zeros(2)}, engine=self.engine) as receiver:
+            with pytest.raises(RefitError) as caught:
+                receiver.update(version=self.rank // 4)
+            dist.barrier()
+        return str(caught.value)
+
     def refusal(self, fault):
         from torch.distributed.tensor import DTensor, Partial, Shard
 
@@ -231,6 +239,11 @@ def test_a_tiny_llama_goes_between_other_splits(world, tmp_path, ranks, names, s
 def test_dtensors_with_uneven_and_empty_shards_refit_dtensors(world, sources, targets):
     world("between_meshes", sources, targets)
     world("finish")
+
+
+def test_the_ranks_of_a_process_group_are_one_engine_unless_they_say_otherwise(world):
+    (message,) = set(world("without_group"))
+    assert "receiver:global-rank:4 has [1," in message
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class Published:
     def into(self, tensors, mapping=None, partial=False):
         self.catalog.check_cover()
         live = LiveWeights(tensors, mapping)
-        plan = plan_refit(self.catalog, live.entries, live.recipes, live.ties, partial)
+        plan = plan_refit(self.catalog, live, partial)
         Installer(plan, live).ready(self, eager=False)()
         assert live.damaged() == []
         return plan
@@ -178,7 +178,6 @@ def test_a_tied_tensor_needs_only_one_of_its_names():
             False,
             r"nobody published 'model.q.weight'.*closest .* 'q.weight'",
         ),
-        ({"x": torch.zeros(4, 2)}, None, True, "partial update sets no tensor"),
         ({"qk": torch.zeros(8, 2)}, {"qk": Source.cat(["q.weight", "k"])}, True, "nobody published 'k', which 'qk'"),
         ({"q.weight": torch.zeros(2, 2)}, None, False, r"'q.weight' has shape \(2, 2\) here.*\(4, 2\)"),
         ({"q.weight": torch.zeros(4, 2, dtype=torch.float8_e4m3fn)}, None, False, "Source.apply"),

@@ -1,6 +1,7 @@
 """Several ranks on each side, as threads."""
 
 import contextlib
+import threading
 import time
 from unittest import mock
 
@@ -193,6 +194,21 @@ def test_ranks_always_hold_one_whole_version_of_a_trainer_that_does_not_wait(job
 
     *_, one, other = together(lambda index, work: work(index % 2), [train, train, serve, serve])
     assert one == other == sorted(set(one))
+
+
+def test_a_rank_that_has_closed_serves_for_as_long_as_another_is_open(job):
+    publishers, live = trainer(job, 2), blank(weights())
+    publish(publishers, weights(), 1)
+    publishers[1]._timeout = 0.1
+    publishers[1].close()
+    time.sleep(0.3)
+    with job.receiver(live) as receiver:
+        receiver.update()
+    assert_same(live, weights())
+    (serving,) = [thread for thread in threading.enumerate() if thread.name == "blockmgr-weights-last"]
+    publishers[0].close()
+    serving.join(30)
+    assert not serving.is_alive()
 
 
 def test_a_rank_that_closes_first_serves_until_the_others_close(job):

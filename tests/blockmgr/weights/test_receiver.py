@@ -53,6 +53,18 @@ def test_a_closing_publisher_serves_a_receiver_that_is_waiting(job):
     assert_same(live, weights())
 
 
+def test_a_receiver_that_was_busy_when_the_publisher_closed_still_gets_the_last_version(job):
+    live = blank(weights())
+    receiver = job.receiver(live)
+    with job.publisher() as publisher:
+        publisher.publish(weights(), version=1)
+    (serving,) = [thread for thread in threading.enumerate() if thread.name == "blockmgr-weights-last"]
+    receiver.update()
+    assert_same(live, weights())
+    serving.join(30)
+    assert job.receiver(live).poll() is None
+
+
 def test_a_wait_on_another_thread_does_not_block_verify_and_ends_at_close(job):
     publisher, receiver, checks = job.publisher(), job.receiver(weights()), []
     publisher.publish(weights(), version=1)
@@ -145,7 +157,7 @@ def test_a_trainer_refuses_a_mapping_that_takes_its_tensors_over_and_over(job, m
 def test_damaged_live_weights_are_found_and_restored(job, staging):
     live = {"a": torch.zeros(16, 50), "b": torch.zeros(7), "c": torch.zeros(3, dtype=torch.int64)}
     mapping = {"a": Source("embed").transpose(), "b": "norm", "c": Source("steps").apply(torch.neg)}
-    receiver = job.receiver(live, mapping=mapping.get, staging=staging)
+    receiver = job.receiver(live, mapping=mapping.get, skip=["proj", "scale", "mask"], staging=staging)
     job.publisher().publish(weights(), version=1)
     receiver.update()
     for name, tensor in live.items():

@@ -38,7 +38,7 @@ def run(bench: Bench) -> None:
         catalog = Catalog((Rendezvous.decode(each).table for each in blobs), list(map(str, range(ranks))))
         catalog.check_cover()
         live = LiveWeights(state, None)
-        plans[:] = [plan_refit(catalog, live.entries, live.recipes, live.ties, False)]
+        plans[:] = [plan_refit(catalog, live, False)]
 
     def check() -> None:
         if len(plans[0].sizes) != ranks * tensors or plans[0].sizes.sum() != sum(

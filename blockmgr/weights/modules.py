@@ -1,0 +1,93 @@
+"""Tell which tensors a torch module computes with now. A state dict only says which it used when the dict was made."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, compress, repeat, starmap, tee
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from blockmgr.errors import RefitError
+from blockmgr.weights.binding import Local, StateDict
+
+
+def state_of(tensors: StateDict | Module) -> StateDict:
+    """A module's parameters and persistent buffers, or else the state dict itself."""
+    if not isinstance(tensors, Module):
+        return tensors
+    state = {name: value for name, value in tensors.state_dict().items() if not name.endswith("_extra_state")}
+    used = set(map(_storage, chain(tensors.parameters(), tensors.buffers())))
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.numel() and _storage(value) not in used:
+            raise RefitError(
+                f"the module's state_dict() gives a copy of {name!r}, so writing it would not change the module; "
+                "pass loader=lambda tensors: module.load_state_dict(dict(tensors))"
+            )
+    return state
+
+
+class ModuleWatch:
+    """Notices when a module stops using a tensor of a state dict, as after `.to()` or `load_state_dict(assign=True)`.
+
+    It owns weak references to the modules that used the tensors when it was made. The Receiver's caller calls it.
+    """
+
+    def __init__(self, entries: Mapping[str, Local]) -> None:
+        names = {_storage(entry.tensor): name for name, entry in entries.items() if _may_be_in_a_module(entry.tensor)}
+        modules = _all_modules() if names else []
+        parents = {id(child): (module, key) for module in modules for key, child in _members(module, "_modules")}
+        self._uses: list[tuple[str, int, weakref.ref[Module], list[str]]] = []
+        for module in modules:
+            for key, tensor in _members(module, "_parameters", "_buffers"):
+                if (storage := _storage(tensor)) and storage in names:
+                    root, path, seen = module, [key], set()
+                    while id(root) in parents and id(root) not in seen:
+                        seen.add(id(root))
+                        root, step = parents[id(root)]
+                        path.insert(0, step)
+                    self._uses.append((names[storage], storage, weakref.ref(root), path))
+
+    def check(self) -> None:
+        for name, storage, reference, path in self._uses:
+            if (root := reference()) is None:
+                continue
+            found: Any = root
+            for step in path:
+                found = getattr(found, step, None)
+            if _storage(found) != storage:
+                raise RefitError(
+                    f"the {type(root).__name__} no longer uses the tensor that was given as {name!r}; pass the module "
+                    "itself as tensors=, or call rebind() with its new state dict"
+                )
+
+
+def _storage(tensor: object) -> int:
+    """The address of its storage, or 0 if it has none."""
+    if isinstance(tensor, Tensor):
+        with suppress(RuntimeError, ValueError):  # Sparse, fake and uninitialised tensors.
+            return int(getattr(tensor, "_local_tensor", tensor).untyped_storage().data_ptr())
+    return 0
+
+
+def _may_be_in_a_module(tensor: Tensor) -> bool:
+    # The tensor is one user of its storage, and the Python object made here is another.
+    storage = tensor.untyped_storage()
+    return isinstance(tensor, Parameter) or torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def _all_modules() -> list[Module]:
+    # Iterators written in C make and drop the list of all objects with no other thread running in between. Such a
+    # thread would fail to finish a tuple that the list refers to.
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(issubclass, map(type, again), repeat(Module))))
+
+
+def _members(module: Module, *kinds: str) -> Iterator[tuple[str, Any]]:
+    for kind in kinds:
+        yield from list(vars(module).get(kind, {}).items())
