@@ -250,15 +250,19 @@ class BlockManager:
         return flush.wait()
 
     @entry_point
-    def set_weight_version(self, version: int | str, *, partial: bool = False) -> None:
+    def set_weight_version(
+        self, version: int | str, *, partial: bool = False, replaces: int | str | None = None
+    ) -> None:
         """From now on, nothing computed with other weights matches or is stored. Their blocks are dropped.
 
         Equal versions must mean equal weights, across restarts and peers too: prefer a revision or digest to a count.
         With `partial`, `version` names only the weights that changed, and the new name builds on the present one.
+        If it overwrites all that the last partial update wrote, pass that one's version as `replaces`: the name then
+        does not depend on how many versions of an adapter this engine has seen.
         """
         self._check_open()
         with self._chain.lock:
-            if (naming := self._naming.with_weights(version, partial=partial)) is not self._naming:
+            if (naming := self._naming.with_weights(version, partial=partial, replaces=replaces)) is not self._naming:
                 self._hashes_may_be_stale, self._in_use = self._in_use, True
                 self._naming, self._version = naming, version
                 self._chain.drop(Selector(keep_tag=naming.own.tag))

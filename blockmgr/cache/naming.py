@@ -65,6 +65,7 @@ class Naming:
         self._stamps.update((own.stamp, self.common.stamp))
         self._visits: dict[Field, int] = {} if earlier is None else earlier._visits
         self._visits[own.weights] = own.returns + 1
+        self._beneath: tuple[Version, Field] | None = None  # The partial update that made this, and what it lay on.
         self._mask = own.identity[: -len(own.stamp)] + _xor(own.stamp, self.common.stamp)
 
     @property
@@ -72,15 +73,20 @@ class Naming:
         """Whether the weights have no name, so that no other manager has these keys."""
         return self.own.private is not None
 
-    def with_weights(self, version: Version, *, partial: bool = False) -> Naming:
+    def with_weights(self, version: Version, *, partial: bool = False, replaces: Version = None) -> Naming:
         """The naming after an update. A `partial` one leaves some weights as they were, so it builds on this name."""
+        base = self._beneath[1] if self._beneath and self._beneath[0] == replaces else self.own.weights
         name = "unnamed" if version is None else _weights_name(version)
         # An engine's ranks must agree on the common chain, so only the mask is random.
         if partial or version is None:
-            name = "after " + hashlib.sha256(f"{name} {self.own.weights}".encode()).hexdigest()
+            name = "after " + hashlib.sha256(f"{name} {base}".encode()).hexdigest()
         private = version is None or (partial and self.private)
         own = self.own.with_weights(name, secrets.token_bytes(16) if private else None)
-        return self if own is self.own else Naming(replace(own, returns=self._visits.get(name, 0)), self)
+        if own is self.own:
+            return self
+        naming = Naming(replace(own, returns=self._visits.get(name, 0)), self)
+        naming._beneath = (version, base) if partial and version is not None else None
+        return naming
 
     @property
     def unnamed_tag(self) -> bytes:

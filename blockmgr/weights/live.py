@@ -50,6 +50,11 @@ class LiveWeights:
     def module(self) -> Module | None:
         return self._source if isinstance(self._source, Module) else None
 
+    @property
+    def has_shards(self) -> bool:
+        is_cut = any(recipe.cuts for recipe in self.recipes.values())
+        return is_cut or any(entry.tensor.shape != entry.full_shape for entry in self.entries.values())
+
     def sources(self, name: str) -> tuple[str, ...]:
         """The published tensors that this one is made of."""
         return self.recipes[name].names if name in self.recipes else (name,)

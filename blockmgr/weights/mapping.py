@@ -103,14 +103,14 @@ class Source:
     def narrow(self, dim: int, start: int, length: int) -> Source:
         """`length` slices along an axis, from `start`."""
         dim, start, length = map(_whole, (dim, start, length))
-        return self._then(lambda view: view.narrow(view.axis(dim), start, start + length))
+        return self._then(lambda view: view.narrow(view.axis(dim), start, start + length), cuts=True)
 
     def shard(self, dim: int, rank: int, world_size: int) -> Source:
         """A rank's chunk, cut as torch.chunk and DTensor cut."""
         dim, rank, world_size = map(_whole, (dim, rank, world_size))
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank {rank} is not one of {world_size}; pass shard(dim, rank, world_size)")
-        return self._then(lambda view: view.chunk(view.axis(dim), rank, world_size))
+        return self._then(lambda view: view.chunk(view.axis(dim), rank, world_size), cuts=True)
 
     def select(self, dim: int, index: int) -> Source:
         """One slice without its axis, such as one expert of a stack."""
@@ -121,7 +121,7 @@ class Source:
             at = index + view.shape[axis] if index < 0 else index
             return view.narrow(axis, at, at + 1).arrange([old for old in range(len(view.shape)) if old != axis])
 
-        return self._then(pick)
+        return self._then(pick, cuts=True)
 
     def transpose(self, dim0: int = -2, dim1: int = -1) -> Source:
         """Two axes swapped, by default the last two."""
@@ -141,11 +141,11 @@ class Source:
         """
         if not callable(hook) or isinstance(also, str):
             raise ConfigError("apply takes a function, and `also` a list of names")
-        return _source(replace(_unhooked(self), hook=hook, also=tuple(also)))
+        return _source(replace(_unhooked(self), cuts=True, hook=hook, also=tuple(also)))
 
-    def _then(self, step: Callable[[View], View]) -> Source:
+    def _then(self, step: Callable[[View], View], *, cuts: bool = False) -> Source:
         before = _unhooked(self)
-        return _source(Recipe(before.names, lambda catalog: step(before.view(catalog))))
+        return _source(Recipe(before.names, lambda catalog: step(before.view(catalog)), cuts or before.cuts))
 
     def __repr__(self) -> str:
         return f"<Source of {', '.join(self._recipe.names)}>"
@@ -155,6 +155,7 @@ class Source:
 class Recipe:
     names: tuple[str, ...]
     view: Callable[[Catalog], View]
+    cuts: bool = False  # Whether it may leave part of a tensor to another rank.
     hook: Hook | None = None
     also: tuple[str, ...] = ()
 
@@ -198,7 +199,8 @@ def _joined(parts: Iterable[Source | str], dim: int, *, new_axis: bool) -> Sourc
         ceded = tuple(leaf for view in views for leaf in view.ceded)
         return View(first.dtype, _put(first.shape, axis, size), leaves, ceded)
 
-    return _source(Recipe(tuple(name for recipe in recipes for name in recipe.names), join))
+    names = tuple(name for recipe in recipes for name in recipe.names)
+    return _source(Recipe(names, join, any(recipe.cuts for recipe in recipes)))
 
 
 def _put(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:

@@ -80,6 +80,14 @@ class _Outcome(NamedTuple):
     skipped: tuple[str, ...]
 
 
+class _Overlay(NamedTuple):
+    """The last update, if it was partial. The next of the same run replaces it, and so lies on the same base."""
+
+    run: str
+    name: str
+    base: str
+
+
 class _Prepared(NamedTuple):
     """`name` is that of the new tensors alone. A partial update lies on what this rank calls `base`."""
 
@@ -100,8 +108,9 @@ class Receiver:
 
     A version first lands in "host" or "device" `staging`; "in_place" needs no such memory, but reads during `commit`,
     and a failure there leaves the model not `usable`. `group` is the engine's process group: by default the ranks of
-    the tensors' device mesh, or else all ranks. `cache` is a BlockManager, which is told each new identity.
-    `timeout` bounds each wait for another process. `engine` is a TransferEngine to use in place of one of its own.
+    the tensors' device mesh, or else all ranks, unless this one holds a whole model. `cache` is a BlockManager, which
+    is told each new identity. `timeout` bounds each wait for another process. `engine` is a TransferEngine to use in
+    place of one of its own.
     """
 
     def __init__(
@@ -135,9 +144,14 @@ class Receiver:
         self._seen: str | None = None  # The key of the last publication that was installed.
         self._prepared: _Prepared | None = None
         self._outcome: _Outcome | None = None
-        self._under: tuple[str, str] | None = None  # The run of the last partial update, and the base that it lies on.
+        self._under: _Overlay | None = None
         self._identity: str | None = None  # Of the live weights, while they are known to be as installed.
-        self._is_lone = group is None and not dist.is_initialized()
+        ranks = None if tensors is None else mesh_ranks(state_of(tensors))
+        # Tensors that look like a whole model are shown to be one by a full update, which leaves nothing untaken.
+        self._looks_whole = self._live is not None and not (self._live.has_shards or patterns)
+        self._may_be_a_rank = group is None and ranks is None and (self._looks_whole or not dist.is_initialized())
+        if self._may_be_a_rank and dist.is_initialized():
+            ranks = [dist.get_rank()]
         self._broken: set[str] = set()
         self._verified = False
         self._lock, self._pid, self._closed = threading.RLock(), os.getpid(), False
@@ -146,10 +160,7 @@ class Receiver:
             self._board = Board(url, model)
             stack.enter_context(self._board.registry)
             self._engine = engine = engine or stack.enter_context(TransferEngine())
-            members = find_members(
-                f"receive {model}", group, None if tensors is None else mesh_ranks(state_of(tensors))
-            )
-            self._quorum = Quorum(self._board, members, "receiver")
+            self._quorum = Quorum(self._board, find_members(f"receive {model}", group, ranks), "receiver")
             self._presence = Presence(self._board, self._quorum.slot)
             self._fetcher = Fetcher(self._board, engine, target, patterns, staging, self._presence.id, self._timeout)
             self._resources = stack.pop_all()
@@ -216,11 +227,13 @@ class Receiver:
                 update = replace(update, transfer_seconds=time.perf_counter() - start)
             self._verified = update.verified and (not update.left or self._verified or self._installed is None)
             self._installed, self._identity = update, update.identity
-            self._under = None if base is None else (_run_of(fetched.key), base)
+            replaced = self._under.name if self._under and self._under.run == _run_of(fetched.key) else None
+            self._may_be_a_rank &= not (self._looks_whole and base is None)
+            self._under = None if base is None else _Overlay(_run_of(fetched.key), name, base)
             if self._cache is not None and base is None:
                 self._cache.set_weight_version(name)
             elif self._cache is not None:
-                self._cache.set_weight_version(name, partial=True)
+                self._cache.set_weight_version(name, partial=True, replaces=replaced)
             self._broken.difference_update(update.written)
             if fetched.origin != "checkpoint":
                 self._presence.tell(has=fetched.key)
@@ -370,8 +383,8 @@ class Receiver:
         """Agree on what to prepare. Returns whether any rank has lost its weights."""
 
         def vote() -> list[Any]:
-            if self._is_lone and dist.is_initialized() and dist.get_world_size() > 1:
-                raise ConfigError("this Receiver was made before the process group; make it afterwards, or pass group=")
+            if self._may_be_a_rank and dist.is_initialized() and dist.get_world_size() > 1:
+                self._check_alone(partial=wish[1])
             if follow:
                 self._follow()
             return [wish, bool(self._broken)]
@@ -381,6 +394,14 @@ class Receiver:
             return any(vote[1] for vote in votes)
 
         return bool(self._quorum.agree("prepare", vote, judge, clock.allowance))
+
+    def _check_alone(self, *, partial: bool) -> None:
+        if not self._looks_whole:
+            raise ConfigError("this Receiver was made before the process group; make it afterwards, or pass group=")
+        if partial:
+            raise ConfigError(
+                "a partial update cannot show that this rank holds a whole model; pass the engine's ranks as group="
+            )
 
     def _fetch(self, again: bool, version: Version | None, partial: bool, clock: Clock) -> tuple[Fetched, bool]:
         """This rank's share of a publication that all ranks have fetched, and whether any has a new plan for it."""
@@ -438,8 +459,8 @@ class Receiver:
 
         def describe() -> str:
             nonlocal mine
-            if self._under is not None and self._under[0] == _run_of(key):
-                mine = self._under[1]
+            if self._under is not None and self._under.run == _run_of(key):
+                mine = self._under.base
             elif mine is None and self._live is None:
                 mine = self._quorum.members.name  # What a loader started with is unknown, so no other engine has this.
             elif mine is None and self._live is not None:

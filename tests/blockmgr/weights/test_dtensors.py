@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from blockmgr import Publisher, Receiver, RefitError, TransferEngine
+from blockmgr import ConfigError, Publisher, Receiver, RefitError, TransferEngine, TransferTimeoutError
 from blockmgr.weights import Source
 from tests.processes import Child
 from tests.weights import assert_same, blank, weights
@@ -146,8 +146,15 @@ class Rank:
             )
 
     def without_group(self):
-        """Plain tensors and no group=, with one rank that asks for another version."""
-        with Receiver(self.url, model="plain", tensors={"w": torch.zeros(2)}, engine=self.engine) as receiver:
+        """A whole model works alone. Shards in plain tensors do not, and one rank asks for another version."""
+        options = {"model": "plain", "tensors": {"w": torch.zeros(2)}, "engine": self.engine}
+        if self.rank == 4:
+            with Receiver(self.url, **options) as receiver:
+                with pytest.raises(ConfigError, match="group="):
+                    receiver.update(partial=True)
+                with pytest.raises(TransferTimeoutError, match="no newer version"):
+                    receiver.update(timeout=0)
+        with Receiver(self.url, mapping={"w": Source("w").shard(0, self.rank, 5)}, **options) as receiver:
             with pytest.raises(RefitError) as caught:
                 receiver.update(version=self.rank // 4)
             dist.barrier()

@@ -234,12 +234,31 @@ def test_a_module_whose_state_dict_is_a_copy_is_refused(job):
         job.receiver(served)
 
 
-def test_an_adapter_is_named_for_the_base_that_it_lies_on(job, offer):
+def cache_of(version):
     config = LayoutConfig(num_blocks=4, num_layers=1, outer_dim=2, page_size=4, inner_dim=8, dtype=torch.float16)
     kv = PhysicalLayout.builder(config).fully_contiguous().allocate_system().build()
+    return BlockManager(kv, model="m", weight_version=version, host_bytes=1 << 20)
+
+
+def test_a_cache_that_missed_a_version_of_an_adapter_shares_the_next(job):
+    with cache_of("base") as eager, cache_of("base") as late, cache_of("base") as renamed:
+        publisher, caches = job.publisher(), (eager, late, renamed)
+        receivers = [job.receiver(weights(), cache=cache) for cache in caches]
+        publisher.publish({"proj": weights(1)["proj"]}, version=1)
+        for receiver in receivers[::2]:
+            receiver.update(partial=True)
+        renamed.set_weight_version("another base")
+        publisher.publish({"proj": weights(2)["proj"]}, version=2)
+        for receiver in receivers:
+            receiver.update(partial=True)
+        keys = [list(cache.keys(range(8))) for cache in caches]
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_an_adapter_is_named_for_the_base_that_it_lies_on(job, offer):
     install, keys, identities = offer({"proj": weights(9)["proj"]}, partial=True), [], []
     for base in (0, 0, 1):
-        with BlockManager(kv, model="m", weight_version=base, host_bytes=1 << 20) as cache:
+        with cache_of(base) as cache:
             identities.append(install(job.receiver(weights(base), cache=cache)).identity)
             keys.append(list(cache.keys(range(8))))
     assert keys[0] == keys[1] != keys[2]
