@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from blockmgr.errors import ConfigError
+from blockmgr.errors import BlockmgrError
 from blockmgr.weights.fingerprint import tensors_name
 
 
@@ -21,7 +21,7 @@ def weights_snapshot(model: Any) -> object:
         packed += _packed_weights(module)
     try:
         return tensors_name(tensors), packed
-    except ConfigError:  # They are half loaded, or of a kind that has no bytes to read.
+    except BlockmgrError:  # They are half loaded, or cannot be read. Then they count as changed at each check.
         return object()
 
 
