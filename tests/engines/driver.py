@@ -138,6 +138,7 @@ class Core(EngineCore):
 
 class Engine:
     def __init__(self, model, specs, *, layout="LBHNC", ranks=1, blocks=40, overlap=False, kernel_block=None, **config):
+        hash_lookahead = config.pop("hash_lookahead", 0)
         self.config = config = vllm_config(model, num_gpu_blocks_override=blocks, tensor_parallel_size=ranks, **config)
         cache = config.cache_config
         cache.block_size, cache.kv_cache_layout = BLOCK, layout
@@ -153,10 +154,10 @@ class Engine:
         cache.num_gpu_blocks = self.kv_config.num_blocks
         alignment, hash_tokens = kv_cache_utils.resolve_kv_cache_block_sizes(self.kv_config, config)
         kv_cache_utils.init_none_hash(sha256)
-        lookahead = [config.num_prefill_lookahead_tokens] if POLICIES_APART else []
+        lookahead = [hash_lookahead] if POLICIES_APART else []
         self._hasher = kv_cache_utils.get_request_block_hasher(hash_tokens, sha256, *lookahead)
         if POLICIES_APART:
-            config.num_hash_lookahead_tokens = config.num_prefill_lookahead_tokens
+            config.num_hash_lookahead_tokens = hash_lookahead
             hits = kv_cache_utils.resolve_cache_hit_alignment_tokens(self.kv_config, config, alignment, hash_tokens)
             for each in (self.kv_config, *per_rank):
                 each.hash_block_size, each.cache_hit_alignment_tokens = hash_tokens, hits
@@ -211,6 +212,13 @@ class Engine:
         request = Request(str(next(self._numbers)), list(prompt), params, None, block_hasher=self._hasher, **fields)
         self._tokens[request.request_id] = list(prompt)
         self.scheduler.add_request(request)
+        return request
+
+    def admit(self, *request, **fields):
+        """Add a request, and step until its lookup has ended."""
+        request = self.add(*request, **fields)
+        while request.status == RequestStatus.WAITING:
+            self.step()
         return request
 
     def abort(self, request):

@@ -16,7 +16,8 @@ from blockmgr.integrations.vllm.pages import wrap_groups
 from tests.damage import block_files, flip_a_bit, flip_bits_throughout
 from tests.engines import driver
 from tests.engines.driver import BLOCK, POLICIES_APART, Engine, Layer
-from tests.engines.layers import DENSE, FULL, HOST, MODELS, PROMPT, SHAPE, WINDOW, disk, layers
+from tests.engines.layers import DENSE, FULL, HOST, MODELS, PROMPT, SHAPE, disk, layers
+from tests.processes import Child
 from tests.tiny_models import tokens
 
 
@@ -85,14 +86,11 @@ def test_hits_of_every_length(llama):
 
 
 def test_blocks_that_vllm_keeps_below_a_window_are_loaded_too(llama, monkeypatch):
-    if not POLICIES_APART:  # It works the policy out from this.
-        monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 12)
-    window = WINDOW._replace(policy=WINDOW.policy | {"extra_retained_tokens": 11})
-    with Engine(llama, layers(window, window), extra=HOST) as engine:
+    monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 12)
+    with Engine(llama, MODELS["sliding"], extra=HOST) as engine:
         engine.run(PROMPT)
         engine.forget()
-        request = engine.add(PROMPT)
-        engine.step()
+        request = engine.admit(PROMPT)
         [table] = engine.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         kept = [block for block in table if block]
         engine.drain()
@@ -121,10 +119,10 @@ def test_a_dflash_drafter_that_has_only_its_tail_gets_a_hit_and_no_stale_bytes(l
         assert not any(pages[block].isinf().all() for block in loaded)
 
 
-@pytest.mark.parametrize("lookahead", [1, 3])
-def test_a_drafters_block_is_served_only_before_the_tokens_that_it_looked_ahead_to(llama, lookahead, monkeypatch):
+@pytest.mark.parametrize(("lookahead", "hashed"), [(1, 0), (3, 0), (3, 3)])
+def test_a_drafters_block_is_served_only_before_the_tokens_it_looked_ahead_to(llama, lookahead, hashed, monkeypatch):
     monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", lookahead)
-    with Engine(llama, DENSE, extra=HOST) as engine:
+    with Engine(llama, DENSE, extra=HOST, hash_lookahead=hashed) as engine:
         engine.run(PROMPT)
         for shared, hit in [(96 + lookahead, 96), (96 + lookahead - 1, 80)]:
             engine.forget()
@@ -168,8 +166,7 @@ def test_corrupt_bytes_do_not_stay_in_vllms_memory(llama, specs, tmp_path):
     for path in block_files(tmp_path):
         flip_bits_throughout(path)
     with Engine(llama, specs, blocks=80, extra=disk(tmp_path)) as engine:
-        request = engine.add(PROMPT)
-        engine.step()
+        request = engine.admit(PROMPT)
         assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
         engine.abort(request)
         engine.drain()
@@ -212,8 +209,7 @@ def test_a_request_that_is_aborted_during_its_load_gives_its_blocks_back(llama):
     with Engine(llama, DENSE, ranks=2, overlap=True, extra=HOST) as engine:
         engine.run(PROMPT)
         engine.forget()
-        request = engine.add(PROMPT)
-        engine.step()
+        request = engine.admit(PROMPT)
         assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
         engine.abort(request)
         assert engine.run(PROMPT) == 128
@@ -286,6 +282,25 @@ def test_a_decoder_finds_the_blocks_as_soon_as_the_prefiller_has_answered(llama,
             while not request.is_finished():
                 prefiller.step()
             assert decoder.run(tokens(135, seed), 4) == 128
+
+
+def test_a_frozen_peer_holds_up_only_the_request_that_wants_its_blocks(llama, tmp_path):
+    shared = HOST | {"registry": str(tmp_path)}
+    peer = Child(Engine, llama, DENSE, extra=shared)
+    try:
+        for seed in (0, 1):
+            peer.run(tokens(135, seed))
+        with Engine(llama, DENSE, extra=shared) as engine:
+            assert engine.run(tokens(135, 0)) == 128
+            running = engine.admit(PROMPT[:5], 50)
+            peer.freeze()
+            waiting, before = engine.add(tokens(135, 1)), engine.computed[running.request_id]
+            engine.step()
+            assert (engine.computed[running.request_id], engine.computed[waiting.request_id]) == (before + 1, 0)
+            engine.drain()
+            assert engine.computed[waiting.request_id] == 135
+    finally:
+        peer.kill()
 
 
 def test_events_name_blocks_as_vllms_own_do(llama):

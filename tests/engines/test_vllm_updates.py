@@ -30,8 +30,7 @@ def before_a_bare_reset(engine):
 
 
 def before_a_reset_that_vllm_refuses(engine):
-    engine.add(tokens(20, 9), 5)
-    engine.step()
+    engine.admit(tokens(20, 9), 5)
     engine.write_weights()
     assert not engine.core.reset_prefix_cache()
 
@@ -194,8 +193,7 @@ def test_a_reset_on_a_broken_disk_does_not_end_the_engine(llama, tmp_path, monke
 def test_nothing_from_before_a_weight_update_is_served_even_from_vllms_own_cache(llama):
     with Engine(llama, DENSE, ranks=2, extra=HOST) as engine:
         engine.run(PROMPT[:70])
-        spanning = engine.add(tokens(200, 1), 30)
-        engine.step()
+        spanning = engine.admit(tokens(200, 1), 30)
         engine.weights += 1
         for worker in engine.workers:
             worker._worker.set_weights("new")
@@ -208,8 +206,7 @@ def test_nothing_from_before_a_weight_update_is_served_even_from_vllms_own_cache
 
 def test_a_first_block_that_spans_a_weight_update_is_not_reused(llama):
     with Engine(llama, DENSE, extra=HOST) as engine:
-        spanning = engine.add(PROMPT[:5], 40)
-        engine.step()
+        spanning = engine.admit(PROMPT[:5], 40)
         engine.weights += 1
         engine.workers[0]._worker.set_weights("new")
         engine.run(tokens(20, 1))

@@ -10,19 +10,22 @@ from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from blockmgr.errors import ConfigError
-from blockmgr.integrations.vllm.messages import Handshake, Orders, Report
-from blockmgr.integrations.vllm.metrics import PromMetrics, Stats
-from blockmgr.integrations.vllm.scheduler import SchedulerSide
+from blockmgr.integrations.vllm.metadata import HandshakeMetadata, StepMetadata, WorkerMetadata
+from blockmgr.integrations.vllm.metrics import ConnectorPromMetrics, ConnectorStats
+from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
 from blockmgr.integrations.vllm.startup import checked_options, loads_from_peers, log_as_vllm_does
 from blockmgr.integrations.vllm.updates import UpdateWatch, calling_core
-from blockmgr.integrations.vllm.worker import WorkerSide
+from blockmgr.integrations.vllm.worker import ConnectorWorker
 
 
 class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
-    """Keeps vLLM's KV blocks in host memory, on disk and at other instances, and verifies each one that it loads."""
+    """Keeps vLLM's KV blocks in host memory, on disk and at other instances, and verifies each one that it loads.
 
-    _scheduler: SchedulerSide
-    _worker: WorkerSide
+    An instance owns either the scheduler's half or one worker's, and vLLM calls it on that process's main thread.
+    """
+
+    _scheduler: ConnectorScheduler
+    _worker: ConnectorWorker
     _watch: UpdateWatch
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -57,10 +60,10 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], HandshakeMetadata]) -> None:
         if hasattr(self, "_scheduler"):  # vLLM 0.35 shakes hands again at each wake-up, with the same workers.
             return
-        addresses = [shaken.address for _, shaken in sorted(metadata.items()) if isinstance(shaken, Handshake)]
+        addresses = [shaken.address for _, shaken in sorted(metadata.items()) if isinstance(shaken, HandshakeMetadata)]
         if len(addresses) != (ranks := self._vllm_config.parallel_config.world_size):
             raise ConfigError(
                 f"BlockmgrConnector heard from {len(addresses)} of {ranks} workers; in a MultiConnector, "
@@ -70,7 +73,9 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
             raise ConfigError("BlockmgrConnector must be started by vLLM's EngineCore, to see updates of the weights")
         # vLLM's default is to fail the request, which a cache has no reason to do.
         core.scheduler.recompute_kv_load_failures = True
-        self._scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, addresses, self._kv_cache_manager)
+        self._scheduler = ConnectorScheduler(
+            self._vllm_config, self._kv_cache_config, addresses, self._kv_cache_manager
+        )
         self._watch = UpdateWatch(core, self._scheduler, addresses)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
@@ -80,11 +85,11 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduler.orders(scheduler_output)
+    def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
+        return self._scheduler.build_metadata(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if isinstance(report := connector_output.kv_connector_worker_meta, Report):
+        if isinstance(report := connector_output.kv_connector_worker_meta, WorkerMetadata):
             self._scheduler.reported(report)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
@@ -113,10 +118,10 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         self.shutdown()
-        self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches, self._options)
+        self._worker = ConnectorWorker(self._vllm_config, self._kv_cache_config, kv_caches, self._options)
 
-    def get_handshake_metadata(self) -> Handshake:
-        return Handshake(self._worker.address)
+    def get_handshake_metadata(self) -> HandshakeMetadata:
+        return HandshakeMetadata(self._worker.address)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.begin(self._get_connector_metadata())
@@ -138,20 +143,20 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.failed_blocks()
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
         return self._worker.stats() if hasattr(self, "_worker") else None
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
         return self._worker.report()
 
     # In the API server.
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: dict[int, list[object]]
-    ) -> PromMetrics:
-        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    ) -> ConnectorPromMetrics:
+        return ConnectorPromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)

@@ -36,8 +36,8 @@ def describe_blocks(request: Any, hashes: Sequence[bytes], first: int, size: int
     return events
 
 
-class EventLog:
-    """Remembers each block's description for as long as a tier holds the block."""
+class EventTranslator:
+    """Owns each block's description for as long as a tier holds the block. The first worker's thread calls it."""
 
     def __init__(self, groups: Sequence[int]) -> None:
         # One of vLLM's groups may be several of ours, and the first speaks for it.

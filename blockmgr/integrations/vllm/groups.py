@@ -10,15 +10,15 @@ from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 from blockmgr.errors import ConfigError
 
 
-class Rule(NamedTuple):
-    """As the fields of `LayerGroup`."""
+class GroupRule(NamedTuple):
+    """Which blocks of one of vLLM's groups a hit needs, as the fields of `LayerGroup`."""
 
     block_tokens: int
     window: int | None = None
     state: bool = False
 
 
-def group_rules(vllm_config: Any, kv_cache_config: Any) -> dict[int, Rule]:
+def group_rules(vllm_config: Any, kv_cache_config: Any) -> dict[int, GroupRule]:
     """By the index of each group that a prefix decides. vLLM rebuilds the others itself."""
     groups = kv_cache_config.kv_cache_groups
     for name, layer in vllm_config.compilation_config.static_forward_context.items():
@@ -40,7 +40,7 @@ def specs_by_layer(group: Any) -> dict[str, Any]:
     return dict(getattr(getattr(group, "kv_cache_spec", group), "kv_cache_specs", {}))
 
 
-def _rule(vllm_config: Any, group: Any) -> Rule:
+def _rule(vllm_config: Any, group: Any) -> GroupRule:
     if hasattr(group, "manager_config"):  # vLLM 0.35 keeps a group's policy apart from its layers' specs.
         sized, policy, kind = group, group.manager_config.params, group.manager_cls
         aligned = getattr(policy, "enable_prefix_caching", False)
@@ -52,17 +52,17 @@ def _rule(vllm_config: Any, group: Any) -> Rule:
     if "Mamba" in kinds:
         if not aligned:
             raise ConfigError("vLLM keeps no snapshots of this model's state; start it with --enable-prefix-caching")
-        return Rule(tokens, state=True)
+        return GroupRule(tokens, state=True)
     if "DFlashSlidingWindow" in kinds:
         # Only the window at a prompt's end is ever computed, and a hit ends up to a block before that. This KV is a
         # drafter's, so a block of zeros at the window's far edge can cost a draft, but never change an answer.
-        return Rule(tokens, window=max(policy.sliding_window - tokens, 1))
+        return GroupRule(tokens, window=max(policy.sliding_window - tokens, 1))
     if "SlidingWindow" in kinds:
         # For multi-module drafters vLLM allocates and caches blocks below the window too, so they must be loaded.
-        return Rule(tokens, window=policy.sliding_window + getattr(policy, "extra_retained_tokens", 0))
+        return GroupRule(tokens, window=policy.sliding_window + getattr(policy, "extra_retained_tokens", 0))
     if "ChunkedLocalAttention" in kinds:
         raise ConfigError("chunked local attention can be cached only with --disable-hybrid-kv-cache-manager")
     # With a reference sliding window, a token's KV also depends on where the prompt ended.
     if "FullAttention" not in kinds or "RSWA" in kinds or group.host_resident:
         raise ConfigError(f"BlockmgrConnector cannot cache this model's layers, which have a {kind.__name__}")
-    return Rule(tokens)
+    return GroupRule(tokens)

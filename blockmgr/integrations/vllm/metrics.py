@@ -40,22 +40,22 @@ def _split(name: str) -> tuple[str, str]:
 
 
 @dataclass
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     """How each figure changed. Changes add up over ranks and over time alike, which vLLM does not tell apart."""
 
     data: dict[str, Any]
 
     @classmethod
-    def between(cls, before: Mapping[str, float], after: Mapping[str, float]) -> Stats:
+    def between(cls, before: Mapping[str, float], after: Mapping[str, float]) -> ConnectorStats:
         return cls({name: value - before.get(name, 0) for name, value in after.items() if value != before.get(name)})
 
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: Stats) -> Stats:
+    def aggregate(self, other: ConnectorStats) -> ConnectorStats:
         total = Counter(self.data)
         total.update(other.data)
-        return Stats(dict(total))
+        return ConnectorStats(dict(total))
 
     def reduce(self) -> dict[str, float]:
         return {name: round(value, 4) for name, value in self.data.items() if value and _split(name)[1] in _TOTALS}
@@ -64,7 +64,9 @@ class Stats(KVConnectorStats):
         return not self.data
 
 
-class PromMetrics(KVConnectorPromMetrics):
+class ConnectorPromMetrics(KVConnectorPromMetrics):
+    """Owns the Prometheus series. The API server's event loop calls it."""
+
     def __init__(self, vllm_config: Any, types: Any, labels: list[str], engines: dict[int, list[object]]) -> None:
         super().__init__(vllm_config, types, labels, engines)
         labels = [*labels, "tier"]

@@ -19,7 +19,7 @@ from blockmgr.integrations.vllm.checkpoints import AdapterNames
 from blockmgr.integrations.vllm.events import describe_blocks
 from blockmgr.integrations.vllm.groups import group_rules
 from blockmgr.integrations.vllm.media import MediaNames
-from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
+from blockmgr.integrations.vllm.metadata import LoadJob, StepMetadata, StoreJob, WorkerMetadata
 
 _log = logging.getLogger(__name__)
 
@@ -33,15 +33,26 @@ _HOLD_SECONDS = 2.0
 
 
 @dataclass
-class _Tracked:
+class _Lookup:
+    """The keys for a request's tokens from `start` to `end`, and how many of them are pinned, once the ranks say."""
+
+    start: int
+    end: int
+    keys: list[bytes]
+    hit: int | None = None
+
+
+@dataclass
+class _RequestState:
+    """What the scheduler's thread knows of one request."""
+
     request: Any
     adapter: str | None
     """None if the request cannot be cached."""
     media: list[tuple[int, str | None]] = field(default_factory=list)
     """Where each item starts, and its name. Nothing from the start of a nameless one on can be cached."""
     weights: bytes = b""
-    hit: list[bytes] = field(default_factory=list)
-    hit_start: int = 0
+    lookup: _Lookup | None = None
     zeroed: dict[int, list[int]] = field(default_factory=dict)
     loads: int = 0
     hashes_sent: int = 0
@@ -49,13 +60,20 @@ class _Tracked:
 
 
 @dataclass
-class _Held:
+class _PendingStore:
+    """Blocks that vLLM may not reuse until so many workers have copied them."""
+
     blocks: list[Any]
     workers: int
     since: float = field(default_factory=time.monotonic)
 
 
-class SchedulerSide:
+class ConnectorScheduler:
+    """Owns the client that asks the workers for hits, and references to the blocks that are being stored.
+
+    vLLM's scheduler thread calls it. It waits for no peer and no copy.
+    """
+
     def __init__(self, vllm_config: Any, kv_cache_config: Any, addresses: list[str], kv_manager: Any) -> None:
         self._rules = group_rules(vllm_config, kv_cache_config)
         self._alignment, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
@@ -72,26 +90,26 @@ class SchedulerSide:
         self._key_tokens: int = self._client.block_tokens
         self._weights = self._client.bind([_WEIGHTS])[0]
         self.adapters, self._media = AdapterNames(), MediaNames(vllm_config)
-        self._tracked: dict[str, _Tracked] = {}
-        self._held: dict[int, _Held] = {}
+        self._tracked: dict[str, _RequestState] = {}
+        self._pending_stores: dict[int, _PendingStore] = {}
         self._numbers = itertools.count()
-        self._orders = Orders()
+        self._metadata = StepMetadata()
         self.events: list[Any] = []
 
     @property
     def frees_blocks_soon(self) -> bool:
-        newest = next(reversed(self._held.values()), None)
+        newest = next(reversed(self._pending_stores.values()), None)
         return newest is not None and time.monotonic() - newest.since < _HOLD_SECONDS
 
     @property
     def has_work(self) -> bool:
-        return bool(self._held)
+        return bool(self._pending_stores)
 
     def match(self, request: Any, computed: int) -> int | None:
-        """How many tokens after the first `computed` can be loaded, or None if vLLM must look again."""
+        """How many tokens after the first `computed` can be loaded, or None if vLLM must ask again in its next step."""
         if request.request_id not in self._tracked:
             adapter, replaced = self.name_adapter(request.lora_request)
-            self._tracked[request.request_id] = _Tracked(request, adapter)
+            self._tracked[request.request_id] = _RequestState(request, adapter)
             if replaced:
                 return None
         tracked = self._tracked[request.request_id]
@@ -99,16 +117,25 @@ class SchedulerSide:
         wanted = wanted and not getattr(request, "skip_reading_external_kv", False)
         # The last token is always run, for its logits.
         end = min(max(request.num_tokens - max(self._lookahead, 1), 0), self._nameable(tracked)) if wanted else 0
-        keys = self._client.bind([_WEIGHTS, *self._names(tracked, computed, end - end % self._alignment)])
-        if keys[0] != self._weights:
-            self.weights_replaced()
-            return None
-        tracked.weights, tracked.hit_start = self._weights, computed
-        tracked.tokens_offered = tracked.hashes_sent = 0
-        keys = keys[1:]
-        if keys or tracked.hit:
-            tracked.hit = list(keys[: self._client.match(keys, pin=request.request_id)])
-        return len(tracked.hit) * self._key_tokens
+        end -= end % self._alignment
+        lookup = tracked.lookup
+        # A request that waits for room keeps its answer, and with it its place in the queue.
+        if lookup is None or (lookup.start, lookup.end, tracked.weights) != (computed, end, self._weights):
+            self._end_lookup(tracked)
+            keys = self._client.bind([_WEIGHTS, *self._names(tracked, computed, end)])
+            if keys[0] != self._weights:
+                self.weights_replaced()
+                return None
+            tracked.weights, tracked.tokens_offered, tracked.hashes_sent = self._weights, 0, 0
+            lookup = tracked.lookup = _Lookup(computed, end, keys[1:])
+        if lookup.hit is None:
+            lookup.hit = self._client.lookup(lookup.keys, pin=request.request_id) if lookup.keys else 0
+        return None if lookup.hit is None else lookup.hit * self._key_tokens
+
+    def _end_lookup(self, tracked: _RequestState) -> None:
+        lookup, tracked.lookup = tracked.lookup, None
+        if lookup is not None and lookup.hit != 0:
+            self._client.unpin(tracked.request.request_id)
 
     def name_adapter(self, lora: Any) -> tuple[str | None, bool]:
         """Its name, and whether it replaces another, whose blocks in vLLM's own cache are then evicted."""
@@ -117,7 +144,7 @@ class SchedulerSide:
             self._forget_old_weights()
         return name, replaced
 
-    def _nameable(self, tracked: _Tracked) -> int:
+    def _nameable(self, tracked: _RequestState) -> int:
         """How many of a request's first tokens have KV whose causes are all known."""
         for feature in tracked.request.mm_features[len(tracked.media) :]:  # A streamed request gains more.
             tracked.media.append((feature.mm_position.offset, self._media.of(feature)))
@@ -141,23 +168,23 @@ class SchedulerSide:
 
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
         tracked = self._tracked.get(request.request_id)
-        if tracked is None or not tracked.hit:
+        if tracked is None or (lookup := tracked.lookup) is None:
             return
-        keys, tracked.hit = tracked.hit[: tokens // self._key_tokens], []
-        if not keys:
-            self._client.unpin(request.request_id)
+        if not (keys := list(lookup.keys[: tokens // self._key_tokens])):
+            self._end_lookup(tracked)
             return
+        tracked.lookup = None  # The load lets go of the pin.
         tracked.loads += 1
         ids = {}
         for group, rule in self._rules.items():
-            first, count = tracked.hit_start // rule.block_tokens, tokens // rule.block_tokens
+            first, count = lookup.start // rule.block_tokens, tokens // rule.block_tokens
             ids[group] = [None if block.is_null else block.block_id for block in blocks.blocks[group][first:][:count]]
             if rule.window:  # Only a DFlash drafter has a block there.
                 below = ids[group][: -max(-(-(rule.window - 1) // rule.block_tokens), 1)]
                 tracked.zeroed[group] = [block for block in below if block is not None]
-        self._orders.loads.append(Load(request.request_id, keys, ids, dict(tracked.zeroed)))
+        self._metadata.loads.append(LoadJob(request.request_id, keys, ids, dict(tracked.zeroed)))
 
-    def orders(self, step: Any) -> Orders:
+    def build_metadata(self, step: Any) -> StepMetadata:
         if self._role.is_kv_producer:
             states = step.kv_connector_block_state.boundary_state_offloads
             for name, scheduled in step.num_scheduled_tokens.items():
@@ -167,11 +194,11 @@ class SchedulerSide:
                 tokens = self._final_tokens(tracked, scheduled)
                 if tokens > tracked.tokens_offered or name in states:
                     self._store(tracked, tokens, states.get(name, ()))
-        orders, self._orders = self._orders, Orders()
-        orders.idle = not step.total_num_scheduled_tokens
-        return orders
+        metadata, self._metadata = self._metadata, StepMetadata()
+        metadata.idle = not step.total_num_scheduled_tokens
+        return metadata
 
-    def _final_tokens(self, tracked: _Tracked, scheduled: int) -> int:
+    def _final_tokens(self, tracked: _RequestState, scheduled: int) -> int:
         """How many tokens fill whole keys, and have KV that nothing will write again after this step."""
         request = tracked.request
         tokens: int = min(
@@ -184,7 +211,7 @@ class SchedulerSide:
         )
         return max(tokens - tokens % self._key_tokens, 0)
 
-    def _store(self, tracked: _Tracked, tokens: int, states: Any) -> None:
+    def _store(self, tracked: _RequestState, tokens: int, states: Any) -> None:
         request = tracked.request
         tables = self._kv_manager.get_blocks(request.request_id).blocks
         ids: dict[int, dict[int, int]] = {group: {} for group in self._rules}
@@ -205,23 +232,25 @@ class SchedulerSide:
         # A reference of our own keeps the blocks whether the request ends, is preempted or slides its window on.
         self._pool.touch(blocks)
         number = next(self._numbers)
-        self._held[number] = _Held(blocks, self._workers)
+        self._pending_stores[number] = _PendingStore(blocks, self._workers)
         first = min(tracked.hashes_sent, tokens // self._key_tokens)
         hashes = self._names(tracked, first * self._key_tokens, tokens)
         tracked.hashes_sent = first + len(hashes)
         described = []
         if self._describes:
             described = describe_blocks(request, self._hashes(request, 0, tokens), first, self._key_tokens)
-        self._orders.stores.append(Store(number, request.request_id, tracked.weights, first, hashes, ids, described))
+        self._metadata.stores.append(
+            StoreJob(number, request.request_id, tracked.weights, first, hashes, ids, described)
+        )
         if not self._role.is_kv_consumer or (request.kv_transfer_params or {}).get("do_remote_decode"):
-            self._orders.handoff = True
+            self._metadata.disaggregated = True
 
     def _hashes(self, request: Any, start: int, end: int) -> list[bytes]:
         """vLLM's own hashes, which cover the salt, the adapter, media and prompt embeddings: one for each key."""
         step = self._key_tokens // self._hash_tokens
         return list(request.block_hashes[start // self._hash_tokens + step - 1 : end // self._hash_tokens : step])
 
-    def _names(self, tracked: _Tracked, start: int, end: int) -> list[bytes]:
+    def _names(self, tracked: _RequestState, start: int, end: int) -> list[bytes]:
         """Each hash with what it leaves out: the content of the adapter and media, and a drafter's lookahead."""
         adapter = (tracked.adapter or "").encode()
         names = [own + adapter for own in self._hashes(tracked.request, start, end)]
@@ -235,18 +264,17 @@ class SchedulerSide:
             names = [b"%b%a" % (name, tokens[at : at + self._unhashed]) for name, at in zip(names, ends, strict=False)]
         return names
 
-    def reported(self, report: Report) -> None:
+    def reported(self, report: WorkerMetadata) -> None:
         self.events += report.events
         for number, workers in report.released.items():
-            held = self._held[number]
+            held = self._pending_stores[number]
             held.workers -= workers
             if not held.workers:
-                self._pool.free_blocks(reversed(self._held.pop(number).blocks))
+                self._pool.free_blocks(reversed(self._pending_stores.pop(number).blocks))
 
     def finished(self, request: Any) -> None:
-        tracked = self._tracked.pop(request.request_id, None)
-        if tracked is not None and tracked.hit:
-            self._client.unpin(request.request_id)
+        if (tracked := self._tracked.pop(request.request_id, None)) is not None:
+            self._end_lookup(tracked)
 
     def clear(self) -> None:
         try:

@@ -16,8 +16,8 @@ from typing import Any
 
 from vllm.v1.engine.core import EngineCore
 
-from blockmgr.integrations.vllm.scheduler import SchedulerSide
-from blockmgr.integrations.vllm.worker import LIVE, WorkerSide
+from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
+from blockmgr.integrations.vllm.worker import LIVE, ConnectorWorker
 
 _log = logging.getLogger(__name__)
 
@@ -39,13 +39,13 @@ def calling_core() -> Any:
 class UpdateWatch:
     """Owns wrappers around the methods of one engine core, and runs on that core's thread."""
 
-    def __init__(self, core: Any, connector: SchedulerSide, addresses: list[str]) -> None:
+    def __init__(self, core: Any, connector: ConnectorScheduler, addresses: list[str]) -> None:
         self._core, self._connector, self._addresses = core, connector, addresses
         self._own_receiver = getattr(core.vllm_config.weight_transfer_config, "backend", None) == "blockmgr"
         self._in_doubt = False
         self.pausing = False
         """Whether the reset that is under way is part of a pause or a sleep, and was not asked for by itself."""
-        self._on_workers(WorkerSide.weights_changed)
+        self._on_workers(_weights_changed)
         _wrap(core, "collective_rpc", self._collective_rpc)
         _wrap(core, "add_lora", self._add_lora)
         _wrap(core, "remove_lora", self._remove_lora)
@@ -98,12 +98,12 @@ class UpdateWatch:
 
     def _check(self) -> None:
         self._connector.adapters.forget_in_memory()
-        if any(self._on_workers(WorkerSide.weights_changed)):
+        if any(self._on_workers(_weights_changed)):
             _log.warning(
                 "the weights have changed and have no name, so their blocks are private to this engine; "
                 "updates through blockmgr's refit keep sharing"
             )
-            self._on_workers(WorkerSide.forget_weights)
+            self._on_workers(_forget_weights)
             self._end_old_kv()
         self._in_doubt = False
 
@@ -112,13 +112,21 @@ class UpdateWatch:
         if self._core.vllm_config.model_config.is_multimodal_model and not self._core.scheduler.running:
             self._core.reset_encoder_cache()
 
-    def _on_workers(self, method: Callable[[WorkerSide, Any], object]) -> list[object]:
-        return list(self._core.model_executor.collective_rpc(_in_worker, args=(method.__name__, self._addresses)))
+    def _on_workers(self, function: Callable[[Any, list[str]], object]) -> list[object]:
+        return list(self._core.model_executor.collective_rpc(function, args=(self._addresses,)))
 
 
-def _in_worker(worker: Any, method: str, addresses: list[str]) -> object:
+def _weights_changed(worker: Any, addresses: list[str]) -> bool:
+    return _connector_of(worker, addresses).weights_changed(worker.get_model())
+
+
+def _forget_weights(worker: Any, addresses: list[str]) -> None:
+    _connector_of(worker, addresses).forget_weights()
+
+
+def _connector_of(worker: Any, addresses: list[str]) -> ConnectorWorker:
     [connector] = (each for each in LIVE if each.address in addresses and each.rank == worker.parallel_config.rank)
-    return getattr(connector, method)(worker.get_model())
+    return connector
 
 
 def _wrap(owner: Any, name: str, around: Callable[[Callable[[], Any], dict[str, Any]], Any]) -> None:

@@ -19,10 +19,10 @@ from vllm.utils.network_utils import get_ip
 
 from blockmgr.cache import BlockManager
 from blockmgr.errors import BlockmgrError, TransferTimeoutError
-from blockmgr.integrations.vllm.events import EventLog
+from blockmgr.integrations.vllm.events import EventTranslator
 from blockmgr.integrations.vllm.identity import WeightNames
-from blockmgr.integrations.vllm.messages import Load, Orders, Report, Store
-from blockmgr.integrations.vllm.metrics import Stats
+from blockmgr.integrations.vllm.metadata import LoadJob, StepMetadata, StoreJob, WorkerMetadata
+from blockmgr.integrations.vllm.metrics import ConnectorStats
 from blockmgr.integrations.vllm.pages import wrap_groups, zero_blocks
 from blockmgr.integrations.vllm.snapshot import weights_snapshot
 from blockmgr.runtime.handle import TransferHandle
@@ -30,17 +30,22 @@ from blockmgr.runtime.handle import TransferHandle
 _log = logging.getLogger(__name__)
 
 _IDLE_WAIT = 0.005
-_HANDOFF_WAIT = 10.0
+_STORE_WAIT = 10.0
 _STATS_INTERVAL = 0.5
 _DISK = ("disk_dir", "disk_bytes")
 # What a rank does without, in turn, if it cannot start with all its tiers.
 _LEFT_OUT = (_DISK, ("registry",), (*_DISK, "registry"), ("host_bytes",), (*_DISK, "registry", "host_bytes"))
 
-LIVE: weakref.WeakSet[WorkerSide] = weakref.WeakSet()
+LIVE: weakref.WeakSet[ConnectorWorker] = weakref.WeakSet()
 """The connectors of this process, which the weight receiver tells of an update."""
 
 
-class WorkerSide:
+class ConnectorWorker:
+    """Owns one rank's block manager, its transfers in flight and the snapshot of its weights.
+
+    The thread that runs the model calls it. The manager answers the scheduler's lookups on a thread of its own.
+    """
+
     def __init__(
         self, vllm_config: Any, kv_cache_config: Any, tensors: Mapping[str, Tensor], options: dict[str, Any]
     ) -> None:
@@ -55,7 +60,7 @@ class WorkerSide:
         self._snapshot: object = None
         self.rank: int = parallel.rank
         listened = getattr(vllm_config.kv_events_config, "enable_kv_cache_events", False) and parallel.rank == 0
-        self._events = EventLog(self._groups) if listened else None
+        self._events = EventTranslator(self._groups) if listened else None
         options = options | {"weight_version": self._names.current}
         # By the index alone: vLLM tells each replica of a dense model that it is the only one.
         if "disk_dir" in options and parallel.data_parallel_index:
@@ -73,9 +78,9 @@ class WorkerSide:
         spans_machines = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"
         self.address: str = self.manager.serve(f"tcp://{get_ip()}:0" if spans_machines else f"{socket_dir}/rank")
         self._chains: dict[str, list[bytes]] = {}
-        self._loads: list[tuple[Load, TransferHandle[int]]] = []
+        self._loads: list[tuple[LoadJob, TransferHandle[int]]] = []
         self._stores: dict[int, tuple[TransferHandle[int], list[bytes]]] = {}
-        self._due: list[Store] = []
+        self._due: list[StoreJob] = []
         self._skipped: list[int] = []
         self._failed_blocks: set[int] = set()
         self._stats: dict[str, float] = {}
@@ -93,27 +98,27 @@ class WorkerSide:
         before, self._model, self._snapshot = self._snapshot, model, weights_snapshot(model)
         return before != self._snapshot
 
-    def forget_weights(self, model: Any) -> None:
+    def forget_weights(self) -> None:
         self.manager.set_weight_version(self._names.forget())
 
-    def begin(self, orders: Orders) -> None:
+    def begin(self, metadata: StepMetadata) -> None:
         # With a drafter, vLLM's first model runner never calls `save` on a pipeline's earlier stages.
         self._start_stores()
-        self._due = orders.stores
-        for load in orders.loads:
+        self._due = metadata.stores
+        for load in metadata.loads:
             ids = [load.block_ids[group] for group in self._groups]
             for index, group in zip(self._groups, self._layer_groups, strict=True):
                 if blocks := load.zeroed_ids.get(index):
                     zero_blocks(group.layout, blocks)
             self._loads.append((load, self.manager.load(load.keys, ids, pin=load.request)))
 
-    def save(self, orders: Orders, *, wait: bool) -> None:
+    def save(self, metadata: StepMetadata, *, wait: bool) -> None:
         self._start_stores()
-        if orders.handoff or (wait and self._stores):
+        if metadata.disaggregated or (wait and self._stores):
             with contextlib.suppress(TransferTimeoutError):
                 for handle, _ in self._stores.values():
-                    handle.wait_released(_HANDOFF_WAIT)
-        elif orders.idle and (self._loads or self._stores):
+                    handle.wait_released(_STORE_WAIT)
+        elif metadata.idle and (self._loads or self._stores):
             # With nothing to compute, vLLM would spin through steps, on cores that the copy needs.
             handle = self._loads[0][1] if self._loads else next(iter(self._stores.values()))[0]
             with contextlib.suppress(TransferTimeoutError):
@@ -124,7 +129,7 @@ class WorkerSide:
         for store in due:
             self._store(store)
 
-    def _store(self, store: Store) -> None:
+    def _store(self, store: StoreJob) -> None:
         chain = self._chains.setdefault(store.request, [])
         if store.first > len(chain) or not self.manager.is_current([store.weights]):
             self._skipped.append(store.number)
@@ -152,7 +157,7 @@ class WorkerSide:
             self._stats_due = 0.0
             results.finished_recving.add(load.request)
             if (arrived := handle.wait()) < len(load.keys):
-                bad = self._wipe(load, arrived if self._keeps_prefix else 0)
+                bad = self._zero_failed(load, arrived if self._keeps_prefix else 0)
                 if self._keeps_prefix:
                     self._failed_blocks.update(bad)
                 else:
@@ -160,28 +165,28 @@ class WorkerSide:
         self._loads = running
         return results
 
-    def _wipe(self, load: Load, kept: int) -> set[int]:
+    def _zero_failed(self, load: LoadJob, kept: int) -> set[int]:
         """Corrupt bytes may be NaNs, and some kernels read the whole of a page that is only partly written again."""
-        wiped = set()
+        zeroed = set()
         for index, group in zip(self._groups, self._layer_groups, strict=True):
             blocks = [block for block in load.block_ids[index][kept:] if block is not None]
             zero_blocks(group.layout, blocks)
-            wiped.update(blocks)
-        return wiped
+            zeroed.update(blocks)
+        return zeroed
 
     def failed_blocks(self) -> set[int]:
         failed, self._failed_blocks = self._failed_blocks, set()
         return failed
 
-    def stats(self) -> Stats | None:
+    def stats(self) -> ConnectorStats | None:
         now = time.monotonic()
         if now < self._stats_due and not any(handle.released() for handle, _ in self._stores.values()):
             return None
         before, self._stats, self._stats_due = self._stats, self.manager.stats(), now + _STATS_INTERVAL
         self._stats["cold_starts"] += self._started_cold
-        return Stats.between(before, self._stats)
+        return ConnectorStats.between(before, self._stats)
 
-    def report(self) -> Report | None:
+    def report(self) -> WorkerMetadata | None:
         released = [number for number, (handle, _) in self._stores.items() if handle.released()]
         events = self._events.translate(self.manager.events()) if self._events else []
         for number in released:
@@ -189,7 +194,7 @@ class WorkerSide:
             if self._events:
                 self._events.settle(keys)
         released, self._skipped = released + self._skipped, []
-        return Report(Counter(released), events) if released or events else None
+        return WorkerMetadata(Counter(released), events) if released or events else None
 
     def close(self) -> None:
         LIVE.discard(self)

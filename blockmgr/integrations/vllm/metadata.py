@@ -1,4 +1,4 @@
-"""What the scheduler and the workers tell each other, through vLLM's own channels."""
+"""What the scheduler and the workers tell each other, through vLLM's own channels. Plain data, never shared."""
 
 from __future__ import annotations
 
@@ -14,12 +14,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
+class HandshakeMetadata(KVConnectorHandshakeMetadata):
+    """Where a worker's manager answers the scheduler's lookups."""
+
     address: str
 
 
 @dataclass
-class Load:
+class LoadJob:
+    """One request's hit, and the blocks that vLLM has allocated for it."""
+
     request: str
     keys: list[bytes]
     block_ids: dict[int, list[int | None]]
@@ -29,7 +33,9 @@ class Load:
 
 
 @dataclass
-class Store:
+class StoreJob:
+    """Blocks that one step fills for one request. The scheduler keeps them until every worker releases `number`."""
+
     number: int
     request: str
     weights: bytes
@@ -44,22 +50,24 @@ class Store:
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
-    """One step's work."""
+class StepMetadata(KVConnectorMetadata):
+    """One step's work, from the scheduler to every worker."""
 
-    loads: list[Load] = field(default_factory=list)
-    stores: list[Store] = field(default_factory=list)
+    loads: list[LoadJob] = field(default_factory=list)
+    stores: list[StoreJob] = field(default_factory=list)
     idle: bool = False
     """The model does not run in this step."""
-    handoff: bool = False
+    disaggregated: bool = False
     """Another instance will ask for these stores as soon as this step has answered."""
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):
+class WorkerMetadata(KVConnectorWorkerMetadata):
+    """What has ended since the last step, from the workers to the scheduler."""
+
     released: Counter[int]
     """For each store's number, how many workers have let go of its blocks."""
     events: list[Any]
 
-    def aggregate(self, other: Report) -> Report:
-        return Report(self.released + other.released, self.events + other.events)
+    def aggregate(self, other: WorkerMetadata) -> WorkerMetadata:
+        return WorkerMetadata(self.released + other.released, self.events + other.events)
