@@ -140,6 +140,7 @@ class NeedsMemory:
             raise LayoutError(f"path is {path!r}; pass the path of a file to create or reopen")
         return Ready(lambda: PhysicalLayout(Geometry.packed(self._config), BlockFile(path, self._config)))
 
+    @entry_point(pure=True)
     def wrap(self, tensors: Tensor | Sequence[Tensor]) -> Ready:
         """An engine's own tensors, with no copy. Their strides are followed, so pages may be padded."""
         views = self._views(tensors)

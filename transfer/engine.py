@@ -12,7 +12,7 @@ from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Geometry
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
-from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.entry import entry_point, shortage
 from blockmgr.runtime.handle import TransferHandle, finished, seconds, withdraw
 from blockmgr.sizes import parse_size
 from blockmgr.transfer.backends.base import Backend
@@ -161,7 +161,10 @@ class TransferEngine:
         nbytes = request.nbytes
         limit = deadline_for(nbytes) if timeout is None else seconds(timeout)
         if pairing.on_host and 0 < nbytes <= _INLINE_BYTES:
-            return self._copy_now(request, pairing.route, nbytes)
+            try:
+                return self._copy_now(request, pairing.route, nbytes)
+            except MemoryError as error:
+                raise shortage(error) or error from error
         return self._start(request, pairing, limit)
 
     @entry_point

@@ -136,6 +136,7 @@ class BlockManager:
                 "next start, pass weight_version=, such as blockmgr.fingerprint(model)",
             )
 
+    @entry_point(pure=True)
     def keys(
         self,
         tokens: Tokens,
@@ -151,6 +152,7 @@ class BlockManager:
         """
         return self._naming.keys(tokens, salt, lora, media, known)
 
+    @entry_point(pure=True)
     def bind(self, hashes: AnyKeys, *, salt: Field = None, lora: Field = None) -> list[bytes]:
         """Keys for an engine's own hashes, each of which must cover its block's whole prefix, or for a client's."""
         return self._naming.bind(hashes, salt, lora)

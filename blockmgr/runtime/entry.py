@@ -27,8 +27,8 @@ _SHORT_OF = {
 @overload
 def entry_point(work: F, /) -> F: ...
 @overload
-def entry_point(*, undo: Undo = None, closes: bool = False) -> Callable[[F], F]: ...
-def entry_point(work: Any = None, /, *, undo: Undo = None, closes: bool = False) -> Any:
+def entry_point(*, undo: Undo = None, closes: bool = False, pure: bool = False) -> Callable[[F], F]: ...
+def entry_point(work: Any = None, /, *, undo: Undo = None, closes: bool = False, pure: bool = False) -> Any:
     """Marks a function or method that users call.
 
     - Ctrl-C takes effect only where it waits (see `signals.interruptible`) or as it returns. In the second case the
@@ -36,18 +36,21 @@ def entry_point(work: Any = None, /, *, undo: Undo = None, closes: bool = False)
       returned is closed.
     - In a forked child, a method raises ClosedError, or does nothing if it `closes`. The object's process is `_pid`,
       which a decorated `__init__` sets.
-    - Running out of memory or descriptors is a CapacityError.
+    - Running out of memory or descriptors is a CapacityError. That is all it does for a `pure` call, which takes no
+      lock and changes nothing.
     """
     if work is None:
-        return functools.partial(entry_point, undo=undo, closes=closes)
+        return functools.partial(entry_point, undo=undo, closes=closes, pure=pure)
     constructs = work.__name__ == "__init__"
-    checks = not constructs and "self" in inspect.signature(work).parameters
+    checks = not (constructs or pure) and "self" in inspect.signature(work).parameters
 
     @functools.wraps(work)
     def enter(*args: Any, **kwargs: Any) -> Any:
         if checks and args[0]._pid != os.getpid():
             return None if closes else check_process(args[0]._pid, type(args[0]).__name__)
         try:
+            if pure:
+                return work(*args, **kwargs)
             if constructs:
                 args[0]._pid = os.getpid()
                 return run_deferring(work, args, kwargs, lambda _: getattr(args[0], "close", int)())

@@ -119,6 +119,7 @@ class CacheClient:
         self.block_tokens: int = self._space.page_size
         """How many tokens a key stands for."""
 
+    @entry_point(pure=True)
     def keys(
         self,
         tokens: Tokens,
@@ -133,6 +134,7 @@ class CacheClient:
             self._ask(GetWeights(), self._timeout)
         return self._space.keys(tokens, salt=salt, lora=lora, media=media, known=known)
 
+    @entry_point(pure=True)
     def bind(self, hashes: AnyKeys, *, salt: Field = None, lora: Field = None) -> list[bytes]:
         """Keys for an engine's own hashes, under the weights that the ranks have now."""
         self._ask(GetWeights(), self._timeout)
