@@ -207,11 +207,11 @@ class Engine:
         for worker in self.workers:
             worker.shutdown()
 
-    def add(self, prompt, new_tokens=1, *, extra_args=None, **fields):
+    def add(self, prompt, new_tokens=1, *, extra_args=None, in_process=False, **fields):
         params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, extra_args=extra_args)
         request = Request(str(next(self._numbers)), list(prompt), params, None, block_hasher=self._hasher, **fields)
         self._tokens[request.request_id] = list(prompt)
-        self.scheduler.add_request(request)
+        (self.core if in_process else self.scheduler).add_request(request)
         return request
 
     def admit(self, *request, **fields):

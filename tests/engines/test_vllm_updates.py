@@ -99,6 +99,13 @@ def test_without_a_change_a_server_keeps_its_blocks_its_peers_and_its_next_start
         assert engine.run(PROMPT) == 128
 
 
+def test_a_program_that_holds_the_engine_may_write_weights_between_its_batches(llama):
+    with Engine(llama, DENSE, extra=HOST, enable_prefix_caching=False) as engine:
+        assert [engine.run(PROMPT, in_process=True) for _ in range(2)] == [0, 128]
+        engine.write_weights()
+        assert [engine.run(PROMPT, in_process=True) for _ in range(2)] == [0, 128]
+
+
 def test_the_weights_are_not_read_while_they_are_asleep(llama):
     with Engine(llama, DENSE, extra=HOST) as engine:
         engine.run(PROMPT)

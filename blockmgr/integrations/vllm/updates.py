@@ -1,9 +1,9 @@
 """Noticing that the weights have changed, which vLLM tells no connector.
 
-Every way to change them passes through vLLM's engine core. Either it is a call to the workers (`reload_weights`, a
-weight transfer engine, a worker extension), or it writes in the engine's own process and then resets the prefix cache,
-or it follows a sleep, which resets it too. After any of these, and before the next step is scheduled, the workers
-compare their weights with a snapshot. So a pause that changed nothing costs one digest, and keeps the weights' name.
+A server's weights change in a call to its workers (`reload_weights`, a weight transfer engine, a worker extension), or
+around a sleep or a cache reset, and all of these pass through vLLM's engine core. A program that has the core in its
+own process can also write them whenever the engine is idle. After any of these, and before the next step is scheduled,
+the workers compare their weights with a snapshot. So a pause that changed nothing costs one digest, and keeps the name.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
 from blockmgr.integrations.vllm.worker import LIVE, ConnectorWorker
@@ -52,6 +52,8 @@ class UpdateWatch:
         _wrap(core, "_reset_caches", self._reset_caches)
         _wrap(core.scheduler, "reset_prefix_cache", self._reset_prefix_cache)
         _wrap(core.scheduler, "schedule", self._schedule)
+        if not isinstance(core, EngineCoreProc):
+            _wrap(core, "add_request", self._add_request)
 
     def _collective_rpc(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         method = arguments["method"]
@@ -68,6 +70,10 @@ class UpdateWatch:
             self._in_doubt = False
             self._end_old_kv()
         return result
+
+    def _add_request(self, call: Callable[[], Any], _: object) -> Any:
+        self._in_doubt |= not self._core.scheduler.has_unfinished_requests()
+        return call()
 
     def _add_lora(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         added = call()
