@@ -1,5 +1,6 @@
 """A trainer's Publisher refits a real server on two ranks, against a fresh server on the new weights."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.error import HTTPError
 
@@ -13,6 +14,7 @@ from tests.engines.client import ONE_PROCESS, ask, ready
 from tests.tiny_models import tiny_model, tokens
 
 PROMPT, BIAS = tokens(300, 0), "model.layers.0.self_attn.o_proj.bias"
+LAYERWISE = {"VLLM_RELOAD_MODE": "layerwise"}  # For vLLM's own reload, which has no other way on a CPU.
 BACKEND = ("--weight-transfer-config", '{"backend": "blockmgr"}')
 
 
@@ -26,6 +28,9 @@ def biased(seed):
 
 
 OLD, NEW = biased(0).state_dict(), biased(1).state_dict()
+# Each of two ranks finds its own slice in these.
+WIDE = tiny_model(attention_bias=True, intermediate_size=192).state_dict()
+MORE_HEADS = tiny_model(attention_bias=True, num_key_value_heads=4).state_dict()
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +45,7 @@ def servers(launch, llama, tmp_path_factory):
     path = tmp_path_factory.mktemp("new")
     biased(1).save_pretrained(path)
     flags = [*blockmgr_flags(host_bytes="4MiB"), *BACKEND, "--tensor-parallel-size", "2"]
-    server, fresh = ready(launch(llama, *flags), launch(path, env=ONE_PROCESS))
+    server, fresh = ready(launch(llama, *flags, env=LAYERWISE), launch(path, env=ONE_PROCESS))
     old, new = ask(server, PROMPT), ask(fresh, PROMPT)
     fresh.stop()
     assert old.tokens != new.tokens
@@ -89,6 +94,44 @@ def test_the_server_answers_while_a_refit_waits_for_its_version(servers, tmp_pat
     check(server, new, 0)
 
 
+def refit_under_load(server, old, new, registry):
+    """Clients keep asking. None is turned away, and each gets all of its answer from one version."""
+    done = threading.Event()
+
+    def keep_asking():
+        while not done.is_set():
+            answer = ask(server, PROMPT)
+            assert answer.agrees_with(old) or answer.agrees_with(new)
+
+    with Publisher(registry, model="policy") as publisher, ThreadPoolExecutor(3) as threads:
+        clients = [threads.submit(keep_asking) for _ in range(3)]
+        try:
+            for version, (weights, expected) in enumerate([(OLD, old), (NEW, new)] * 2):
+                publisher.publish(weights, version=version)
+                refit(server.url, registry, model="policy")
+                assert ask(server, PROMPT).agrees_with(expected)
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
+    assert server.metric("engine_sleep_state", sleep_state="awake") == 1
+
+
+def test_no_request_fails_during_refits(servers, tmp_path):
+    refit_under_load(*servers, tmp_path)
+
+
+def test_nor_without_the_connector_on_a_pipeline(servers, launch, llama, tmp_path):
+    (server,) = ready(launch(llama, *BACKEND, "--pipeline-parallel-size", "2"))
+    refit_under_load(server, *servers[1:], tmp_path)
+    with Publisher(tmp_path, model="first stage only") as publisher:
+        publisher.publish({name: tensor for name, tensor in OLD.items() if "0.mlp.down" not in name}, version=0)
+        with pytest.raises(RefitError, match=r"nobody published model\.layers\.0"):
+            refit(server.url, tmp_path, model="first stage only")
+    check(server, servers[2], 0)
+    server.stop()
+
+
 def test_a_refit_without_a_pause_does_not_serve_what_vllm_had_cached_itself(servers, tmp_path):
     server, old, new = servers
     with Publisher(tmp_path, model="policy") as publisher:
@@ -135,11 +178,13 @@ def test_a_reload_by_vllms_own_way_is_noticed(servers, tmp_path, llama):
     [
         ({name: tensor for name, tensor in NEW.items() if "1.mlp.down" not in name}, "model.layers.1.mlp.down_proj"),
         ({name: tensor for name, tensor in NEW.items() if "1.self_attn.k" not in name}, "part of .*1.self_attn.qkv"),
-        (NEW | {BIAS: NEW[BIAS][:64]}, "keeps its own"),
-        (NEW | {"model.norm.weight": NEW["model.norm.weight"][:64]}, "keeps its own"),
+        (NEW | {BIAS: NEW[BIAS][:64]}, BIAS),
+        (NEW | {"model.norm.weight": NEW["model.norm.weight"][:64]}, "model.norm.weight"),
+        (WIDE, r"mlp.*proj.weight has shape .* room for 67%"),
+        (MORE_HEADS, r"[kv]_proj.* room for 50%"),
         (NEW | {"value_head.weight": NEW["model.norm.weight"].clone()}, "value_head"),
     ],
-    ids=["a tensor is missing", "part of a fused one is", "a short bias", "a wrong shape", "an unknown name"],
+    ids=["one is missing", "part of a fused one is", "a short bias", "a wrong shape", "wide", "more heads", "unknown"],
 )
 def test_a_refit_that_fails_leaves_the_server_serving_whole_weights(servers, tmp_path, weights, told):
     server, *_ = servers
@@ -149,6 +194,8 @@ def test_a_refit_that_fails_leaves_the_server_serving_whole_weights(servers, tmp
         publisher.publish({name: tensor * 2 for name, tensor in weights.items()}, version=1)
         with pytest.raises(RefitError, match=told):
             refit(server.url, tmp_path, model="policy")
+    check(server, before, 288)
+    server.reset(connector=True)
     check(server, before, 0)
 
 

@@ -1,104 +1,271 @@
-"""The weight receiver over vLLM's real layer-wise reload, on a model small enough to break at a chosen tensor."""
+"""What a real engine refuses, and that it then answers as before. Each `work` function runs in the engine's process."""
 
+import itertools
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from vllm.config import ParallelConfig
-from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from safetensors.torch import save_file
 
-from blockmgr import Publisher, Receiver, RefitError
-from blockmgr.integrations.vllm import receiver, reload, tickets
-from blockmgr.weights import installer
+from blockmgr import RefitError
+from blockmgr.integrations.vllm import tickets
+from tests.engines.refitting import ONLY_ON_0_32, engine_process, fresh_answer, random_model, save_int8, tensors_of
 
-LAYERS = 12
+EMBEDDING, HEAD, DOWN = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.down_proj.weight"
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 
 
-class Model(torch.nn.Sequential):
-    def __init__(self):
-        super().__init__(*(torch.nn.Linear(8, 8) for _ in range(LAYERS)))
-        self[0].e_score_correction_bias = torch.nn.Parameter(torch.randn(8))
-        self.requires_grad_(False)
-        self.seen, self.most_held, self.breaks_at = [], 0, None
+def saved(folder, kind="llama", seed=1, **changes):
+    random_model(kind, seed, **changes).save_pretrained(folder)
+    return tensors_of(folder)
 
-    def load_weights(self, weights):
-        parameters, loaded = dict(self.named_parameters()), set()
+
+def without(tensors, part):
+    return {name: tensor for name, tensor in tensors.items() if part not in name}
+
+
+def refused(engine, tensors, told, partial=False):
+    before = engine.answer()
+    with pytest.raises(RefitError, match=told) as refusal:
+        engine.refit(tensors, partial=partial)
+    assert tickets.HALF_WRITTEN not in str(refusal.value)
+    assert engine.answer() == before
+
+
+def refitted(engine, tensors, partial=False):
+    engine.refit(tensors, partial=partial)
+    return engine.answer()
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    """A tied model in float16, two checkpoints of it, and what a fresh engine answers on the second."""
+    old, new = tmp_path_factory.mktemp("old"), tmp_path_factory.mktemp("new")
+    tensors = [saved(folder, seed=seed, tie_word_embeddings=True) for seed, folder in enumerate((old, new))]
+    expected = fresh_answer(new, dtype="float16")
+    with engine_process(old, dtype="float16") as run:
+        yield SimpleNamespace(run=run, old=tensors[0], new=tensors[1], expected=expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"),
+    [
+        ({"intermediate_size": 192}, r"mlp.*proj.weight has shape .*192.* room for 67%"),
+        ({"intermediate_size": 64}, r"mlp.*proj.weight of shape .*64"),
+        ({"num_key_value_heads": 4}, r"[kv]_proj.weight has shape \(128, 128\).* room for 50%"),
+        ({"attention_bias": True}, r"proj.bias"),
+        ({"num_hidden_layers": 3}, r"model.layers.2\."),
+        ({"num_hidden_layers": 1}, r"nobody published model.layers.1\."),
+        ({"vocab_size": 600}, EMBEDDING),
+        ({"tie_word_embeddings": False}, f"tied.* {HEAD} is not equal"),
+    ],
+    ids=str,
+)
+def test_another_model_is_refused(tied, changes, told, tmp_path):
+    tied.run(refused, saved(tmp_path, **{"tie_word_embeddings": True} | changes), told)
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (lambda new: without(new, "1.self_attn.k"), "only part of model.layers.1.self_attn.qkv_proj.weight"),
+        (lambda new: without(new, EMBEDDING) | {HEAD: new[EMBEDDING]}, EMBEDDING),
+        (lambda new: new | {"value_head.weight": torch.ones(1, 128)}, "value_head.weight"),
+        (lambda new: new | {"model.norm.weight": torch.ones(1)}, "model.norm.weight"),
+        (lambda new: new | {DOWN: new[DOWN] * 1e6}, f"{DOWN} has values that overflow torch.float16"),
+        (lambda new: new | {DOWN: new[DOWN].to(torch.int8)}, f"{DOWN} is torch.int8"),
+        (lambda new: new | {DOWN: new[DOWN].to(torch.float8_e4m3fn)}, f"{DOWN} is torch.float8"),
+    ],
+)
+def test_a_publication_that_does_not_fit_is_refused(tied, change, told):
+    tied.run(refused, change(tied.new), told)
+
+
+def test_a_tied_head_may_be_published_or_left_out(tied):
+    unread = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)}
+    for extra in ({}, {HEAD: tied.new[EMBEDDING].clone()}, unread):
+        assert tied.run(refitted, tied.old) != tied.expected
+        assert tied.run(refitted, tied.new | extra) == tied.expected
+
+
+def test_a_partial_refit_replaces_whole_layers_and_keeps_the_rest(tied):
+    late = {name: tensor for name, tensor in tied.new.items() if "layers.1." in name or name == EMBEDDING}
+    assert tied.run(refitted, tied.new | {name: tied.old[name] for name in late}) != tied.expected
+    tied.run(refused, without(late, "up_proj"), "only part of model.layers.1.mlp.gate_up_proj", True)
+    assert tied.run(refitted, late, True) == tied.expected
+
+
+def fail_while_writing(engine, new):
+    load, passes = engine.model.load_weights, []
+
+    def load_weights(weights):
+        passes.append(None)
+        if len(passes) == 1:
+            return load(weights)
+        load(itertools.islice(weights, 10))
+        raise MemoryError("no room")
+
+    with mock.patch.object(engine.model, "load_weights", load_weights), pytest.raises(RefitError, match="half written"):
+        engine.refit(new)
+    with pytest.raises(RefitError, match=f"{tickets.HALF_WRITTEN}.*nobody published"):
+        engine.refit(without(new, DOWN))
+    with pytest.raises(RefitError, match=f"{tickets.HALF_WRITTEN}.*cannot mend"):
+        engine.refit(new, partial=True)
+    return refitted(engine, new)
+
+
+def test_half_written_weights_are_reported_until_a_refit_succeeds(tied):
+    tied.run(refitted, tied.old)
+    assert tied.run(fail_while_writing, tied.new) == tied.expected
+
+
+def most_tensors_held(engine, new, staging):
+    load, seen, held = engine.model.load_weights, [], []
+
+    def watched(weights):
         for name, tensor in weights:
-            self.seen.append(weakref.ref(tensor))
-            self.most_held = max(self.most_held, sum(seen() is not None for seen in self.seen))
-            if len(self.seen) == self.breaks_at:
-                raise MemoryError("no room")
-            getattr(parameters[name], "weight_loader", default_weight_loader)(parameters[name], tensor)
-            loaded.add(name)
-        return loaded
+            seen.append(weakref.ref(tensor))
+            held.append(sum(each() is not None for each in seen))
+            yield name, tensor
 
-
-@pytest.fixture
-def model():
-    record_metadata_for_reloading(model := Model())
-    return model
-
-
-@pytest.fixture
-def update(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(receiver, "get_world_group", lambda: SimpleNamespace(world_size=1))
-    config = SimpleNamespace(parallel_config=ParallelConfig(), model_config=SimpleNamespace(quantization=None))
-    engine = receiver.WeightReceiver(None, config, torch.device("cpu"), model)
-    versions = iter(range(9))
-
-    def update(weights, **source):
-        with Publisher(tmp_path, model="policy") as publisher:
-            publisher.publish(weights, version=next(versions))
-            engine.init_transfer_engine({"registry": str(tmp_path), "model": "policy", "ticket": "t"} | source)
-            engine.update_weights({})
-
-    update.engine = engine
-    yield update
-    engine.shutdown()
+    with (
+        mock.patch.object(engine.model, "load_weights", lambda weights: load(watched(weights))),
+        mock.patch("blockmgr.weights.installer.SCRATCH_BYTES", 1),
+    ):
+        engine.refit(new, staging=staging)
+    return max(held)
 
 
 @pytest.mark.parametrize("staging", ["host", "in_place"])
-def test_the_loader_holds_a_few_tensors_at_a_time(model, update, staging, monkeypatch):
-    monkeypatch.setattr(installer, "SCRATCH_BYTES", 1)
-    update(new := Model().state_dict(), staging=staging)
-    torch.testing.assert_close(model.state_dict(), new, rtol=0, atol=0)
-    assert model.most_held <= 4
+def test_the_loader_holds_a_few_tensors_at_a_time(tied, staging):
+    assert tied.run(most_tensors_held, tied.new, staging) <= 6
 
 
-def test_a_refused_update_leaves_the_biases_alone(model, update):
-    old = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    with pytest.raises(RefitError, match="keeps its own") as refusal:
-        update(Model().state_dict() | {"z.unknown": torch.zeros(1)})
-    assert tickets.TORN not in str(refusal.value)
-    torch.testing.assert_close(model.state_dict(), old, rtol=0, atol=0)
+def refuse_unknown_setups(engine, new):
+    from vllm.device_allocator import AllocationData
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    layer = engine.model.model.layers[1].mlp.down_proj
+    novel = type("NovelMethod", (type(layer.quant_method),), {})()
+    with mock.patch.object(layer, "quant_method", novel):
+        refused(engine, new, "layers.1.mlp.down_proj uses NovelMethod")
+    norm = engine.model.model.norm
+    with mock.patch.dict(norm._buffers, packed=norm.weight.clone()):
+        norm._non_persistent_buffers_set.add("packed")
+        refused(engine, new, "model.norm.packed is a copy of a weight")
+    parallel = engine.llm.llm_engine.vllm_config.parallel_config
+    with mock.patch.object(parallel, "enable_eplb", True), pytest.raises(RefitError, match="eplb"):
+        engine.refit(new)
+    sleeping = SimpleNamespace(pointer_to_data={0: AllocationData(None, "weights", is_asleep=True)})
+    with mock.patch.object(CuMemAllocator, "instance", sleeping):
+        refused(engine, new, "asleep")
 
 
-def test_a_rank_writes_nothing_when_another_one_refuses(model, update, monkeypatch):
-    old = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    monkeypatch.setattr(receiver, "Receiver", lambda *args, group, **kwargs: Receiver(*args, **kwargs))
-    monkeypatch.setattr(receiver, "exchange", lambda own, *_, **__: [own, b"the last stage lacks a tensor"])
-    update.engine._group = "two stages"
-    with pytest.raises(RefitError, match="the last stage lacks"):
-        update(Model().state_dict())
-    torch.testing.assert_close(model.state_dict(), old, rtol=0, atol=0)
+def test_a_setup_that_is_not_known_to_reload_is_refused(tied):
+    tied.run(refuse_unknown_setups, tied.new)
 
 
-def test_a_layer_inside_a_lora_wrapper_is_not_taken_for_missing(model):
-    published, required = Model().state_dict().items(), ["1.base_layer.weight"]
-    with reload.reloading(model, SimpleNamespace()):
-        assert reload.rehearse(model, published, required=required, quantized=False) is None
-        assert "1.absent" in reload.rehearse(model, published, required=["1.base_layer.absent"], quantized=False)
+def refit_as_on_a_gpu(engine, old, new):
+    """One layer gets a kernel that transposes its weight, and reads it by an address that it took at the start."""
+    from blockmgr.integrations.vllm.reload.layers import ModelLayer
+
+    layer, process = engine.model.model.layers[1].mlp.down_proj, ModelLayer.process
+
+    def pack(module):
+        module.weight = torch.nn.Parameter(module.weight.T.contiguous().view(-1), requires_grad=False)
+
+    def addresses():
+        return {name: parameter.data_ptr() for name, parameter in engine.model.named_parameters()}
+
+    with (
+        mock.patch.dict(layer._parameters, weight=torch.nn.Parameter(old[DOWN].half().flatten(), requires_grad=False)),
+        mock.patch.object(layer.quant_method, "process_weights_after_loading", pack),
+        mock.patch.object(ModelLayer, "process", lambda self, _: process(self, torch.device("cuda"))),
+    ):
+        captured, before = layer.weight.data, addresses()
+        engine.refit(new)
+        assert addresses() == before
+        assert torch.equal(captured, new[DOWN].half().T.flatten())
+    engine.refit(new)
 
 
-def test_half_written_weights_are_reported_until_an_update_succeeds(model, update):
-    new = Model().state_dict()
-    model.breaks_at = len(new) + LAYERS
-    for weights in (new, new | {"z.unknown": torch.zeros(1)}):
-        with pytest.raises(RefitError, match=tickets.TORN):
-            update(weights)
-    with pytest.raises(RefitError, match=f"{tickets.TORN}.*cannot mend"):
-        update(new, partial=True)
-    update(new)
-    torch.testing.assert_close(model.state_dict(), new, rtol=0, atol=0)
+def test_addresses_that_a_cuda_graph_would_hold_stay_and_get_the_new_values(tied):
+    tied.run(refit_as_on_a_gpu, tied.old, tied.new)
+
+
+def test_an_int8_engine_needs_int8_weights_and_every_scale(tmp_path):
+    for seed in (0, 1):
+        save_int8(random_model(seed=seed), tmp_path / str(seed))
+    new = tensors_of(tmp_path / "1")
+    with engine_process(tmp_path / "0", dtype="bfloat16") as run:
+        run(refused, without(new, f"{DOWN}_scale"), f"nobody published {DOWN}_scale")
+        run(refused, without(new, "1.self_attn.v_proj.weight_scale"), "only part of .*qkv_proj.weight_scale")
+        run(refused, {DOWN: new[DOWN]}, f"nobody published {DOWN}_scale", True)
+        run(refused, new | {DOWN: new[DOWN].bfloat16()}, f"{DOWN} is torch.bfloat16")
+        run(refused, new | {DOWN: new[DOWN].int() * 2}, f"{DOWN} is torch.int32")
+        run(refused, new | {DOWN: new[DOWN][:5]}, DOWN)
+
+
+def test_experts_must_all_be_there_and_have_their_shapes(tmp_path):
+    saved(tmp_path / "old", "qwen3_moe", 0, **EXPERTS)
+    new = saved(tmp_path / "new", "qwen3_moe", **EXPERTS)
+    with engine_process(tmp_path / "old") as run:
+        run(refused, without(new, "layers.1.mlp.experts.3.up"), "only part of model.layers.1.mlp.experts.*w13")
+        extra = "model.layers.0.mlp.experts.4.up_proj.weight"
+        run(refused, new | {extra: torch.ones(128, 128)}, extra)
+        for size in (64, 192):
+            other = random_model("qwen3_moe", 1, **EXPERTS | {"moe_intermediate_size": size})
+            other.save_pretrained(tmp_path / "other")
+            for tensors in (tensors_of(tmp_path / "other"), other.state_dict()):
+                run(refused, tensors, "mlp.experts")
+
+
+def answers_with_and_without(engine, adapter):
+    from vllm.lora.request import LoRARequest
+
+    return engine.answer(), engine.answer(lora_request=LoRARequest("adapter", 1, str(adapter)))
+
+
+def test_adapters_apply_to_the_new_weights(tmp_path):
+    adapter, options = tmp_path / "adapter", {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 8, "target_modules": ["down_proj"]}')
+    stem = "base_model.model." + DOWN.removesuffix("weight")
+    halves = {f"{stem}lora_A.weight": torch.randn(8, 128) / 4, f"{stem}lora_B.weight": torch.randn(128, 8) / 4}
+    save_file(halves, adapter / "adapter_model.safetensors")
+    saved(tmp_path / "old", seed=0, tie_word_embeddings=True)
+    new = saved(tmp_path / "new", tie_word_embeddings=True)
+    with engine_process(tmp_path / "new", **options) as run:
+        expected = run(answers_with_and_without, adapter)
+    with engine_process(tmp_path / "old", **options) as run:
+        before = run(answers_with_and_without, adapter)
+        run(refused, without(new, DOWN), f"nobody published {DOWN}")
+        assert run(answers_with_and_without, adapter) == before
+        run(refitted, new)
+        assert run(answers_with_and_without, adapter) == expected
+    assert expected[0] != expected[1]
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_an_engine_that_started_on_dummy_weights_gets_real_ones(tmp_path, int8):
+    if int8:
+        save_int8(random_model(), tmp_path)
+    else:
+        saved(tmp_path, "qwen3_moe", **EXPERTS)
+    expected = fresh_answer(tmp_path, dtype="bfloat16")
+    with engine_process(tmp_path, load_format="dummy", dtype="bfloat16") as run:
+        assert run(refitted, tensors_of(tmp_path)) == expected
+
+
+@ONLY_ON_0_32
+def test_a_drafter_keeps_its_weights_and_the_answer_is_the_new_models(tmp_path):
+    saved(tmp_path / "old", seed=0)
+    new = saved(tmp_path / "new")
+    options = {
+        "speculative_config": {"method": "draft_model", "model": str(tmp_path / "old"), "num_speculative_tokens": 2}
+    }
+    expected = fresh_answer(tmp_path / "new")
+    with engine_process(tmp_path / "old", **options) as run:
+        assert [token for token, _ in run(refitted, new)] == [token for token, _ in expected]

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import logging
 import secrets
-import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, fields
@@ -19,11 +18,11 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 
 from blockmgr.errors import BlockmgrError, ConfigError, RefitError
 from blockmgr.integrations.options import check_names
-from blockmgr.integrations.vllm import tickets
-from blockmgr.integrations.vllm.reload import rehearse, reloading
+from blockmgr.integrations.vllm import reload, tickets
 from blockmgr.integrations.vllm.worker import LIVE
 from blockmgr.registry import Registry, exchange
 from blockmgr.runtime.handle import seconds
+from blockmgr.runtime.threads import start_thread
 from blockmgr.weights import Receiver
 
 _log = logging.getLogger(__name__)
@@ -32,7 +31,7 @@ _COMMIT_SECONDS = 600.0  # For the slowest rank's loader, however short a wait f
 
 
 @dataclass
-class Source(WeightTransferInitInfo):
+class InitInfo(WeightTransferInitInfo):
     """What `init_info` may hold. With a `ticket`, the fetch starts at once, and is reported under that name."""
 
     registry: str = ""
@@ -45,52 +44,56 @@ class Source(WeightTransferInitInfo):
 
 
 class WeightReceiver(WeightTransferEngine):
-    """`init` can fetch and verify a version while the engine serves, and `update` installs all of it."""
+    """vLLM's weight transfer engine on one rank. It owns a `Receiver`, and vLLM calls it on the worker's thread.
 
-    init_info_cls = Source
+    `init_transfer_engine` starts to fetch and verify a version while the engine serves; `update_weights` installs it.
+    """
+
+    init_info_cls = InitInfo
     update_info_cls = WeightTransferUpdateInfo
     supports_draft_weight_update = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._source = Source()
+        self._info = InitInfo()
         self._receiver: Receiver | None = None
-        self._fetch: _Fetch | None = None
-        self._torn = False
-        world = get_world_group()
-        self._group = world.cpu_group if world.world_size > 1 else None
+        self._fetch: _Prefetch | None = None
+        self._half_written = False
+        self._group = get_world_group().cpu_group
         # vLLM's executor stops reading its workers' replies at the first error, and is out of step with the others
-        # from then on. All ranks fail alike here, so the last one speaks for them.
+        # from then on. All ranks fail alike here, so only the last one raises.
         parallel = self.parallel_config
-        self._speaks = parallel.distributed_executor_backend != "mp" or not (parallel.rank + 1) % parallel.world_size
+        self._reports_errors = (
+            parallel.distributed_executor_backend != "mp" or not (parallel.rank + 1) % parallel.world_size
+        )
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> dict[str, Any]:
         return init_dict
 
     def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
         try:
-            self._connect(_source(init_info))
+            self._connect(_checked(init_info))
         except Exception as error:
-            if self._speaks:
+            if self._reports_errors:
                 raise
             _log.error("cannot receive weights: %s", error)
 
-    def _connect(self, source: Source) -> None:
-        moved = any(getattr(source, name) != getattr(self._source, name) for name in ("registry", "model", "staging"))
+    def _connect(self, info: InitInfo) -> None:
+        moved = any(getattr(info, name) != getattr(self._info, name) for name in ("registry", "model", "staging"))
         # Closing is how a fetch is ended. Whether it has ended by itself is not asked: ranks could differ on that.
         if self._receiver is None or moved or self._fetch is not None:
             self.shutdown()
             self._receiver = Receiver(
-                source.registry,
-                model=source.model,
+                info.registry,
+                model=info.model,
                 loader=self._load,
-                staging=source.staging,
+                staging=info.staging,
                 group=self._group,
-                timeout=max(source.timeout, _COMMIT_SECONDS),
+                timeout=max(info.timeout, _COMMIT_SECONDS),
             )
-        self._source = source
-        if source.ticket:
-            self._fetch = _Fetch(self._receiver, source)
+        self._info = info
+        if info.ticket:
+            self._fetch = _Prefetch(self._receiver, info)
 
     def start_weight_update(self) -> None:
         """Nothing is touched before `update_weights`."""
@@ -101,11 +104,11 @@ class WeightReceiver(WeightTransferEngine):
         except Exception as error:
             frame = inspect.currentframe()
             worker = frame and frame.f_back and frame.f_back.f_locals.get("self")
-            if not self._speaks and hasattr(worker, "_weight_update_active"):
+            if not self._reports_errors and hasattr(worker, "_weight_update_active"):
                 _log.error("the weight update failed: %s", error)
                 _end_session(worker)
-            elif self._torn:
-                raise RefitError(f"{tickets.TORN}: {error}") from error
+            elif self._half_written:
+                raise RefitError(f"{tickets.HALF_WRITTEN}: {error}") from error
             else:
                 raise
 
@@ -114,32 +117,27 @@ class WeightReceiver(WeightTransferEngine):
             raise ConfigError("call init_weight_transfer_engine first, with the registry and model of the Publisher")
         if update_info:
             raise ConfigError("update_info must be empty: the publication says what there is to load")
-        if self._torn and self._source.partial:
+        if self._half_written and self._info.partial:
             raise RefitError("a partial update cannot mend them; publish the whole model, and refit without partial")
         fetch, self._fetch = self._fetch, None
         if fetch is None:
-            self._receiver.prepare(timeout=self._source.timeout, version=self._source.version)
+            self._receiver.prepare(timeout=self._info.timeout, version=self._info.version)
         else:
             with contextlib.closing(fetch):
                 fetch.wait()
         identity = self._receiver.commit().identity
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
-        self._torn = False
+        self._half_written = False
         for connector in LIVE:
-            connector.set_weights(identity, partial=self._source.partial)
+            connector.set_weights(identity, partial=self._info.partial)
 
     def _load(self, published: Iterable[tuple[str, Tensor]]) -> None:
-        model, quantized = self.model, self.model_config.quantization is not None
-        required = [] if self._source.partial else [name for name, _ in model.named_parameters()]
-        with reloading(model, self.model_config):
-            # A stage of a pipeline, or a rank's share of the experts, may be the only one that a bad tensor is for.
-            refusal = (rehearse(model, published, required=required, quantized=quantized) or "").encode()
-            for each in [refusal] if self._group is None else exchange(refusal, self._group, timeout=_COMMIT_SECONDS):
-                if each:
-                    raise RefitError(each.decode())
-            self._torn = True
-            model.load_weights(iter(published))
+        report, spans = reload.dry_run(self.model, published, self.vllm_config, self.device, partial=self._info.partial)
+        # Each rank takes only its own layers, experts and slices, so none can judge the publication alone.
+        reload.judge(exchange(report.encode(), self._group, timeout=_COMMIT_SECONDS))
+        self._half_written = True
+        reload.install(self.model, published, self.model_config, self.device, spans)
 
     def finish_weight_update(self) -> None:
         """`update_weights` has left nothing to do."""
@@ -152,20 +150,21 @@ class WeightReceiver(WeightTransferEngine):
             self._receiver = self._fetch = None
 
 
-class _Fetch:
-    """`prepare` on a thread, with an entry in the registry that says how it stands."""
+class _Prefetch:
+    """Owns a thread that runs `prepare`, and the registry entry of its progress. Called on the worker's thread."""
 
-    def __init__(self, receiver: Receiver, source: Source) -> None:
-        self._name = tickets.prefix(source.ticket) + secrets.token_hex(8)
+    def __init__(self, receiver: Receiver, info: InitInfo) -> None:
+        self._name = tickets.prefix(info.ticket) + secrets.token_hex(8)
         self._ended: Future[object] = Future()
-        self._registry = Registry(source.registry)
-        self._registry.keep(self._name, tickets.encode(tickets.Progress()))
-        # A daemon, so that a wait for a version cannot hold up the server's exit.
-        threading.Thread(target=self._run, args=(receiver, source), name="blockmgr-refit", daemon=True).start()
+        with contextlib.ExitStack() as undo:
+            self._registry = undo.enter_context(Registry(info.registry))
+            self._registry.keep(self._name, tickets.encode(tickets.Progress()))
+            start_thread("refit", self._run, receiver, info)
+            undo.pop_all()
 
-    def _run(self, receiver: Receiver, source: Source) -> None:
+    def _run(self, receiver: Receiver, info: InitInfo) -> None:
         try:
-            progress = tickets.Progress(receiver.prepare(timeout=source.timeout, version=source.version).version)
+            progress = tickets.Progress(receiver.prepare(timeout=info.timeout, version=info.version).version)
             self._ended.set_result(None)
         except Exception as error:
             progress = tickets.Progress(error=f"{type(error).__name__}: {error}")
@@ -180,19 +179,17 @@ class _Fetch:
         self._registry.close()
 
 
-def _source(given: dict[str, Any]) -> Source:
-    check_names(given, [field.name for field in fields(Source)], "init_info")
-    source = Source(**given)
-    if not source.registry or not source.model:
+def _checked(given: dict[str, Any]) -> InitInfo:
+    check_names(given, [field.name for field in fields(InitInfo)], "init_info")
+    info = InitInfo(**given)
+    if not info.registry or not info.model:
         raise ConfigError("init_info needs registry and model, the same as the trainer's Publisher was given")
-    if source.staging not in ("host", "in_place"):
-        raise ConfigError(f'staging is {source.staging!r:.80}; give "host" or "in_place"')
-    if not isinstance(source.ticket, str) or not isinstance(source.partial, bool):
-        raise ConfigError(
-            f"ticket is {source.ticket!r:.80} and partial {source.partial!r:.80}; give text and a boolean"
-        )
-    seconds(source.timeout)
-    return source
+    if info.staging not in ("host", "in_place"):
+        raise ConfigError(f'staging is {info.staging!r:.80}; give "host" or "in_place"')
+    if not isinstance(info.ticket, str) or not isinstance(info.partial, bool):
+        raise ConfigError(f"ticket is {info.ticket!r:.80} and partial {info.partial!r:.80}; give text and a boolean")
+    seconds(info.timeout)
+    return info
 
 
 def _end_session(worker: Any) -> None:

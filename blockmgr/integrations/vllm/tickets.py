@@ -10,7 +10,7 @@ from blockmgr.errors import FormatError, RefitError
 from blockmgr.registry import Registry
 
 _FORMAT = 1
-TORN = "the weights are half written"
+HALF_WRITTEN = "the weights are half written"
 """In the error of an update after which the server must not go on."""
 
 

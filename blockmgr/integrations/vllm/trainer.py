@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import http.client
+import ipaddress
 import json
 import os
 import secrets
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from blockmgr.errors import ConfigError, RefitError
 from blockmgr.integrations.vllm import tickets
 from blockmgr.registry import Registry
+from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import seconds
+from blockmgr.runtime.signals import interruptible
 
 _MAX_REPLY = 1 << 16
 _GRACE_SECONDS = 30  # The server's own deadline passes first, and its error says more than ours would.
 
 
+@entry_point
 def refit(
     server: str,
     registry: str | os.PathLike[str],
@@ -43,56 +47,69 @@ def refit(
     if not isinstance(version, int | str | None):
         raise ConfigError(f"version is {version!r:.80}; give the whole number or the name that was published")
     timeout, ticket = seconds(timeout), secrets.token_hex(8)
-    routes = _Routes(server, api_key, timeout + _GRACE_SECONDS)
+    client = _ServerClient(server, api_key, timeout + _GRACE_SECONDS)
     source = {"model": model, "version": version, "partial": partial, "staging": staging, "timeout": timeout}
-    with Registry(registry) as board:
+    with Registry(registry) as entries:
         # The server has another working directory.
         url = os.fspath(registry) if "://" in os.fspath(registry) else os.path.abspath(registry)
-        routes.post("init_weight_transfer_engine", init_info=source | {"registry": url, "ticket": ticket})
-        version = tickets.fetched_version(board, ticket, timeout + _GRACE_SECONDS)
-    # On a thread, so that Ctrl-C cannot leave the server paused or in the middle of an update.
-    thread = ThreadPoolExecutor(1, "blockmgr-refit")
-    try:
-        thread.submit(_install, routes, version).result()
-    finally:
-        thread.shutdown(wait=False)
+        interruptible(
+            client.post, "init_weight_transfer_engine", init_info=source | {"registry": url, "ticket": ticket}
+        )
+        version = tickets.fetched_version(entries, ticket, timeout + _GRACE_SECONDS)
+    _install(client, version)
     return version
 
 
-def _install(routes: _Routes, version: int | str) -> None:
+def _install(client: _ServerClient, version: int | str) -> None:
+    """Nothing here is interruptible, so that Ctrl-C cannot leave the server paused or in the middle of an update."""
     # A server that its user has paused may be asleep, and would run on memory that it does not have.
-    resume = not routes.get("is_paused")["is_paused"]
+    resume = not client.get("is_paused")["is_paused"]
     outcome = ""
     try:
-        routes.post(f"pause?mode={'wait' if resume else 'keep'}&clear_cache=true")
-        routes.post("start_weight_update")
+        if resume:
+            # This lets running requests finish and queues new ones. /pause?mode=wait would answer those with 503.
+            client.post("sleep?level=0&mode=wait")
+        client.post("pause?mode=keep&clear_cache=true")
+        client.post("start_weight_update")
         try:
-            routes.post("update_weights", update_info={})
+            client.post("update_weights", update_info={})
         except RefitError as error:
-            if not isinstance(error, _Refusal) or tickets.TORN in str(error):
+            if not isinstance(error, _ServerError) or tickets.HALF_WRITTEN in str(error):
                 resume = False
                 raise RefitError(f"{error}. It is left paused: refit all of it again, then POST /resume") from None
-            # vLLM 0.35 reports that it is not ready until an update has been finished.
-            routes.post("start_weight_update")
-            routes.post("finish_weight_update")
-            raise
+            # From vLLM 0.35, the server reports that it is not ready until an update has been finished.
+            client.post("start_weight_update")
+            client.post("finish_weight_update")
+            raise RefitError(f"{error}. It keeps its weights") from None
         outcome = "It has the new weights, and may still be paused"
-        routes.post("finish_weight_update", weight_version=str(version), if_it_fails=outcome)
+        client.post("finish_weight_update", weight_version=str(version), if_it_fails=outcome)
     finally:
         if resume:
-            routes.post("resume", if_it_fails=outcome)
+            client.post("wake_up?tags=scheduling", if_it_fails=outcome)
 
 
-class _Refusal(RefitError):
-    """The server answered."""
+class _ServerError(RefitError):
+    """The server itself answered, so it is known what it did."""
 
 
-class _Routes:
+class _ServerClient:
+    """vLLM's routes, as JSON over HTTP. It keeps no connection, and belongs to the thread that called `refit`."""
+
     def __init__(self, server: str, api_key: str | None, timeout: float) -> None:
         self._server, self._timeout = server.rstrip("/"), timeout
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
+        try:
+            url = urlsplit(server)
+        except ValueError as error:
+            raise ConfigError(f"server is {server!r:.80}, which is not a URL: {error}") from None
+        direct = _is_this_machine(url.hostname or "") or urllib.request.proxy_bypass(url.netloc)
+        proxies = {} if direct else urllib.request.getproxies()
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+        self._proxy_hint = ""
+        if url.scheme in proxies:
+            self._proxy_hint = f" (through the proxy in {url.scheme}_proxy; add {url.hostname} to no_proxy to avoid it)"
 
     def get(self, route: str) -> Any:
         return self._ask(route, None)
@@ -108,13 +125,22 @@ class _Routes:
     def _ask(self, route: str, body: bytes | None) -> Any:
         request = urllib.request.Request(f"{self._server}/{route}", body, self._headers)
         try:
-            with urllib.request.urlopen(request, timeout=self._timeout) as reply:
-                return json.loads(reply.read(_MAX_REPLY))
+            with self._opener.open(request, timeout=self._timeout) as reply:
+                return json.loads(reply.read(_MAX_REPLY) or "null")
         except urllib.error.HTTPError as error:
             told = error.read(_MAX_REPLY).decode(errors="replace")
             why = "start it with VLLM_SERVER_DEV_MODE=1" if error.code == 404 else told
             # A proxy that has lost patience says nothing of what the server did.
-            kind = RefitError if error.code in (502, 503, 504) else _Refusal
-            raise kind(f"{self._server} answered /{route} with {error.code}: {why}") from None
+            kind = RefitError if error.code in (502, 503, 504) else _ServerError
+            raise kind(f"{self._server} answered /{route} with {error.code}{self._proxy_hint}: {why}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise RefitError(f"{self._server} did not answer /{route}: {error}") from error
+            raise RefitError(f"{self._server} did not answer /{route}{self._proxy_hint}: {error}") from error
+
+
+def _is_this_machine(host: str) -> bool:
+    """A proxy would take these names for itself."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

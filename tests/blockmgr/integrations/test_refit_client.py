@@ -1,6 +1,7 @@
 """`refit` against a server that only records its routes, for what a real one cannot be made to do on cue."""
 
 import json
+import os
 import signal
 import socket
 import threading
@@ -13,7 +14,7 @@ from blockmgr.integrations.vllm import refit, tickets
 from blockmgr.registry import Registry
 
 UPDATE = ["start_weight_update", "update_weights", "finish_weight_update"]
-PAUSE = "pause?mode=wait&clear_cache=true"
+DRAIN, PAUSE, RESUME = "sleep?level=0&mode=wait", "pause?mode=keep&clear_cache=true", "wake_up?tags=scheduling"
 
 
 class Routes(BaseHTTPRequestHandler):
@@ -30,8 +31,6 @@ class Routes(BaseHTTPRequestHandler):
         else:
             server.routes.append(route)
         self.answer(*server.update() if route == "update_weights" else (500 if route == server.broken else 200, {}))
-        if route == "resume":
-            server.resumed.set()
 
     def answer(self, status, body):
         self.send_response(status)
@@ -45,8 +44,7 @@ class Routes(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path):
     with HTTPServer(("127.0.0.1", 0), Routes) as server:
-        server.paused, server.routes, server.resumed = False, [], threading.Event()
-        server.broken = None
+        server.paused, server.routes, server.broken = False, [], None
         server.entries, server.update = [b"[1, 7, null]"] * 2, lambda: (200, {})
         server.refit = lambda: refit(f"http://127.0.0.1:{server.server_port}", tmp_path, model="policy")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -56,13 +54,13 @@ def server(tmp_path):
 
 def test_a_server_is_paused_only_for_the_update(server):
     assert server.refit() == 7
-    assert server.routes == [PAUSE, *UPDATE, "resume"]
+    assert server.routes == [DRAIN, PAUSE, *UPDATE, RESUME]
 
 
 def test_a_server_that_its_user_has_paused_stays_so(server):
     server.paused = True
     server.refit()
-    assert server.routes == ["pause?mode=keep&clear_cache=true", *UPDATE]
+    assert server.routes == [PAUSE, *UPDATE]
 
 
 @pytest.mark.parametrize(
@@ -86,18 +84,18 @@ def test_a_refused_update_is_closed_and_the_server_goes_on(server):
     server.update = lambda: (500, "a wrong shape")
     with pytest.raises(RefitError, match="a wrong shape"):
         server.refit()
-    assert server.routes[-3:] == ["start_weight_update", "finish_weight_update", "resume"]
+    assert server.routes[-3:] == ["start_weight_update", "finish_weight_update", RESUME]
 
 
-@pytest.mark.parametrize("answer", [(500, tickets.TORN), (504, "the proxy gave up")])
+@pytest.mark.parametrize("answer", [(500, tickets.HALF_WRITTEN), (504, "the proxy gave up")])
 def test_a_server_whose_weights_may_be_half_written_is_left_paused(server, answer):
     server.update = lambda: answer
     with pytest.raises(RefitError, match="left paused"):
         server.refit()
-    assert "resume" not in server.routes
+    assert RESUME not in server.routes
 
 
-@pytest.mark.parametrize("route", ["finish_weight_update", "resume"])
+@pytest.mark.parametrize("route", ["finish_weight_update", RESUME])
 def test_a_failure_after_the_update_says_that_the_weights_are_new(server, route):
     server.broken = route
     with pytest.raises(RefitError, match="It has the new weights"):
@@ -105,26 +103,41 @@ def test_a_failure_after_the_update_says_that_the_weights_are_new(server, route)
 
 
 def test_ctrl_c_during_the_update_does_not_leave_the_server_paused(server):
-    interrupted = threading.Event()
-
     def update():
-        while not interrupted.wait(0.05):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return 200, {}
 
-    def interrupt(*_):
-        if not interrupted.is_set():
-            interrupted.set()
-            raise KeyboardInterrupt
+    server.update = update
+    with pytest.raises(KeyboardInterrupt):
+        server.refit()
+    assert server.routes == [DRAIN, PAUSE, *UPDATE, RESUME]
 
-    server.update, before = update, signal.signal(signal.SIGUSR1, interrupt)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            server.refit()
-        assert server.resumed.wait(60)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert server.routes == [PAUSE, *UPDATE, "resume"]
+
+def test_a_server_that_cannot_empty_its_cache_goes_on_with_its_weights(server):
+    server.broken = PAUSE
+    with pytest.raises(RefitError, match="500"):
+        server.refit()
+    assert server.routes == [DRAIN, PAUSE, RESUME]
+
+
+@pytest.fixture
+def deaf_proxy(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        yield
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_server_on_this_machine_is_reached_without_the_proxy(server, deaf_proxy, host, tmp_path):
+    assert refit(f"http://{host}:{server.server_port}", tmp_path, model="policy") == 7
+
+
+def test_an_error_on_the_way_to_another_machine_names_the_proxy(deaf_proxy, tmp_path):
+    with pytest.raises(RefitError, match=r"http_proxy; add server\.invalid to no_proxy"):
+        refit("http://server.invalid:8000", tmp_path, model="policy")  # Only the proxy is connected to.
 
 
 def test_a_trainer_is_told_when_it_cannot_reach_the_server(tmp_path):

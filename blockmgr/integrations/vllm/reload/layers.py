@@ -1,0 +1,167 @@
+"""A served model's layers, put back for a while into the form that their checkpoint has.
+
+At start vLLM loads a layer's tensors and then processes them for its kernels: it packs, quantises or drops them. It
+keeps a record of what each layer held before that, and these classes repeat both steps from the record.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
+from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
+
+_SMALL = 1 << 16  # Elements. Loaders read scales back as they load them, so these need values from the start.
+_FROM_CONFIG = ("input_scale_ub",)
+
+
+@dataclass(eq=False)
+class Weight:
+    """One tensor in checkpoint form. Layers that are tied share it."""
+
+    name: str
+    template: Tensor
+    """Its shape, dtype, class and loader."""
+    served: Tensor | None
+    """What the engine holds under that name, in the kernel's form, if anything."""
+    required: bool
+
+    @property
+    def loaded_bytes(self) -> int:
+        """Without the padding that no checkpoint holds."""
+        return int(get_tensor_load_numel(self.template)) * self.template.element_size()
+
+    def in_place(self) -> Tensor | None:
+        """The served tensor, if it has the checkpoint's layout."""
+        served, template = self.served, self.template
+        if served is None or (served.shape, served.dtype) != (template.shape, template.dtype):
+            return None
+        return served if served.stride() == template.stride() else None
+
+    def allocate(self, device: torch.device | str) -> Tensor:
+        return torch.empty_strided(
+            self.template.shape, self.template.stride(), dtype=self.template.dtype, device=device
+        )
+
+    def initialize(self, data: Tensor) -> Tensor:
+        if self.loaded_bytes < data.nbytes:
+            return data.zero_()
+        return data.fill_(1) if self.small else data
+
+    @property
+    def small(self) -> bool:
+        return self.template.numel() <= _SMALL
+
+
+class ModelLayer:
+    """Owns the swap of one module's own tensors, and what undoes it. Called on the worker's thread, between steps."""
+
+    def __init__(self, name: str, module: Any, shared: dict[int, Weight]) -> None:
+        self.name, self.module, self._open = name, module, False
+        method = getattr(module, "quant_method", None)
+        self.method: Any = method if isinstance(method, QuantizeMethodBase) else None
+        # An attention layer of a quantised model. Scales that a checkpoint leaves out get their defaults.
+        self.scales_kv = isinstance(method, BaseKVCacheMethod)
+        self._parameters, self._buffers = dict(module._parameters), dict(module._buffers)
+        self._served: dict[str, Tensor] = get_layer_tensors(module)
+        parameters, buffers = get_layerwise_info(module).restore_metadata
+        self.recorded: dict[str, Tensor] = parameters | buffers
+        unrecorded = {key: tensor for key, tensor in self._served.items() if key in SKIP_TENSORS}
+        self.weights: dict[str, Weight] = {}
+        for key, template in (self.recorded | unrecorded).items():
+            if key in module._non_persistent_buffers_set:
+                continue
+            served = self._served.get(key)
+            weight = Weight(f"{name}.{key}".lstrip("."), template, served, self._requires(key, template))
+            self.weights[key] = weight if served is None else shared.setdefault(id(served), weight)
+
+    def _requires(self, key: str, template: Tensor) -> bool:
+        if self.scales_kv:
+            return False
+        if key in self._buffers:
+            return template.is_floating_point() and not hasattr(self.module, "get_attn_backend")
+        computed = getattr(self.method, "uses_meta_device", False) and "scale" in key
+        return template.numel() > 0 and key not in _FROM_CONFIG and not computed
+
+    def open(self, data_of: Callable[[Weight], Tensor], made: dict[Weight, Tensor]) -> None:
+        """Give the module tensors in checkpoint form. `made` has those of the layers opened before it."""
+        module, self._open = self.module, True
+        if self.method is not None:
+            for key in self._served.keys() & self._parameters.keys():
+                del module._parameters[key]
+        initial: dict[str, Tensor] = {}
+        if self.scales_kv:
+            self.method.create_weights(module)  # Their first values are how it tells which scales were loaded.
+            initial = module._parameters
+        for key, weight in self.weights.items():
+            if weight not in made:
+                made[weight] = initial[key] if key in initial else self._dress(data_of(weight), weight.template)
+            vars(module).pop(key, None)
+            (module._buffers if key in self._buffers else module._parameters)[key] = made[weight]
+
+    def _dress(self, data: Tensor, template: Tensor) -> Tensor:
+        tensor: Any = data.detach()
+        tensor.__class__, tensor.__dict__ = type(template), dict(vars(template))
+        restore_layer_refs(tensor, self.module)
+        if loader := getattr(tensor, "weight_loader", None):
+            # Online quantisation wraps a loader in one that would process the layer by itself.
+            tensor.weight_loader = inspect.unwrap(loader, stop=lambda each: each.__name__ != "online_process_loader")
+        return tensor  # type: ignore[no-any-return]
+
+    def process(self, device: torch.device) -> None:
+        """Bring the loaded tensors into the kernel's form, and the engine's own tensor objects to those values."""
+        module, on_cpu = self.module, device.type == "cpu"
+        loaded = {key: getattr(module, key) for key, weight in self.weights.items() if not weight.small}
+        if self.method is not None:
+            vars(module).pop("_already_called_process_weights_after_loading", None)
+            if on_cpu and hasattr(self.method, "moe_kernel"):
+                self.method.moe_kernel = None  # A CPU's experts are packed only as their kernel is made.
+            self.method.process_weights_after_loading(module)
+        for key, served in self._served.items():
+            new = getattr(module, key)
+            if on_cpu:
+                served.data = new.data  # A CPU kernel may have kept the address of the new tensor.
+            elif new.data_ptr() != served.data_ptr():
+                served.data.copy_(new.data)  # CUDA graphs have kept that of the old one.
+                new.data = served.data
+        for key, tensor in loaded.items():
+            if getattr(module, key, None) is not tensor:
+                tensor.data = tensor.new_empty(0)  # The loader's table of parameters would keep it until the end.
+        self.close()
+
+    def close(self) -> None:
+        if not self._open:
+            return
+        self._open = False
+        for tensors, before in ((self.module._parameters, self._parameters), (self.module._buffers, self._buffers)):
+            tensors.clear()
+            tensors.update(before)
+            for key in before:
+                vars(self.module).pop(key, None)
+
+
+@contextmanager
+def model_layers(model: Any) -> Iterator[list[ModelLayer]]:
+    """The model as it was when it loaded its checkpoint, without the wrappers of --enable-lora."""
+    with ExitStack() as undo:
+        for parent in list(model.modules()):
+            for key, child in list(parent._modules.items()):
+                if isinstance(child, BaseLayerWithLoRA):
+                    undo.callback(parent._modules.__setitem__, key, child)
+                    parent._modules[key] = child.base_layer
+        shared: dict[int, Weight] = {}
+        layers = [ModelLayer(name, module, shared) for name, module in model.named_modules()]
+        for layer in layers:
+            undo.callback(layer.close)
+        yield layers

@@ -1,0 +1,69 @@
+"""Which servers and layers are known to reload to what a fresh start gives. All others are refused."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm.device_allocator.cumem import CuMemAllocator
+from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
+
+from blockmgr.errors import RefitError
+from blockmgr.integrations.vllm.reload.layers import ModelLayer
+
+# Quantisation methods, and the schemes of compressed-tensors. A method may keep copies of a weight that nothing
+# outside it can see, so each is listed once tests/engines/test_vllm_sweep.py has compared it with a fresh engine.
+_KNOWN = {
+    *("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod", "UnquantizedFusedMoEMethod", "_GateLinearMethod"),
+    "CompressedTensorsW8A8Int8",
+}
+# These need a GPU. vLLM's own tests reload them, by the same steps.
+_KNOWN_ON_GPUS = _KNOWN | {
+    *("Fp8LinearMethod", "Fp8MoEMethod", "CompressedTensorsW8A8Fp8", "CompressedTensorsW8A8Fp8MoEMethod"),
+    *("Fp8PerTensorOnlineLinearMethod", "Fp8PerTensorOnlineMoEMethod", "Mxfp8OnlineLinearMethod"),
+    *("CompressedTensorsW4A4Fp4", "CompressedTensorsW4A4Nvfp4MoEMethod"),
+    *("CompressedTensorsWNA16", "CompressedTensorsWNA16MoEMethod"),
+}
+
+
+def check_server(vllm_config: Any) -> None:
+    allocations = CuMemAllocator.instance.pointer_to_data.values() if CuMemAllocator.instance else ()
+    if any(allocation.is_asleep and allocation.tag == "weights" for allocation in allocations):
+        raise RefitError(
+            "the server's weights are asleep, with no memory to write to; POST /wake_up?tags=weights first"
+        )
+    if vllm_config.parallel_config.enable_eplb:
+        raise RefitError("with --enable-eplb the experts are not where vLLM's loader puts them; start without it")
+    if vllm_config.offload_config.prefetch.offload_group_size:
+        raise RefitError("with --offload-group-size the layers share their memory; start without it")
+
+
+def check_layer(layer: ModelLayer, device: torch.device) -> None:
+    """For a layer that is about to be written."""
+    if layer.method is None:
+        for weight in layer.weights.values():
+            if weight.in_place() is None:
+                raise RefitError(f"the model rearranged {weight.name} after it was loaded, in a way of its own")
+    elif not layer.scales_kv:
+        compressed = type(layer.method).__name__ == "CompressedTensorsLinearMethod"
+        kind = type(layer.module.scheme if compressed else layer.method).__name__
+        if kind not in (_KNOWN if device.type == "cpu" else _KNOWN_ON_GPUS):
+            raise RefitError(
+                f"{layer.name} uses {kind}, which is not known to reload correctly on {device.type}; "
+                "restart the server on the new weights"
+            )
+
+
+def check_copies(layer: ModelLayer) -> None:
+    """Refuse a module that holds a copy of a weight which no reload renews. The weight may be a child's."""
+    module = layer.module
+    if validate := getattr(module, "validate_weight_reload", None):
+        validate()
+    if layer.method is not None or hasattr(module, "process_weights_after_loading"):
+        return
+    # vLLM's record leaves out the buffers that began as views of a parameter.
+    for key, buffer in module.named_buffers(recurse=False):
+        if key not in layer.recorded and key not in SKIP_TENSORS:
+            storages = {parameter.untyped_storage().data_ptr() for parameter in module.parameters()}
+            if storages and buffer.untyped_storage().data_ptr() not in storages:
+                raise RefitError(f"{layer.name}.{key} is a copy of a weight, and nothing would renew it")

@@ -1,0 +1,140 @@
+"""Real vLLM engines in forked children, so that vLLM is imported once however many are started."""
+
+import contextlib
+import functools
+import multiprocessing
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import vllm
+from safetensors.torch import load_file, save_file
+
+from blockmgr import Publisher
+from tests.tiny_models import tiny_model, tokens
+
+ONLY_ON_0_32 = pytest.mark.skipif(vllm.__version_tuple__[:2] != (0, 32), reason="0.36 has no CPU kernels for it")
+# Children are forked from a process that has only imported things: this one may have threads by now.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.engines.preload"])
+
+
+@contextlib.contextmanager
+def engine_process(folder, **options):
+    """Gives a function that runs `work(engine, *args)` in the engine's process, and returns what that returns."""
+    ours, theirs = FORKS.Pipe()
+    child = FORKS.Process(target=_serve, args=(theirs, folder, options))
+    child.start()
+    theirs.close()
+
+    def run(work, *args):
+        ours.send((work, args))
+        assert ours.poll(900), "the engine hangs"
+        failure, result = ours.recv()
+        assert failure is None, failure
+        return result
+
+    try:
+        yield run
+    finally:
+        child.kill()
+        child.join()
+
+
+def _serve(pipe, folder, options):
+    engine = functools.cache(lambda: Engine(folder, **options))
+    while True:
+        work, args = pipe.recv()
+        try:
+            pipe.send((None, work(engine(), *args)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
+
+
+class Engine:
+    def __init__(self, folder, **options):
+        from vllm import LLM
+
+        defaults = {"dtype": "float32", "block_size": 32, "max_model_len": 256, "num_gpu_blocks_override": 64}
+        self.llm = LLM(
+            str(folder),
+            skip_tokenizer_init=True,
+            max_num_seqs=2,
+            distributed_executor_backend="uni",
+            weight_transfer_config={"backend": "blockmgr"},
+            **defaults | {"enforce_eager": True} | options,
+        )
+        self.model = self.llm.apply_model(lambda model: model)[0]
+
+    def answer(self, **options):
+        """Greedy tokens, each with its exact log-probability."""
+        from vllm import SamplingParams
+
+        assert self.llm.reset_prefix_cache()
+        greedy = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0, detokenize=False)
+        (request,) = self.llm.generate({"prompt_token_ids": tokens(50, 0)}, greedy, use_tqdm=False, **options)
+        (output,) = request.outputs
+        return [(token, step[token].logprob) for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+
+    def refit(self, tensors, **info):
+        with tempfile.TemporaryDirectory() as registry, Publisher(registry, model="policy") as publisher:
+            publisher.publish(tensors, version=1)
+            info = {"registry": registry, "model": "policy", "timeout": 60} | info
+            self.llm.collective_rpc("init_weight_transfer_engine", args=(info,))
+            try:
+                self.llm.collective_rpc("start_weight_update")
+                self.llm.collective_rpc("update_weights", args=({},))
+                self.llm.collective_rpc("finish_weight_update")
+            finally:
+                self.llm.collective_rpc("shutdown_weight_transfer_engine")
+
+
+def fresh_answer(folder, **options):
+    with engine_process(folder, **options) as run:
+        return run(Engine.answer)
+
+
+def random_model(kind="llama", seed=0, **changes):
+    """With no tensor left at a constant, so that one that is not replaced shows."""
+    model = tiny_model(kind, seed, **changes)
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point() and tensor.ndim == 1:
+            tensor.add_(torch.randn_like(tensor), alpha=0.2)
+    return model
+
+
+def tensors_of(folder):
+    return {name: tensor.clone() for name, tensor in load_file(Path(folder) / "model.safetensors").items()}
+
+
+def save_int8(model, folder, *, static=False):
+    """As compressed-tensors holds it: every projection in int8, beside its scales.
+
+    If `static`, the weights, the activations and the KV cache have one stored scale for each tensor.
+    """
+    model.save_pretrained(folder)
+    state = {}
+    for name, tensor in tensors_of(folder).items():
+        state[name] = tensor.bfloat16()
+        if name.endswith("_proj.weight"):
+            largest = tensor.abs().max().view(1) if static else tensor.abs().amax(1, keepdim=True)
+            state[name], state[f"{name}_scale"] = (tensor * 127 / largest).round().to(torch.int8), largest / 127
+            if static:
+                state[name.replace(".weight", ".input_scale")] = torch.rand(1) / 20 + 0.05
+            if static and name.endswith(("k_proj.weight", "v_proj.weight")):
+                state[name.replace("_proj.weight", "_scale")] = torch.rand(1).bfloat16() / 20 + 0.05
+    eight = {"num_bits": 8, "type": "int", "symmetric": True}
+    weights = eight | {"strategy": "tensor" if static else "channel"}
+    inputs = eight | {"strategy": "tensor" if static else "token", "dynamic": not static}
+    model.config.quantization_config = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+        "kv_cache_scheme": weights | {"type": "float", "dynamic": False} if static else None,
+    }
+    model.config.save_pretrained(folder)
+    save_file(state, Path(folder) / "model.safetensors", {"format": "pt"})
