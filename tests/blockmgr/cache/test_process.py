@@ -95,7 +95,7 @@ def test_ctrl_c_in_a_slow_start_leaves_the_directory_and_the_registry_free(tmp_p
         if slow == "index":
             patch.setattr(BlockIndex, "load", interrupt)
         else:
-            patch.setattr(PeerTier, "_admit", interrupt)
+            patch.setattr(PeerTier, "_on_loop", interrupt)
         make_cache(make_kv(), disk=4, path=tmp_path, registry=tmp_path / "registry", engine=engine)
     with make_cache(make_kv(), disk=4, path=tmp_path), Registry(tmp_path / "registry") as registry:
         assert kept.traceback and registry.names() == []

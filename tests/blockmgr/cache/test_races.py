@@ -25,7 +25,7 @@ def test_blocks_that_could_not_be_lent_are_not_kept_for_the_peer(tmp_path, monke
     def refuse(*_, **__):
         raise CapacityError("no room for a lease")
 
-    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 60)
+    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 60), monkeypatch.setattr(peers, "MATCH_SECONDS", 60)
     monkeypatch.setattr(PeerService, "lease", refuse)
     with (
         TransferEngine() as engine,

@@ -1,1 +1,7 @@
-"""The tier of blocks that other managers hold."""
+"""The tier of blocks that other managers hold.
+
+The registry says who is there (`membership`). The oldest of them also keep a directory of who may hold which key
+(`directory`), which each manager keeps up to date for its own blocks (`announcer`). A lookup asks the directory, and
+then the few managers that it names (`lookup`). A load leases blocks from their holder (`server`), and copies
+them (`tier`).
+"""

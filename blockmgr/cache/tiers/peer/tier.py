@@ -1,66 +1,50 @@
-"""The peer tier: asking equal managers, found through the registry, for their blocks.
-
-The registry lists only who is there. Who holds what is asked at each lookup, so the answer is never out of date.
-"""
+"""The peer tier as the chain sees it: lookups, announcements and loads."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
-from blockmgr.cache.breaker import CircuitBreaker
 from blockmgr.cache.groups import Mask
-from blockmgr.cache.keys import unpack_keys
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Tier, TierContext, at
+from blockmgr.cache.tiers.peer.announcer import Announcer
+from blockmgr.cache.tiers.peer.lookup import PeerLookup
+from blockmgr.cache.tiers.peer.members import Fleet, Member
 from blockmgr.cache.tiers.peer.membership import Membership
-from blockmgr.cache.tiers.peer.server import MAX_KEYS, AskPeer, Lender
-from blockmgr.errors import BlockmgrError
+from blockmgr.cache.tiers.peer.messages import (
+    MAX_LEASED_KEYS,
+    Announce,
+    Find,
+    LeaseBlocks,
+    Locate,
+    RemoteLease,
+    ReportCorrupt,
+)
+from blockmgr.cache.tiers.peer.server import PeerServer
+from blockmgr.errors import BlockmgrError, ClosedError
 from blockmgr.layouts.file import StrPath
-from blockmgr.runtime.handle import TransferHandle, completion_of
-from blockmgr.runtime.threads import WorkerPool
+from blockmgr.runtime import rpc
+from blockmgr.runtime.handle import Completion, TransferHandle, completion_of, finished
+from blockmgr.transfer.backends.ucx import service_of
 
-if TYPE_CHECKING:
-    from blockmgr.transfer.backends.ucx import Peer
+T = TypeVar("T")
 
-_log = logging.getLogger(__name__)
-
-MAX_PEERS = 64
+# How long a peer may be silent before it is passed over, by who is waiting.
+MATCH_SECONDS = 0.05
+STORE_SECONDS = 0.1
 LOOKUP_SECONDS = 0.5
-_LOAN_SECONDS = 5.0
-_GREETING_SECONDS = 5.0
-_CLOSE_SECONDS = 5.0
-_MALFORMED = (ValueError, TypeError, KeyError)
+_LEASE_SECONDS = 4.0
 
-
-@dataclass
-class _Member:
-    """A peer that has been `silent` is not asked again until it answers a `greeting`, for which nobody waits."""
-
-    peer: Peer
-    breaker: CircuitBreaker
-    silent: bool = False
-    greeting: TransferHandle[Any] | None = None
-
-
-class _Lease(NamedTuple):
-    """Blocks that the peer `lender` keeps in place for us in its tier `home`."""
-
-    lender: str
-    home: str
-    keys: list[bytes]
-    blocks: Blocks
+_MAX_DIGEST_BYTES = 32 << 20  # In one reply.
 
 
 class PeerTier(Tier):
-    """Owns the connections to the peers, and the threads that ask them. It is called as any tier is."""
+    """Owns this manager's part in a fleet. It is called as any tier is, and does its talking on the engine's loop."""
 
     name = "peers"
     remote = True
@@ -70,147 +54,160 @@ class PeerTier(Tier):
         return None if context.options.registry is None else cls(context, context.options.registry)
 
     def __init__(self, context: TierContext, url: StrPath) -> None:
-        from blockmgr.transfer.backends.ucx import service_of
-
         super().__init__(context)
-        self._network, identity = service_of(context.engine.peers), context.options.identity
-        self._members: dict[str, _Member] = {}
-        self._lane = WorkerPool("cache-peers", 4)
+        self._service = service = service_of(context.engine.peers)
+        self._membership = Membership(context, url, service.metadata, partial(service.loop.soon, self._take_listing))
+        self._members = members = Fleet(self._membership.name, service, self.stats)
+        server = PeerServer(context, service)
         with contextlib.ExitStack() as parts:
-            self.membership = Membership(url, identity, self._network.metadata, context.options.describe, self._admit)
-            lender = Lender(context, self._network)
-            parts.callback(lender.close)
-            self._own_name = self.membership.name
-            self._network.serve(AskPeer, lender.answer, self._own_name)
-            parts.callback(self._network.withdraw, self._own_name)
-            parts.callback(self.membership.close)
-            self.membership.start()
-            deadline = time.monotonic() + _GREETING_SECONDS
-            for greeting in filter(None, [member.greeting for member in self._members.values()]):
-                with contextlib.suppress(BlockmgrError):
-                    greeting.wait(max(deadline - time.monotonic(), 0))
+            self._announcer = Announcer(context, members, service.loop)
+            parts.callback(self._announcer.close)
+            parts.callback(server.close)
+            parts.callback(service.withdraw, members.name)
+            serve = partial(service.serve, service=members.name, inline=True)
+            serve(Announce, self._take_announcement)
+            serve(Locate, lambda message, _: members.directory.locate(message))
+            serve(Find, server.find)
+            serve(LeaseBlocks, server.lease)
+            serve(ReportCorrupt, server.discard)
+            parts.callback(self._membership.close)
+            self._membership.start()
+            # Once the directory has heard of this manager, every other can find its blocks.
+            self._on_loop(lambda: self._announcer.settle(LOOKUP_SECONDS), None).wait()
             self._parts = parts.pop_all()
 
     def gauges(self) -> tuple[bool, int, int]:
-        self.context.counts["registry_away"] = int(self.membership.away)
-        return any(member.breaker.usable and not member.silent for member in self._members.values()), 0, 0
+        return any(each.breaker.usable and not each.overdue for each in list(self._members.others.values())), 0, 0
 
     def lookup(
         self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool, patient: bool
     ) -> TransferHandle[list[Mask]]:
-        def work() -> list[Mask]:
-            offers = self._survey(keys, wanted).values()
-            return [np.logical_or.reduce(masks) for masks in zip(map(np.zeros_like, wanted), *offers, strict=True)]
+        async def search() -> list[Mask]:
+            lookup = PeerLookup(self._members, keys, wanted, LOOKUP_SECONDS if patient else MATCH_SECONDS)
+            if prefix:
+                await lookup.find_hit(self.context.groups)
+            for group, listed in enumerate(() if prefix else keys):
+                await lookup.find_each(group, len(listed))
+            return [held & mask for held, mask in zip(lookup.held, wanted, strict=True)]
 
-        return self._lane.call(work)
+        nothing = list(map(np.zeros_like, wanted))
+        return self._on_loop(search, nothing) if self._members.others else finished(nothing)
+
+    def announce(self, keys: list[bytes]) -> TransferHandle[None]:
+        async def tell() -> None:
+            self._announcer.announce(b"".join(keys))
+            await self._announcer.settle(STORE_SECONDS)
+
+        # The first peer changes the view, so the directory starts afresh then.
+        return self._on_loop(tell, None) if self._members.others else finished(None)
 
     def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
-        leases: list[_Lease] = []
-        task.on_release(lambda: self._give_back(leases))
-        yield from task.run(lambda: self._lane.call(self._collect, group, keys, task.options.timeout + 1, leases))
-        reads = [task.spawn(partial(self._read, lease, group, keys, into)) for lease in leases]
+        async def holders() -> dict[Member, list[Mask]]:
+            asked: list[list[bytes]] = [[] for _ in range(group)] + [keys]
+            lookup = PeerLookup(self._members, asked, [np.ones(len(each), np.bool_) for each in asked], LOOKUP_SECONDS)
+            await lookup.find_prefix(group, len(keys))
+            return lookup.offers
+
+        nobody: dict[Member, list[Mask]] = {}
+        offers = yield from task.run(lambda: self._on_loop(holders, nobody))
+        config, left, reads = self.context.groups.layouts[group].config, np.ones(len(keys), np.bool_), []
+        most = min(max(_MAX_DIGEST_BYTES // (16 * config.num_layers * config.num_heads), 1), MAX_LEASED_KEYS)
+        # The peer with the most goes first, so that few connections serve a request.
+        for member in sorted(offers, key=lambda member: -int(offers[member][group].sum())):
+            rows = np.flatnonzero(left & offers[member][group]).tolist()
+            left[rows] = False
+            for start in range(0, len(rows), most):
+                reads.append(task.spawn(partial(self._read, member, group, keys, into, rows[start : start + most])))
         yield from task.wait(reads)
         return sorted(row for read in reads for row in completion_of(read).result or ())
 
     def close(self) -> None:
         self._parts.close()
-        self._lane.close(time.monotonic() + _CLOSE_SECONDS)
 
-    def _read(self, lease: _Lease, group: int, keys: list[bytes], into: Blocks, task: Task[Rows]) -> Steps[Rows]:
-        places = {key: row for row, key in enumerate(keys)}
-        rows, member = [places[key] for key in lease.keys], self._members[lease.lender]
+    def _read(
+        self, member: Member, group: int, keys: list[bytes], into: Blocks, rows: list[int], task: Task[Rows]
+    ) -> Steps[Rows]:
+        """Lease the keys at these rows from one peer, and copy them. Its failure is a miss, and no other peer's."""
+
+        def give_back(leases: list[RemoteLease]) -> None:
+            with contextlib.suppress(BlockmgrError):
+                for lease in leases:
+                    member.peer.release(lease.id)
+
+        def ask() -> TransferHandle[list[RemoteLease]]:
+            call = LeaseBlocks(group, b"".join(at(keys, rows)), task.options.timeout + 1)
+            return member.peer.call(call, service=member.name, timeout=_LEASE_SECONDS, on_late=give_back)
+
         try:
-            good = yield from self.context.copy(task, lease.blocks, into.take(rows))
+            leases = yield from task.run(ask)
         except BlockmgrError as error:
-            if not task.stopped:
-                self._fail(member, error)
-            return ()
-        if corrupt := set(lease.keys).difference(at(lease.keys, good)):
+            return self._miss(task, member, error)
+        task.on_release(partial(give_back, leases))
+        copies = [task.spawn(partial(self._copy, member, lease, group, keys, into, rows)) for lease in leases]
+        yield from task.wait(copies)
+        return [row for copy in copies for row in completion_of(copy).result or ()]
+
+    def _copy(
+        self,
+        member: Member,
+        lease: RemoteLease,
+        group: int,
+        keys: list[bytes],
+        into: Blocks,
+        asked: list[int],
+        task: Task[Rows],
+    ) -> Steps[Rows]:
+        config, rows = into.layout.config, at(asked, lease.rows)
+        try:
+            digests, tags = (
+                None if packed is None else np.frombuffer(packed, np.uint64).reshape(len(rows), *shape)
+                for packed, shape in ((lease.digests, (config.num_layers, config.num_heads, 2)), (lease.tags, (2,)))
+            )
+            source = Blocks(self._service.attach(lease.blob), lease.ids, digests, tags)
+            arrived = at(rows, (yield from self.context.copy(task, source, into.take(rows))))
+        except (BlockmgrError, ValueError) as error:
+            return self._miss(task, member, error)
+        self._service.loop.soon(member.breaker.succeed)
+        if corrupt := sorted(set(rows).difference(arrived)):
             self.stats.counts["corrupt_blocks"] += len(corrupt)
-            message = AskPeer("drop", [b"".join(corrupt)], group, tier=lease.home)
-            member.peer.call(message, lease.lender, timeout=_LOAN_SECONDS)
-        return at(rows, good)
+            member.peer.send(ReportCorrupt(group, lease.tier, b"".join(at(keys, corrupt))), service=member.name)
+        return arrived
 
-    def _give_back(self, leases: list[_Lease]) -> None:
-        with contextlib.suppress(BlockmgrError):
-            for lease in leases:
-                self._network.release(lease.blocks.layout)
+    def _miss(self, task: Task[Rows], member: Member, error: Exception) -> Rows:
+        if not task.stopped:
+            self._service.loop.soon(member.fail, error)
+        return ()
 
-    def _fail(self, member: _Member, why: object) -> None:
-        with self.context.lock:
-            self.stats.counts["failures"] += 1
-            if (pause := member.breaker.fail()) is not None:
-                _log.warning("a peer's circuit breaker is open for %g s: %s", pause, why)
+    def _on_loop(self, work: Callable[[], Awaitable[T]], otherwise: T) -> TransferHandle[T]:
+        """A handle that never fails. The work touches no blocks and ends by itself, so a cancel leaves it running."""
 
-    def _admit(self, listed: dict[str, bytes]) -> None:
-        """Take the registry's list, and greet those who are new, so that no lookup waits for a connection."""
-        # Each manager takes those that follow it in the order of names, which spreads a large fleet's questions.
-        names = sorted(listed.keys() - {self._own_name}, key=lambda name: (name < self._own_name, name))[:MAX_PEERS]
-        members = {name: self._members[name] for name in names if name in self._members}
-        for name in set(names).difference(members):
+        def let_go() -> None:
+            completion.end()
+
+        completion: Completion[T] = Completion(on_cancel=let_go)
+
+        async def run() -> None:
+            result = otherwise
             try:
-                members[name] = _Member(self._network.connect(listed[name]), CircuitBreaker())
-                members[name].greeting = members[name].peer.call(AskPeer("hello", []), name, timeout=_GREETING_SECONDS)
-            except BlockmgrError as error:
-                _log.warning("a peer in the registry cannot be used: %s", error)
-        self._members = members
+                result = await work()
+            finally:
+                completion.end(result)
 
-    def _survey(self, keys: Sequence[list[bytes]], wanted: Sequence[Mask]) -> dict[str, list[Mask]]:
-        """For each peer that answers, which of the wanted blocks it holds."""
-        members = {name: member for name, member in self._members.items() if self._can_ask(name, member)}
-        lacking = [np.flatnonzero(mask)[: MAX_KEYS // len(wanted)] for mask in wanted]
-        message: Any = AskPeer("find", [_keys_at(*pair) for pair in zip(keys, lacking, strict=True)])
-        calls = {name: member.peer.call(message, name, timeout=LOOKUP_SECONDS) for name, member in members.items()}
-        offers = {}
-        for name, call in calls.items():
-            try:
-                masks = [np.zeros_like(mask) for mask in wanted]
-                for mask, rows, found in zip(masks, lacking, call.wait(), strict=True):
-                    mask[rows] = np.frombuffer(found, np.uint8) != 0
-                offers[name] = masks
-            except (BlockmgrError, *_MALFORMED) as error:
-                members[name].silent = True
-                self._fail(members[name], error)
-        return offers
+        try:
+            self._service.loop.start(run)
+        except ClosedError:
+            return finished(otherwise)
+        return TransferHandle(completion)
 
-    def _can_ask(self, name: str, member: _Member) -> bool:
-        def answered(greeting: TransferHandle[Any]) -> None:
-            try:
-                greeting.wait()
-                member.silent = False
-            except BlockmgrError as error:
-                self._fail(member, error)
+    def _take_listing(self, contacts: dict[str, bytes] | None) -> None:
+        if contacts is not None:
+            self._members.take_listing(contacts)
+        self._members.update_view()
+        self._announcer.greet()
 
-        if member.silent and member.breaker.usable and (member.greeting is None or member.greeting.done()):
-            member.greeting = member.peer.call(AskPeer("hello", []), name, timeout=_GREETING_SECONDS)
-            member.greeting.add_done_callback(answered)
-        return member.breaker.usable and not member.silent
-
-    def _collect(self, group: int, keys: list[bytes], seconds: float, leases: list[_Lease]) -> None:
-        asked = [keys if each == group else [] for each in range(group + 1)]
-        wanted = [np.ones(len(listed), np.bool_) for listed in asked]
-        offers = {name: masks[group] for name, masks in self._survey(asked, wanted).items()}
-        # The peer with the most goes first, so that few connections serve a request.
-        for name in sorted(offers, key=lambda name: -int(offers[name].sum())):
-            if (member := self._members.get(name)) and (rows := np.flatnonzero(wanted[group] & offers[name])).size:
-                try:
-                    leases += self._lease(name, member, group, _keys_at(keys, rows), seconds)
-                    wanted[group][rows] = False
-                    member.breaker.succeed()
-                except (BlockmgrError, *_MALFORMED) as error:
-                    self._fail(member, error)
-
-    def _lease(self, name: str, member: _Member, group: int, keys: bytes, seconds: float) -> list[_Lease]:
-        config, leases = self.context.groups.layouts[group].config, []
-        message: Any = AskPeer("lend", [keys], group, seconds)
-        for home, blob, lent, slots, sums in member.peer.call(message, name, timeout=_LOAN_SECONDS).wait():
-            digests, tags = None, np.frombuffer(lent, np.uint64).reshape(len(slots), 2)
-            if sums is not None:
-                digests = np.frombuffer(sums, np.uint64).reshape(len(slots), config.num_layers, config.num_heads, 2)
-            blocks = Blocks(self.context.engine.attach(blob), slots, digests, tags if digests is None else None)
-            leases.append(_Lease(name, home, unpack_keys(lent), blocks))
-        return leases
-
-
-def _keys_at(chain: list[bytes], rows: np.typing.NDArray[np.intp]) -> bytes:
-    return b"".join([chain[row] for row in rows.tolist()])
+    def _take_announcement(self, message: Announce, caller: rpc.Connection) -> bool:
+        if message.owner not in self._members.others:
+            self._members.meet(message.owner, message.contact)
+            if self._members.update_view():
+                self._announcer.greet()
+        return self._members.directory.announce(message, caller)

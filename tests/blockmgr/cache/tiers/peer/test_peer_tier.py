@@ -1,14 +1,18 @@
 """Managers that load from each other, over real NIXL."""
 
 import logging
+import os
+import signal
 
 import pytest
 import torch
 
-from blockmgr import BlockManager, ConfigError, LayerGroup, Registry, TransferEngine
+from blockmgr import BlockManager, CacheClient, ConfigError, FormatError, LayerGroup, Registry, TransferEngine
 from blockmgr.cache import breaker
 from blockmgr.cache.description import DescribedVersion
+from blockmgr.cache.tiers.peer import messages
 from blockmgr.cache.tiers.peer import tier as peers
+from blockmgr.transfer.backends.ucx import service_of
 from tests.blockmgr.cache.rig import (
     PAGE,
     compute,
@@ -33,9 +37,14 @@ def engines():
         yield first, second
 
 
+def be_patient(monkeypatch, seconds=60):
+    for name in ("MATCH_SECONDS", "STORE_SECONDS", "LOOKUP_SECONDS"):
+        monkeypatch.setattr(peers, name, seconds)
+
+
 @pytest.fixture
 def join(tmp_path, engines, monkeypatch):
-    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 60)
+    be_patient(monkeypatch)
     return lambda side, **options: make_cache(
         make_kv(), registry=tmp_path / "registry", engine=engines[side], **options
     )
@@ -60,7 +69,7 @@ def test_a_prefetch_keeps_a_peers_blocks_after_it_has_left(tmp_path, join):
         keys = reader.keys(prompt(1, 5))
         with join(0, host=8) as owner:
             put(owner, keys)
-            until(lambda: reader.match(keys) == 5)
+            assert reader.match(keys) == 5
             assert reader.prefetch(keys).wait() == 5
         assert get(reader, keys) == 5
     with make_cache(make_kv(), disk=8, path=tmp_path) as later:
@@ -113,7 +122,7 @@ def test_a_peers_corrupt_block_is_a_miss_and_its_owner_drops_it(tmp_path, join, 
 
 
 def test_layer_groups_come_from_a_peer(tmp_path, engines, monkeypatch):
-    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 60)
+    be_patient(monkeypatch)
 
     def hybrid(side, **options):
         groups = [make_kv(), LayerGroup(make_kv(num_layers=1), window=PAGE + 1)]
@@ -134,6 +143,14 @@ class Owner:
 
     def put(self, seed):
         return put(self.cache, self.cache.keys(prompt(seed, 5)))
+
+    def freeze_at_the_next_read(self):
+        def lease(*args, **kwargs):
+            service.loop.soon(os.kill, os.getpid(), signal.SIGSTOP)  # Once the reply has been sent.
+            return type(service).lease(service, *args, **kwargs)
+
+        service = self.cache._chain.tiers[-1]._service
+        service.lease = lease
 
     def close(self):
         self.cache.close()
@@ -169,7 +186,7 @@ def test_a_manager_starts_while_the_registry_is_away_and_joins_later(kind, redis
     with make_cache(make_kv(), host=8, registry=url, engine=engines[0]) as owner:
         keys = owner.keys(prompt(1, 5))
         assert put(owner, keys) == get(owner, keys) == 5
-        assert owner.stats()["registry_away"] == 1
+        assert owner.stats()["registry_away"] == owner.stats()["cold_starts"] == 1
         come_back()
         with make_cache(make_kv(), registry=url, engine=engines[1]) as reader:
             until(lambda: get(reader, keys) == 5 and owner.stats()["registry_away"] == 0)
@@ -201,3 +218,46 @@ def test_the_field_in_which_a_live_peer_differs_is_said_once(tmp_path, engines, 
         assert caplog.text.count(said) == 1 and "found 0 peers to share blocks with, of 2" in caplog.text
         with make_cache(make_kv(), **shared):
             assert "found 1 peers to share blocks with, of 3" in caplog.text
+
+
+def test_a_frozen_peer_delays_no_miss_and_a_schedulers_lookup_says_not_yet(tmp_path, join):
+    with Child(Owner, tmp_path / "registry") as owner:
+        owner.put(1)
+        with join(1, host=8) as reader, CacheClient(reader.serve(tmp_path / "s"), timeout=60) as client:
+            until(lambda: all(each.view for each in reader._chain.tiers[-1]._members.directory._holders.values()))
+            put(reader, reader.keys(prompt(3, 2)))
+            held, absent, own = (client.keys(prompt(seed, 5)) for seed in (1, 2, 3))
+            owner.freeze()
+            assert client.lookup(held, pin="a") is None
+            # Patience is a minute here, and a wait for the frozen peer would count as a failure.
+            assert (client.match(absent), client.match(own), client.lookup(held, pin="a")) == (0, 2, None)
+            assert reader.stats()["peers_failures"] == 0
+            owner.thaw()
+            until(lambda: client.lookup(held, pin="a") == 5)
+
+
+def test_a_peer_that_freezes_in_mid_load_is_a_miss(tmp_path, join):
+    with Child(Owner, tmp_path / "registry") as owner:
+        owner.put(1), owner.freeze_at_the_next_read()
+        with join(1, host=8) as reader:
+            put(reader, (keys := reader.keys(prompt(1, 5)))[:1])
+            assert reader.load(keys, range(5), timeout=1000).wait(60) == 1
+            assert reader.stats()["peers_failures"] == 1
+            owner.thaw()
+
+
+def test_a_load_with_more_keys_than_one_lease_holds_arrives_whole(join, monkeypatch):
+    monkeypatch.setattr(peers, "MAX_LEASED_KEYS", 3)
+    with join(0, host=8) as owner, join(1) as reader:
+        put(owner, keys := owner.keys(prompt(1, 8)))
+        assert get(reader, keys) == 8
+        assert reader.match(keys + keys[-1:] * messages.MAX_KEYS) >= messages.MAX_KEYS
+
+
+def test_a_message_with_too_many_keys_is_refused(join, engines):
+    with join(0, host=8) as owner:
+        peer = service_of(engines[1].peers).connect(service_of(engines[0].peers).metadata)
+        keys = bytes(16 * messages.MAX_KEYS + 16)
+        for call in (messages.Find(keys, [1]), messages.LeaseBlocks(0, keys, 1), messages.Locate(b"", keys)):
+            with pytest.raises(FormatError, match="over the limit"):
+                peer.call(call, service=owner._chain.tiers[-1]._members.name, timeout=60).wait()

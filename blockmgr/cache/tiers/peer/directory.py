@@ -1,0 +1,118 @@
+"""Who may hold which key, without asking everybody and without everybody hearing of each store.
+
+The oldest managers share the work. One byte of a key chooses two of them, so that one frozen process delays no lookup.
+They keep four other bytes, the key's fingerprint, for each holder. An answer can name a manager that lacks the key,
+since evictions are not announced and fingerprints can be equal. It excludes only those whose keys are all known.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmgr.cache.tiers.peer.messages import Announce, Locate, Located
+from blockmgr.runtime import rpc
+
+Fingerprints: TypeAlias = NDArray[np.uint32]
+
+DIRECTORY_NODES = 16
+
+_KEY = np.dtype([("fingerprint", np.uint32), ("share", "u1"), ("rest", "V11")])
+_MAX_UNSORTED = 512
+_FEW = 8
+
+
+class DirectoryView:
+    """Which managers keep the directory, as one manager sees it. It never changes. Names sort by age."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.nodes = sorted(names)[:DIRECTORY_NODES]
+        self.id = hashlib.sha256(" ".join(self.nodes).encode()).digest()[:8]
+
+    def shares(self, keys: bytes) -> Iterator[tuple[list[str], Fingerprints]]:
+        """The fingerprints of packed keys, in parts, each with the nodes that keep it."""
+        fields = np.frombuffer(keys, _KEY)
+        shares = fields["share"] % len(self.nodes)
+        for share in np.flatnonzero(np.bincount(shares)).tolist():
+            yield list({self.nodes[share], self.nodes[share - 1]}), fields["fingerprint"][shares == share]
+
+    def by_node(self, keys: bytes) -> dict[str, bytes]:
+        parts: dict[str, list[Fingerprints]] = {}
+        for nodes, fingerprints in self.shares(keys):
+            for node in nodes:
+                parts.setdefault(node, []).append(fingerprints)
+        return {node: np.sort(np.concatenate(each)).tobytes() for node, each in parts.items()}
+
+
+class _Holder:
+    """One manager's fingerprints. They are all known only under `view`, and while `connection` lasts."""
+
+    def __init__(self, contact: bytes, connection: object) -> None:
+        self.contact, self.connection = contact, connection
+        self.view: bytes | None = None
+        self.sorted: Fingerprints = np.empty(0, np.uint32)
+        self.recent: set[int] = set()
+
+    def add(self, fingerprints: Fingerprints) -> None:
+        if len(self.recent) + len(fingerprints) <= _MAX_UNSORTED:
+            self.recent.update(fingerprints.tolist())
+        else:
+            self.sorted = np.concatenate([self.sorted, fingerprints, np.fromiter(self.recent, np.uint32)])
+            self.sorted.sort(kind="stable")  # This kind merges what is sorted already.
+            self.recent = set()
+
+    def has_any(self, wanted: Fingerprints, listed: list[int]) -> bool:
+        if not self.recent.isdisjoint(listed):
+            return True
+        if not (count := len(own := self.sorted)):
+            return False
+        if len(listed) > _FEW:
+            return bool((own.take(own.searchsorted(wanted), mode="clip") == wanted).any())
+        # NumPy would let go of the GIL for each holder, and beside a busy thread that takes 5 ms to come back.
+        items = own.data
+        return any(items[bisect_left(items, each, 0, count - 1)] == each for each in listed)
+
+
+class KeyDirectory:
+    """Owns this manager's share of the directory. It belongs to the engine's loop."""
+
+    def __init__(self) -> None:
+        self._holders: dict[str, _Holder] = {}
+        self._connections: set[rpc.Connection] = set()
+
+    def announce(self, message: Announce, connection: rpc.Connection | None) -> bool:
+        """The manager's own announcements come with no connection."""
+        if connection is not None and connection not in self._connections:
+            self._connections.add(connection)
+            connection.on_close(lambda: self._disconnect(connection))
+        holder = self._holders.get(message.owner)
+        if holder is None or message.complete or (holder.view, holder.connection) != (message.view, connection):
+            holder = self._holders[message.owner] = _Holder(message.contact, connection)
+        if message.complete:
+            holder.view = message.view
+        if holder.view is not None:
+            holder.add(np.frombuffer(message.fingerprints, np.uint32))
+        return holder.view is not None
+
+    def locate(self, message: Locate) -> Located:
+        wanted = np.frombuffer(message.fingerprints, np.uint32)
+        listed, found = wanted.tolist(), Located([], [])
+        for name, holder in self._holders.items():
+            if holder.view == message.view and not holder.has_any(wanted, listed):
+                found.excluded.append(name)
+            else:
+                found.possible.append((name, holder.contact))
+        return found
+
+    def forget(self, name: str) -> None:
+        self._holders.pop(name, None)
+
+    def _disconnect(self, connection: rpc.Connection) -> None:
+        """Announcements may have been lost with it."""
+        self._connections.remove(connection)
+        self._holders = {name: each for name, each in self._holders.items() if each.connection is not connection}

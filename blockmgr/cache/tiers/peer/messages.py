@@ -1,0 +1,76 @@
+"""What managers ask each other. Keys and fingerprints travel packed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from blockmgr.cache.groups import MAX_GROUPS
+from blockmgr.cache.keys import KEY_BYTES
+from blockmgr.runtime import rpc
+
+MAX_MANAGERS = 1 << 15
+MAX_FINGERPRINTS = 1 << 23
+MAX_KEYS = 1 << 18
+MAX_LEASED_KEYS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Announce(rpc.Call[bool]):
+    """`owner` holds these keys too, or, if they are `complete`, no others in the receiver's share of the directory.
+
+    The reply says whether the receiver now has all of them. `view` names the division into shares.
+    """
+
+    owner: str
+    contact: bytes
+    view: bytes
+    fingerprints: Annotated[bytes, rpc.Max(4 * MAX_FINGERPRINTS)]
+    complete: bool
+
+
+class Located(NamedTuple):
+    """The names and contacts of the managers that may hold some of the keys, and the names of those that hold none."""
+
+    possible: Annotated[list[tuple[str, bytes]], rpc.Max(MAX_MANAGERS)]
+    excluded: Annotated[list[str], rpc.Max(MAX_MANAGERS)]
+
+
+@dataclass(frozen=True)
+class Locate(rpc.Call[Located]):
+    view: bytes
+    fingerprints: Annotated[bytes, rpc.Max(4 * MAX_KEYS)]
+
+
+@dataclass(frozen=True)
+class Find(rpc.Call[bytes]):
+    """Keys of each layer group, `counts` of them in turn. The reply has one byte for each: whether it is held."""
+
+    keys: Annotated[bytes, rpc.Max(KEY_BYTES * MAX_KEYS)]
+    counts: Annotated[list[int], rpc.Max(MAX_GROUPS)]
+
+
+class RemoteLease(NamedTuple):
+    """The keys at `rows`, which stay in the blocks `ids` of the holder's `tier`. The rest is as in `Blocks`."""
+
+    id: int
+    blob: bytes
+    tier: str
+    rows: Annotated[list[int], rpc.Max(MAX_LEASED_KEYS)]
+    ids: Annotated[list[int], rpc.Max(MAX_LEASED_KEYS)]
+    digests: bytes | None
+    tags: bytes | None
+
+
+@dataclass(frozen=True)
+class LeaseBlocks(rpc.Call[list[RemoteLease]]):
+    group: int
+    keys: Annotated[bytes, rpc.Max(KEY_BYTES * MAX_LEASED_KEYS)]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ReportCorrupt:
+    group: int
+    tier: str
+    keys: Annotated[bytes, rpc.Max(KEY_BYTES * MAX_LEASED_KEYS)]
