@@ -23,7 +23,7 @@ from blockmgr.runtime.entry import entry_point
 class PhysicalLayout:
     """Blocks in memory, on disk or at a peer. `PhysicalLayout.builder` and `TransferEngine.attach` make them."""
 
-    def __init__(self, geometry: Geometry, storage: Storage) -> None:
+    def __init__(self, geometry: Geometry, storage: Storage, wrapped: Sequence[Tensor] = ()) -> None:
         self.config: LayoutConfig = geometry.config
         """The shape of the blocks, and their number."""
         self.kind: Kind = storage.kind
@@ -32,7 +32,8 @@ class PhysicalLayout:
         self._storage = storage
         self.device: int | None = storage.device if isinstance(storage, MemoryStorage) else None
         """The index of the GPU that holds them, if one does."""
-        views = storage.views if isinstance(storage, MemoryStorage) else ()
+        # The caller's own tensors, if there are any: views of ours would not show that they were given other memory.
+        views = wrapped or (storage.views if isinstance(storage, MemoryStorage) else ())
         self._anchors = tuple({view.untyped_storage().data_ptr(): view for view in views}.values())
         self._addresses = tuple(map(Tensor.data_ptr, self._anchors))
         self._only_in = os.getpid() if self.page_locked or self.device is not None else None
@@ -60,7 +61,7 @@ class PhysicalLayout:
     def _check_usable(self) -> None:
         """Kernels are given bare addresses, which must still be those of the tensors."""
         if tuple(map(Tensor.data_ptr, self._anchors)) != self._addresses:
-            raise LayoutError("a layout's memory was moved or freed, as by share_memory_ or resize_; wrap it again")
+            raise LayoutError("a layout's memory was moved, freed or replaced, as by share_memory_; wrap it again")
         if isinstance(self._storage, BlockFile):
             self._storage.check_open()
         self._check_process()
@@ -155,7 +156,8 @@ class NeedsMemory:
             what = f"layers {aliased[0]} and {aliased[1]}" if len(set(aliased)) > 1 else f"parts of layer {aliased[0]}"
             raise LayoutError(f"{what} share memory; wrap each byte once")
         storage = MemoryStorage(kind, f"wrapped {kind} memory", views, device, locked)
-        return Ready(lambda: PhysicalLayout(geometry, storage))
+        layout = PhysicalLayout(geometry, storage, [tensors] if isinstance(tensors, Tensor) else tensors)
+        return Ready(lambda: layout)
 
     def _views(self, tensors: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
         config, order = self._config, self._order

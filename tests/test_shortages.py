@@ -103,6 +103,7 @@ def copies(run, storages):
     config = LayoutConfig(4, 3, 2, 4, 16 if "device" in storages else BIG["inner_dim"], torch.int16, 2)
     shaped = blockmgr.PhysicalLayout.builder(config).fully_contiguous()
     engine = run.open(partial(TransferEngine, staging_bytes=16 << 20))
+    assert engine.capabilities == run.step(partial(blockmgr.probe, trials=False))
     build = {"disk": partial(shaped.allocate_disk, run.path / "blocks")}
     here, *others = (run.step((build.get(each) or getattr(shaped, f"allocate_{each}"))().build) for each in storages)
     run.step(partial(fill, here, Seeded(1)))
@@ -296,9 +297,9 @@ def report(faults):
         pytest.fail(f"{len(failed)} of {len(faults)} failed\n" + "\n".join(failed), pytrace=False)
 
 
-@pytest.mark.parametrize("scenario", ["host", "tiers"])
-def test_each_thread_can_fail_to_start(forker, scenario):
-    sweep(forker, scenario, lambda sites: [site for site in sites if site.startswith("thread")], lasting=True)
+@pytest.mark.parametrize(("scenario", "kind"), [("host", "descriptor"), ("host", "thread"), ("tiers", "thread")])
+def test_the_first_few_can_fail(forker, scenario, kind):
+    sweep(forker, scenario, lambda sites: [site for site in sites if site.startswith(kind)][:3], lasting=True)
 
 
 @pytest.mark.sweep

@@ -6,7 +6,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from blockmgr import driver
 from blockmgr.errors import BlockIdError, ConfigError, LayoutError, StorageError, UnavailableError
+from blockmgr.layouts import device
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Geometry
@@ -158,6 +160,9 @@ class TransferEngine:
             request.by_layer = by_layer and request.expect.ndim == 4  # A sum vouches for no layer alone.
         if pairing.may_overlap:
             refuse_overlap(request)
+        # A GPU may be at work on page-locked memory too.
+        if stream is not None and src.device is dst.device is None and (src.page_locked or dst.page_locked):
+            device.synchronize(driver.active().runtime.current_device(), stream)
         nbytes = request.nbytes
         limit = deadline_for(nbytes) if timeout is None else seconds(timeout)
         if pairing.on_host and 0 < nbytes <= _INLINE_BYTES:

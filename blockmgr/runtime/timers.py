@@ -65,8 +65,13 @@ class Timer:
         join(self._thread, deadline)
 
     def _work(self) -> None:
-        while self._run_due():
-            self._wakeup.wait(self._next - time.monotonic())
+        while True:
+            try:
+                if not self._run_due():
+                    return
+                self._wakeup.wait(self._next - time.monotonic())
+            except MemoryError:  # The deadlines are still set, and are needed more than ever.
+                time.sleep(0.01)
 
     def _run_due(self) -> bool:
         with self._lock:

@@ -171,7 +171,15 @@ def test_without_nixl_disk_says_so_and_memory_works(tmp_path):
     TransferEngine(require=["POSIX"]).close()
 
 
-@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda tensor: tensor.untyped_storage().resize_(0)])
+@pytest.mark.parametrize(
+    "move",
+    [
+        torch.Tensor.share_memory_,
+        lambda tensor: tensor.untyped_storage().resize_(0),
+        lambda tensor: setattr(tensor, "data", tensor.clone()),
+        lambda tensor: tensor.set_(tensor.clone()),
+    ],
+)
 def test_a_layout_whose_memory_moved_is_refused(engine, move):
     tensors = [torch.zeros(8, 128, dtype=torch.float16) for _ in range(3)]
     wrapped = PhysicalLayout.builder(CONFIG).layer_separate().wrap(tensors).build()

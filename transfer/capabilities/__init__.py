@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from blockmgr.runtime.entry import entry_point
 from blockmgr.transfer.capabilities.read import read_machine
 from blockmgr.transfer.capabilities.record import Capabilities, Device, DeviceClass, Row, Status
 from blockmgr.transfer.capabilities.rules import judge, parse_mask
@@ -15,6 +16,7 @@ from blockmgr.transfer.capabilities.trials import run_trials
 __all__ = ["Capabilities", "Device", "DeviceClass", "Row", "Status", "probe"]
 
 
+@entry_point(pure=True)
 def probe(mask: str | Iterable[str] | None = None, *, trials: bool = True) -> Capabilities:
     """Tell what is present from what can run.
 

@@ -1,10 +1,15 @@
-"""The kernel's pseudo-files. Containers hide or refuse any of them, so an unreadable one counts as empty."""
+"""The kernel's pseudo-files. Containers hide or refuse any of them, so an unreadable one counts as empty.
+
+Not so when the process is out of descriptors: an engine would keep the wrong answer for as long as it lives.
+"""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
+
+from blockmgr.runtime.entry import shortage
 
 # /proc/cpuinfo is generated a processor at a time, and only the first is wanted.
 _MAX_CHARACTERS = 4096
@@ -39,7 +44,9 @@ def text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8", errors="replace") as file:
             return file.read(_MAX_CHARACTERS).strip()
-    except OSError:
+    except OSError as error:
+        if shortage(error):
+            raise
         return ""
 
 
@@ -52,7 +59,9 @@ def fields(path: Path, separator: str = ":") -> dict[str, str]:
 def entries(directory: Path) -> list[Path]:
     try:
         return sorted(directory.iterdir())
-    except OSError:
+    except OSError as error:
+        if shortage(error):
+            raise
         return []
 
 

@@ -128,7 +128,7 @@ class TierContext:
                 into.ids,
                 expect=None if digests is None else BlockDigests(digests, Region.of(source.layout.config)),
                 timeout=_NO_DEADLINE,
-                stream=options.stream,
+                stream=None if source.layout.device is into.layout.device is None else options.stream,
                 by_layer=options.by_layer,
                 background=options.background,
                 _tags=into.tags if source.tags is None else source.tags,

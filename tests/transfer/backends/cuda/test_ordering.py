@@ -20,6 +20,7 @@ from blockmgr import (
     driver,
 )
 from blockmgr.driver import Event, Gpu
+from blockmgr.layouts import device
 from blockmgr.transfer.backends.cuda import CudaBackend, blocking
 from blockmgr.transfer.backends.cuda.gates import EventGate, FlagGates
 from blockmgr.transfer.backends.cuda.launch import Launch, Queue
@@ -97,6 +98,20 @@ def test_a_copy_reads_what_the_stream_wrote_before_it(gpu, engine, tmp_path, tar
     depends_on(
         read_after_write, *((Event, "hold") if target in ("pinned", "device") else (CudaBackend, "wait_for_producer"))
     )
+
+
+def test_a_copy_within_the_host_follows_the_stream_that_it_is_given(gpu, engine):
+    def read_after_write(seconds):
+        kv, pinned, dst = blocks("device", NEW), blocks("pinned", OLD), blocks("system", 0)
+        engine.warmup(kv, pinned)
+        stream = held_stream(gpu, seconds)
+        offload = engine.copy(kv, [0], pinned, [0], stream=stream)
+        offload.stream_wait(stream)
+        engine.copy(pinned, [0], dst, [0], stream=stream).wait()
+        offload.wait()
+        return holds(dst, NEW)
+
+    depends_on(read_after_write, device, "synchronize")
 
 
 def test_the_copy_engines_also_start_after_the_stream(gpu, engine):
