@@ -54,7 +54,7 @@ def metrics():
 
 def engine_options():
     """As signatures: what all engines take, and what vLLM's weight receiver takes."""
-    fields = [node for node in _in_vllm("receiver", "Source").body if isinstance(node, ast.AnnAssign)]
+    fields = [node for node in _in_vllm("receiver", "InitInfo").body if isinstance(node, ast.AnnAssign)]
     init_info = [node.target.id + (f"={ast.unparse(node.value)}" if node.value else "") for node in fields]
     return {
         "cache": f"(*, {', '.join(f'{name}=...' for name in CACHE_OPTIONS)})",

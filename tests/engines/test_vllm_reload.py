@@ -74,7 +74,7 @@ def test_another_model_is_refused(tied, changes, told, tmp_path):
         (lambda new: without(new, EMBEDDING) | {HEAD: new[EMBEDDING]}, EMBEDDING),
         (lambda new: new | {"value_head.weight": torch.ones(1, 128)}, "value_head.weight"),
         (lambda new: new | {"model.norm.weight": torch.ones(1)}, "model.norm.weight"),
-        (lambda new: new | {DOWN: new[DOWN] * 1e6}, f"{DOWN} has values that overflow torch.float16"),
+        (lambda new: new | {DOWN: new[DOWN] * 1e6}, f"{DOWN}.* overflows torch.float16"),
         (lambda new: new | {DOWN: new[DOWN].to(torch.int8)}, f"{DOWN} is torch.int8"),
         (lambda new: new | {DOWN: new[DOWN].to(torch.float8_e4m3fn)}, f"{DOWN} is torch.float8"),
     ],

@@ -22,6 +22,7 @@ from blockmgr.integrations.vllm.reload import support
 from blockmgr.integrations.vllm.reload.layers import ModelLayer, Weight, model_layers
 from blockmgr.integrations.vllm.reload.verdict import DryRunReport
 from blockmgr.transfer.tensors import digest
+from blockmgr.weights.casts import check_casts
 
 _aten = torch.ops.aten
 
@@ -249,12 +250,5 @@ def _same_integers(source: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _check_range(source: Tensor, dtype: torch.dtype, name: str) -> None:
-    if source.is_meta or not (source.is_floating_point() and dtype.is_floating_point and source.numel()):
-        return
-    limit = torch.finfo(dtype).max
-    if limit >= torch.finfo(source.dtype).max or source.element_size() == 1:
-        return
-    if all(abs(each.item()) <= limit for each in torch.aminmax(source)):
-        return
-    if (source.isfinite() & ~source.to(dtype).float().isfinite()).any():
-        raise RefitError(f"{name} has values that overflow {dtype}; start the server with a wider dtype")
+    if source.is_floating_point() and source.element_size() > 1 and dtype.is_floating_point and not source.is_meta:
+        check_casts({name: source}, dtype)
