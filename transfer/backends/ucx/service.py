@@ -196,9 +196,10 @@ class PeerService(Backend):
                 lease.revoke()
             self._server.close()
             await self.loop.drain(handle.RELEASE_SECONDS / 2)
+            await self.loop.cancel_tasks()
+            self._context.close(deadline)
 
         self.loop.close(shut_down, deadline)
-        self._context.close(deadline)
 
 
 def _local(layout: PhysicalLayout) -> PhysicalLayout:

@@ -154,13 +154,11 @@ def test_handlers_answer_calls_and_lend_to_their_caller(owner, reader):
         return message.payload
 
     service.serve(Ask, lend, "lend")
-    peer, payload, closed = peer_of(reader, owner), bytes(range(256)) * 40_000, threading.Event()
+    peer, payload = peer_of(reader, owner), bytes(range(256)) * 40_000
     assert peer.call(Ask(payload), "lend", timeout=LONG).wait() == payload
     assert [peer.release(leases[2].id, timeout=LONG).wait() for _ in range(2)] == [True, False]
-    peer.on_close(closed.set)
     service_of(reader.peers).remove(peer)
     assert [lease.ended.wait(LONG) for lease in leases] == ["holder lost", "holder lost", "released"]
-    assert closed.wait(LONG)
 
 
 def test_a_handlers_failure_or_silence_is_a_typed_error(owner, reader):

@@ -1,5 +1,6 @@
 """A transfer with a peer that has stopped making progress is given up on. One with a slow or busy peer is not."""
 
+import asyncio
 import dataclasses
 import threading
 import time
@@ -14,6 +15,7 @@ from blockmgr.transfer.backends.ucx import packing, protocol, service_of
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.server import server
 from blockmgr.transfer.backends.ucx.server.memory import SharedTensors
+from blockmgr.transfer.backends.ucx.transport.window import WindowPair
 from blockmgr.transfer.testing import checksum, guard_blocks
 from tests.processes import Child
 from tests.transfer.backends.ucx.test_faults import eventually
@@ -22,6 +24,9 @@ from tests.transfer.backends.ucx.workers import BLOCKS, CONFIG, Worker, blocks_o
 LONG = 60
 STALL = 0.8
 MANY = dataclasses.replace(CONFIG, num_blocks=512)  # 128 MiB, which takes several pieces on any route.
+
+
+one_transport = pytest.mark.parametrize("transport", ["all"], indirect=True)  # The watch is the same over any.
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +53,7 @@ def test_a_peer_that_freezes_in_mid_read_is_given_up_on_and_the_blocks_are_free(
         assert checksum(again) == holder.checksums("kv")
 
 
+@one_transport
 def test_a_peer_that_was_frozen_from_the_start_is_given_up_on(reader):
     with Child(Worker) as holder:
         blob = holder.export()
@@ -59,6 +65,7 @@ def test_a_peer_that_was_frozen_from_the_start_is_given_up_on(reader):
             copy.wait_released(LONG)
 
 
+@one_transport
 def test_a_peer_that_is_slow_goes_on(owner, reader, monkeypatch):
     def slow_pack(*args, pack=packing.pack):
         time.sleep(2 * STALL)
@@ -68,6 +75,19 @@ def test_a_peer_that_is_slow_goes_on(owner, reader, monkeypatch):
     assert reader.copy(reader.attach(owner.export(blocks_of())), [0], blocks_of(), [0]).wait().verified
 
 
+@one_transport
+def test_a_piece_that_is_long_on_a_slow_wire_goes_on(owner, reader, monkeypatch):
+    async def slow_write(*args, write=WindowPair.write):
+        claim = await write(*args)
+        await asyncio.sleep(2 * STALL)
+        return claim
+
+    monkeypatch.setattr(server, "STUCK_SECONDS", 0.1)
+    monkeypatch.setattr(WindowPair, "write", slow_write)
+    assert reader.copy(reader.attach(owner.export(blocks_of())), [0], blocks_of(), [0]).wait().verified
+
+
+@one_transport
 def test_a_peer_that_is_busy_with_others_goes_on(owner, reader, monkeypatch):
     def slow_pack(*args, pack=packing.pack):
         with one_at_a_time:
@@ -84,6 +104,7 @@ def test_a_peer_that_is_busy_with_others_goes_on(owner, reader, monkeypatch):
     assert all(other.wait().verified for other in others)
 
 
+@one_transport
 def test_a_peer_whose_workers_hang_is_given_up_on_unless_the_read_is_patient(owner, reader, monkeypatch):
     def hung_pack(*args, pack=SharedTensors.pack):
         go_on.wait(LONG)

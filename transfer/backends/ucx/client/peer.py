@@ -58,10 +58,6 @@ class Peer:
         """A message that has no reply. It is lost if the peer is."""
         self.context.loop.soon(lambda: None if self._why_left else self.connection().send(message, service))
 
-    def on_close(self, callback: Callable[[], object]) -> None:
-        """Call back once, on the loop's thread, when the connection that is open, or is opened now, has closed."""
-        self.context.loop.soon(lambda: callback() if self._why_left else self.connection().on_close(callback))
-
     def release(self, lease: int, *, timeout: float = 2) -> TransferHandle[bool]:
         """Give a lease back. The result says whether it was still live."""
         return self.call(protocol.ReleaseLease(lease), timeout=timeout)

@@ -28,6 +28,7 @@ from blockmgr.transfer.backends.ucx.transport.window import (
 )
 
 M = TypeVar("M")
+T = TypeVar("T")
 
 STUCK_SECONDS = 6.0  # Workers that have pieces, and finish none for this long, are no longer making progress.
 
@@ -155,18 +156,26 @@ class ServerConnection:
         self._awaited_since, now, finished_at = None, time.monotonic(), self._server.finished_at
         return all(
             kind is Kind.DEVICE or now - max(since, finished_at.get(kind, 0)) < STUCK_SECONDS
-            for kind, since in self._pieces.values()
+            for kind, since in self._pieces.copy().values()
         )
 
     @contextlib.contextmanager
-    def _working(self, lease: Lease) -> Iterator[WorkerPool]:
+    def _working(self, lease: Lease, work: Callable[[], T]) -> Iterator[tuple[WorkerPool, Callable[[], T]]]:
+        """The workers for a piece, and its work, which `progress` watches. A WRITE after it may take any time."""
         kind = lease.peek().kind
-        self._pieces[piece := object()] = kind, time.monotonic()
+
+        def watched() -> T:
+            try:
+                return work()
+            finally:
+                self._server.finished_at[kind] = time.monotonic()
+                self._pieces.pop(work, None)
+
+        self._pieces[work] = kind, time.monotonic()
         try:
-            yield self._context.workers(kind)
+            yield self._context.workers(kind), watched
         finally:
-            del self._pieces[piece]
-            self._server.finished_at[kind] = time.monotonic()
+            self._pieces.pop(work, None)
 
     def _pair(self, slot: protocol.WindowSlot) -> WindowPair:
         pair = self._windows.get(slot.window)
@@ -181,8 +190,8 @@ class ServerConnection:
             with lease.in_use() as memory:
                 return memory.pack(fetch, pair.window)
 
-        with pair.in_use(), self._working(lease) as workers:
-            return await pair.write(workers, fetch.slot.offset, fetch.slot.nbytes, fill)
+        with pair.in_use(), self._working(lease, fill) as (workers, watched):
+            return await pair.write(workers, fetch.slot.offset, fetch.slot.nbytes, watched)
 
     async def place(self, place: protocol.PlacePiece) -> bytes:
         lease, pair = self._server.lease(place.lease), self._pair(place.slot)
@@ -197,8 +206,8 @@ class ServerConnection:
                     raise ConfigError("this export holds tensors, not blocks")
                 return memory.place(place, pair.window, begun)
 
-        with pair.in_use(), self._working(lease) as workers:
-            self._server.placing[placing := self._context.loop.on(workers, work)] = self.name
+        with pair.in_use(), self._working(lease, work) as watched:
+            self._server.placing[placing := self._context.loop.on(*watched)] = self.name
             try:
                 return await placing
             finally:
@@ -222,8 +231,8 @@ class ServerConnection:
 
         if not request.digests:
             return work()
-        with self._working(lease) as workers:
-            return await self._context.loop.on(workers, work)
+        with self._working(lease, work) as watched:
+            return await self._context.loop.on(*watched)
 
     def drop_ticket(self, request: protocol.DropTicket) -> None:
         # In the queue, behind a piece that came in the same packet and has not begun yet.

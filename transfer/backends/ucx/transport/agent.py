@@ -286,7 +286,6 @@ class UcxTransport:
         return True
 
     def close(self, deadline: float) -> None:
-        """From any thread, after the loop has closed."""
         with self._changed:
             self._closed = True
             self._changed.notify()

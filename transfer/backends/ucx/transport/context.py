@@ -36,7 +36,7 @@ class PeerContext:
         return self._blocking.get(kind, self._host)
 
     def close(self, deadline: float) -> None:
-        """After the loop has closed."""
+        """After the last transfer has ended."""
         self.client_windows.close()
         self.server_windows.close()
         self.transport.close(deadline)
