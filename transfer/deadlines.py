@@ -1,7 +1,5 @@
 """How long things may take when the caller does not say."""
 
-RELEASE_SECONDS = 5  # How long closing waits for hardware to let go.
-
 _BASE_SECONDS = 60
 _SLOWEST_BYTES_PER_SECOND = 20e6
 

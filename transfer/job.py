@@ -45,8 +45,9 @@ class Chunk(NamedTuple):
 
 
 class Job:
-    """Backends `hold` a job while they may touch its memory, and `deliver` each chunk once.
+    """Owns one copy's digests and outcome. Backends call it from any thread.
 
+    They `hold` it while they may touch its memory, and `deliver` each chunk once.
     It ends when the last hold is let go, after everything was delivered or something failed. Only `abort` ends it
     sooner; its memory is then released later, with the last hold.
     """

@@ -27,6 +27,8 @@ MAX_BOX_BYTES = 1 << 20  # Tensors are cut to this size, so that threads can sha
 
 
 class Mode(IntEnum):
+    """What a kernel does with the bytes."""
+
     COPY = 1
     DIGEST = 2
     COPY_AND_DIGEST = 3

@@ -17,6 +17,8 @@ from blockmgr.layouts.memory import HostMemory, allocate_host
 
 
 class Buffer(NamedTuple):
+    """A piece of staging, which one worker holds until it gives it back."""
+
     array: NDArray[np.uint8]
     address: int
 
@@ -25,7 +27,7 @@ class Buffer(NamedTuple):
 
 
 class StagingPool:
-    """One mapping on huge pages, lent in aligned pieces. Low addresses go first, so most of it is never touched.
+    """Owns one mapping on huge pages, and lends it to any thread in aligned pieces, the lowest addresses first.
 
     A buffer that hardware may still write is quarantined simply by not being given back until it lets go.
     """

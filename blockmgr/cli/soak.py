@@ -10,7 +10,7 @@ import secrets
 from blockmgr.cli.terminal import console, table
 from blockmgr.errors import ConfigError
 from blockmgr.soak.launch import soak
-from blockmgr.soak.report import Report
+from blockmgr.soak.report import SoakReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     return int(not report.passed)
 
 
-def _summary(report: Report) -> str:
+def _summary(report: SoakReport) -> str:
     def total(*prefixes: str) -> int:
         return sum(count for name, count in report.counts.items() if name.startswith(prefixes))
 
@@ -46,7 +46,7 @@ def _summary(report: Report) -> str:
     return f"{report.seconds:.0f} s: {blocks:,} blocks and {refits:,} refits checked, under {faults:,} faults"
 
 
-def _show(report: Report) -> None:
+def _show(report: SoakReport) -> None:
     work = table("Work", "what", "count")
     for name, count in report.counts.items():
         work.add_row(name, f"{count:,}")

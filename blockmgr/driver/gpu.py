@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from blockmgr.driver.nvrtc import Program, compile_for
-from blockmgr.driver.pool import Pool
+from blockmgr.driver.pool import BufferPool
 from blockmgr.driver.runtime import Runtime, Stream, TorchRuntime
 from blockmgr.errors import CapacityError, ConfigError, DeviceError, UnavailableError
 
@@ -32,6 +32,8 @@ _MAX_REGISTERED_BYTES = 256 << 30
 
 
 class _CurrentGpu(threading.local):
+    """The GPU whose context this thread has entered."""
+
     gpu: Gpu | None = None
 
 
@@ -169,8 +171,8 @@ class Gpu:
         self.arch = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.sms = self._attribute("MULTIPROCESSOR_COUNT")
         mapped = int(cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP)
-        self.pinned = Pool(lambda nbytes: int(self.call("cuMemHostAlloc", nbytes, mapped)))
-        self.memory = Pool(lambda nbytes: int(self.call("cuMemAlloc", nbytes)))
+        self.pinned = BufferPool(lambda nbytes: int(self.call("cuMemHostAlloc", nbytes, mapped)))
+        self.memory = BufferPool(lambda nbytes: int(self.call("cuMemAlloc", nbytes)))
         self._lock = threading.Lock()
         self._streams: dict[Hashable, Stream] = {}
         self._modules: dict[Program, Any] = {}

@@ -24,6 +24,8 @@ _PTX_ARCH = 90
 
 
 class Program(NamedTuple):
+    """A CUDA source file, and the headers that it includes."""
+
     source: Path
     headers: tuple[Path, ...] = ()
 

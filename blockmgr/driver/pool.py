@@ -15,7 +15,9 @@ _PAGE = 4096
 _SLAB_BYTES = 16 << 20
 
 
-class Loan(NamedTuple):
+class PoolBuffer(NamedTuple):
+    """Bytes from a `BufferPool`, which belong to whoever took them until they are given back."""
+
     address: int
     nbytes: int
 
@@ -24,28 +26,31 @@ class Loan(NamedTuple):
         return np.frombuffer(memoryview((ctypes.c_char * self.nbytes).from_address(self.address)), np.int64)
 
 
-class Pool:
-    """Sizes are powers of two. It grows to the most that was ever lent at once, and the contents are left over."""
+class BufferPool:
+    """Owns one kind of a GPU's allocations, and lends them to any thread in sizes that are powers of two.
+
+    It grows to the most that was ever lent at once. A buffer holds what its last user left.
+    """
 
     def __init__(self, allocate: Callable[[int], int]) -> None:
         self._allocate = allocate
-        self._idle: defaultdict[int, list[Loan]] = defaultdict(list)
+        self._idle: defaultdict[int, list[PoolBuffer]] = defaultdict(list)
         self._next = self._end = 0
         self._lock = threading.Lock()
 
-    def take(self, nbytes: int) -> Loan:
+    def take(self, nbytes: int) -> PoolBuffer:
         size = max(1 << (nbytes - 1).bit_length(), _PAGE)
         with self._lock:
             if idle := self._idle[size]:
                 return idle.pop()
             if size >= _SLAB_BYTES // 2:
-                return Loan(self._allocate(size), size)
+                return PoolBuffer(self._allocate(size), size)
             if self._next + size > self._end:
                 self._next = self._allocate(_SLAB_BYTES)
                 self._end = self._next + _SLAB_BYTES
             self._next += size
-            return Loan(self._next - size, size)
+            return PoolBuffer(self._next - size, size)
 
-    def give_back(self, loan: Loan) -> None:
+    def give_back(self, buffer: PoolBuffer) -> None:
         """It takes no lock, so a finalizer may call it."""
-        self._idle[loan.nbytes].append(loan)
+        self._idle[buffer.nbytes].append(buffer)

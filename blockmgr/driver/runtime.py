@@ -10,11 +10,15 @@ from blockmgr.errors import CapacityError
 
 
 class Stream(NamedTuple):
+    """A CUDA stream's handle, with the index of its GPU."""
+
     device: int
     handle: Any
 
 
 class Runtime(Protocol):
+    """What the driver asks of torch, or of the stand-in. Any thread may ask."""
+
     def count(self) -> int:
         """How many GPUs can run."""
 
@@ -34,6 +38,8 @@ class Runtime(Protocol):
 
 
 class TorchRuntime:
+    """The answers of `torch.cuda`. It keeps nothing."""
+
     def count(self) -> int:
         return torch.cuda.device_count() if self.has_cuda() and torch.cuda.is_available() else 0
 

@@ -36,7 +36,8 @@ def seconds(timeout: float, name: str = "timeout") -> float:
 class Completion(Generic[T]):
     """The worker's end of a handle: it reports layers, then the outcome, then that the memory is let go.
 
-    `on_cancel` stops the work, and must not wait for it. `gate(stream, layer)` makes a CUDA stream wait.
+    Any thread may call it. `on_cancel` stops the work, and must not wait for it.
+    `gate(stream, layer)` makes a CUDA stream wait.
     """
 
     def __init__(self, layers: range = range(0), on_cancel: Callable[[], None] | None = None) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from blockmgr.soak.cast import Role, Stage
 from blockmgr.soak.report import Failure
 from blockmgr.soak.wire import Wire, fork
-from blockmgr.soak.worker import Worker, Workload
+from blockmgr.soak.worker import SoakWorkload, Worker
 
 _SET_DEATH_SIGNAL = 1
 _LOG_TAIL = 12_000
@@ -22,7 +22,7 @@ _LOG_TAIL = 12_000
 class Child:
     """One role, through all its lives. `state` goes round "down", "starting", "up", "interrupted" and "ending"."""
 
-    def __init__(self, stage: Stage, role: Role, make: Callable[[Worker], Workload]) -> None:
+    def __init__(self, stage: Stage, role: Role, make: Callable[[Worker], SoakWorkload]) -> None:
         self.role, self.state, self.pid = role, "down", 0
         self.wire: Wire | None = None
         self.counts: Counter[str] = Counter()

@@ -15,7 +15,7 @@ from blockmgr import env
 from blockmgr.errors import StorageError
 from blockmgr.soak.cast import CAST, Board, Role, Stage
 from blockmgr.soak.disk import SmallDisk
-from blockmgr.soak.report import Failure, Report
+from blockmgr.soak.report import Failure, SoakReport
 from blockmgr.soak.supervisor import Abandoned, Patience, Supervisor
 from blockmgr.soak.wire import Wire, fork
 
@@ -29,8 +29,8 @@ def soak(
     *,
     cast: Sequence[Role] = CAST,
     patience: Patience = _PATIENCE,
-    on_news: Callable[[Report], object] = lambda _: None,
-) -> Report:
+    on_news: Callable[[SoakReport], object] = lambda _: None,
+) -> SoakReport:
     """Its files are in a directory of its own under `parent`. Call it from a process with one thread."""
     try:
         directory = Path(tempfile.mkdtemp(prefix="blockmgr-soak-", dir=parent)).resolve()
@@ -46,9 +46,9 @@ def soak(
         while (messages := wire.receive()) is not None:
             for message in messages:
                 if "report" in message:
-                    return Report.decode(message["report"])
-                on_news(Report.decode(message["news"]))
-    return Report(seed, failures=[Failure("soak", "the supervisor died")])
+                    return SoakReport.decode(message["report"])
+                on_news(SoakReport.decode(message["news"]))
+    return SoakReport(seed, failures=[Failure("soak", "the supervisor died")])
 
 
 def _supervise(stage: Stage, seconds: float, patience: Patience, launcher: Wire) -> None:

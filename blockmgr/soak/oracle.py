@@ -50,7 +50,7 @@ def weight(shape: Sequence[int], name: object, version: object) -> Words:
     return words
 
 
-class Blocks:
+class OracleBlocks:
     """Memory for the product to work on, in any axis `order`, and a record of what each block must hold."""
 
     def __init__(self, count: int, shape: Sequence[int], order: str) -> None:

@@ -15,7 +15,7 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Report:
+class SoakReport:
     """`faults` has, for each kind, how often it was injected and how often the product was seen to react."""
 
     seed: int
@@ -35,7 +35,7 @@ class Report:
         return {"version": 1, "passed": self.passed} | asdict(self) | records
 
     @classmethod
-    def decode(cls, data: dict[str, Any]) -> Report:
+    def decode(cls, data: dict[str, Any]) -> SoakReport:
         plain = (data[name] for name in ("seed", "seconds", "full_disk", "counts", "faults"))
         report = cls(*plain)
         report.resources = [Trend(**each) for each in data["resources"]]

@@ -15,9 +15,9 @@ from blockmgr.soak.cast import Stage
 from blockmgr.soak.child import Child
 from blockmgr.soak.disk import SmallDisk, flip_bits
 from blockmgr.soak.faults import KINDS, Fault, schedule
-from blockmgr.soak.report import Failure, Report
+from blockmgr.soak.report import Failure, SoakReport
 from blockmgr.soak.wire import Wire
-from blockmgr.soak.worker import Worker, Workload
+from blockmgr.soak.worker import SoakWorkload, Worker
 
 _TICK_SECONDS = 0.05
 _NEWS_SECONDS = 30.0
@@ -40,7 +40,7 @@ class Supervisor:
     def __init__(
         self,
         stage: Stage,
-        workloads: Mapping[str, Callable[[Worker], Workload]],
+        workloads: Mapping[str, Callable[[Worker], SoakWorkload]],
         disk: SmallDisk,
         patience: Patience,
         launcher: Wire,
@@ -55,7 +55,7 @@ class Supervisor:
         self._failures: list[Failure] = []
         self._began = self._ended = time.monotonic()
 
-    def run(self, seconds: float) -> Report:
+    def run(self, seconds: float) -> SoakReport:
         """It goes on past `seconds` until everything has happened once, which a busy machine may need."""
         children = self._children.values()
         try:
@@ -198,13 +198,13 @@ class Supervisor:
     def _counts(self) -> Counter[str]:
         return sum((child.counts for child in self._children.values()), Counter[str]())
 
-    def _report(self) -> Report:
+    def _report(self) -> SoakReport:
         counts = self._counts()
         faults = {
             kind: {"injected": self._injected[kind], "noticed": counts.pop(f"{kind} noticed", 0)}
             for kind in self._kinds
         }
-        return Report(
+        return SoakReport(
             seed=self._stage.seed,
             seconds=round(max(self._ended - self._began, 0), 1),
             full_disk=self._disk.method,

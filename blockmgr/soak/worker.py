@@ -28,7 +28,7 @@ _REPORT_SECONDS = 0.2
 _REPORTS_A_TRIM = 10
 
 
-class Workload(Protocol):
+class SoakWorkload(Protocol):
     """Each of `steps` is repeated by a thread of its own. The first is the main thread's, and meets Ctrl-C."""
 
     @property
@@ -84,7 +84,7 @@ class Worker(logging.Handler):
         if record.levelno >= logging.ERROR:
             self._fail((record.exc_info and record.exc_info[1]) or Violation(f"logged: {record.getMessage()}"))
 
-    def run(self, make: Callable[[Worker], Workload]) -> None:
+    def run(self, make: Callable[[Worker], SoakWorkload]) -> None:
         self._take_over()
         reporter = threading.Thread(target=self._talk, name="soak-reporter", daemon=True)
         reporter.start()

@@ -15,7 +15,7 @@ from blockmgr.layouts.file import ALIGNMENT, HEADER_BYTES, SEAL_BYTES, BlockFile
 from blockmgr.layouts.geometry import Geometry, Ints
 from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.transfer.backends import posix
-from blockmgr.transfer.backends.turns import Turns
+from blockmgr.transfer.backends.iodepth import IoDepthLimiter
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.pipeline import DISK_WORKERS, StagedBackend
 from blockmgr.transfer.plan import Parts
@@ -78,7 +78,7 @@ class DiskSide:
     needs_digests = True
 
     def __init__(self, file: BlockFile, slots: Ints, tags: Parts | None = None) -> None:
-        self._turns = Turns()
+        self._limiter = IoDepthLimiter()
         self.file = file
         self._config = file.config
         self._slots = slots
@@ -144,7 +144,7 @@ class DiskSide:
         return at.ravel(), offsets.ravel(), np.tile(staged.sizes, chunk.blocks)
 
     def move(self, chunk: Chunk, buffer: Buffer, *, write: bool) -> None:
-        posix.transfer(self.file, buffer, *self.requests(chunk), write=write, turns=self._turns)
+        posix.transfer(self.file, buffer, *self.requests(chunk), write=write, limiter=self._limiter)
 
     def image(self, chunk: Chunk, buffer: Buffer) -> Image:
         return Image(window(self._config, chunk.region.layers).geometry, np.arange(chunk.blocks), buffer.address)

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from blockmgr.errors import StorageError, UnavailableError
 from blockmgr.layouts.file import BlockFile, storage_error
 from blockmgr.layouts.geometry import Ints
+from blockmgr.transfer.backends.iodepth import IoDepthLimiter
 from blockmgr.transfer.backends.nixl import Agent, bindings
-from blockmgr.transfer.backends.turns import Turns
 from blockmgr.transfer.staging import Buffer
 
 MAX_REQUESTS = 4096  # An agent has a record for each, and after refusing more it refuses the next transfer too.
@@ -33,7 +33,14 @@ _local = threading.local()
 
 
 def transfer(
-    file: BlockFile, buffer: Buffer, at: Ints, offsets: Ints, sizes: Ints, *, write: bool, turns: Turns | None = None
+    file: BlockFile,
+    buffer: Buffer,
+    at: Ints,
+    offsets: Ints,
+    sizes: Ints,
+    *,
+    write: bool,
+    limiter: IoDepthLimiter | None = None,
 ) -> None:
     """Move `sizes` bytes between `buffer[at]` and the file's `offsets`. Returns only when the kernel has let go."""
     nixl = bindings()
@@ -52,7 +59,7 @@ def transfer(
                 for region in regions:
                     agent.raw.registerMem(region, [])
                 for request, pieces in batches(agent, nixl.DRAM_SEG, in_memory, in_file, MAX_REQUESTS, write=write):
-                    complete(agent, request, pieces, turns)
+                    complete(agent, request, pieces, limiter)
                 for region in regions:
                     agent.raw.deregisterMem(region, [])
             except Exception as error:  # NIXL's exception classes share no base of their own.
@@ -87,13 +94,13 @@ def batches(
         yield agent.raw.createXferReq(operation, *lists, agent.name, "", []), len(in_file[rows])
 
 
-def complete(agent: Agent, request: Any, pieces: int = 1, turns: Turns | None = None) -> None:
+def complete(agent: Agent, request: Any, pieces: int = 1, limiter: IoDepthLimiter | None = None) -> None:
     """NIXL's I/O advances only while it is polled. Pauses stay a small share of the time already spent."""
 
     def post() -> Any:  # Not a bound method: an error's traceback would keep the agent, and its I/O, alive.
         return agent.raw.postXferReq(request, "")
 
-    with nullcontext(post()) if turns is None else turns.take(post) as status:
+    with nullcontext(post()) if limiter is None else limiter.take(post) as status:
         pending, start = bindings().NIXL_IN_PROG, time.perf_counter()
         while status == pending:
             spent = time.perf_counter() - start

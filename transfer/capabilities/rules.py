@@ -29,13 +29,17 @@ _KERNEL_DRIVERS = {
 _SHARED_ROUTE = "host memory, which it shares"
 
 
-class _Runs(NamedTuple):
+class _Runnable(NamedTuple):
+    """A verdict: what drives a device or backend, and what it connects."""
+
     driver: str
     route: str
     exported_graphs_only: bool = False
 
 
 class _Blocked(NamedTuple):
+    """A verdict: what stops a device or backend, and the way out."""
+
     status: Status
     why: str
     fix: str
@@ -74,7 +78,7 @@ def judge(machine: Machine, mask: frozenset[DeviceClass] = frozenset()) -> Capab
     return Capabilities(devices=tuple(devices), backends=backends, mask=mask)
 
 
-def _settle(row: R, verdict: _Runs | _Blocked, machine: Machine) -> R:
+def _settle(row: R, verdict: _Runnable | _Blocked, machine: Machine) -> R:
     if isinstance(verdict, _Blocked):
         return replace(row, status=verdict.status, why=verdict.why, fix=verdict.fix)
     row = replace(row, driver=verdict.driver, route=verdict.route)
@@ -105,7 +109,7 @@ def _cpu(machine: Machine, mask: frozenset[DeviceClass]) -> Device:
         memory_bytes=machine.memory_bytes,
         formats=("dense", *_CPU_FORMATS.get(machine.arch, ())),
     )
-    runs = _Runs("blockmgr's C kernel", "host memory ↔ host memory")
+    runs = _Runnable("blockmgr's C kernel", "host memory ↔ host memory")
     return _settle(row, _masked(DeviceClass.CPU, mask) or runs, machine)
 
 
@@ -123,12 +127,12 @@ def _accelerator(name: str, card: Accelerator, machine: Machine, mask: frozenset
         memory_bytes=card.memory_bytes if discrete else 0,
         formats=("dense", *quantised),
         exported_graphs_only=device_class is DeviceClass.NPU
-        or (isinstance(verdict, _Runs) and verdict.exported_graphs_only),
+        or (isinstance(verdict, _Runnable) and verdict.exported_graphs_only),
     )
     return _settle(row, _masked(device_class, mask) or verdict, machine)
 
 
-def _nvidia(card: Accelerator, machine: Machine) -> _Runs | _Blocked:
+def _nvidia(card: Accelerator, machine: Machine) -> _Runnable | _Blocked:
     if card.kernel_driver != "nvidia":
         held = f"it is bound to {card.kernel_driver}" if card.kernel_driver else "no driver is bound to it"
         return _missing(f"NVIDIA's kernel driver does not run this GPU: {held}", "install the NVIDIA driver")
@@ -140,10 +144,10 @@ def _nvidia(card: Accelerator, machine: Machine) -> _Runs | _Blocked:
         return _missing(f"torch is {build} build", "install a CUDA build of torch (https://pytorch.org/get-started)")
     if "cuda.bindings" not in machine.packages:
         return _missing("cuda-bindings is not installed", "install it with `pip install cuda-bindings`")
-    return _Runs("CUDA, through cuda-bindings", "GPU memory ↔ GPU or pinned host memory")
+    return _Runnable("CUDA, through cuda-bindings", "GPU memory ↔ GPU or pinned host memory")
 
 
-def _other(card: Accelerator, machine: Machine) -> _Runs | _Blocked:
+def _other(card: Accelerator, machine: Machine) -> _Runnable | _Blocked:
     if card.device_class == DeviceClass.GPU_DISCRETE:
         why = "blockmgr reaches a discrete GPU's memory through CUDA only"
         return _Blocked(Status.UNSUPPORTED, why, "no package adds this GPU: keep the layouts in host memory")
@@ -156,22 +160,22 @@ def _other(card: Accelerator, machine: Machine) -> _Runs | _Blocked:
         return _missing("its kernel driver is not bound to it", f"install and load {wanted}")
     if card.vendor == "intel":
         if not npu and machine.torch_build == "xpu":
-            return _Runs("torch (XPU)", _SHARED_ROUTE)
+            return _Runnable("torch (XPU)", _SHARED_ROUTE)
         if "openvino" in machine.packages:
-            return _Runs("OpenVINO", _SHARED_ROUTE, exported_graphs_only=True)
+            return _Runnable("OpenVINO", _SHARED_ROUTE, exported_graphs_only=True)
         if npu:
             return _missing("OpenVINO is not installed", "install it with `pip install openvino`")
         return _missing("torch is not an XPU build", "install an XPU build of torch, or `pip install openvino`")
     if npu:
         if {"onnxruntime", "voe"} <= machine.packages:
-            return _Runs("ONNX Runtime (Vitis AI)", _SHARED_ROUTE, exported_graphs_only=True)
+            return _Runnable("ONNX Runtime (Vitis AI)", _SHARED_ROUTE, exported_graphs_only=True)
         return _missing("ONNX Runtime's Vitis AI provider is not installed", "install AMD's Ryzen AI software")
     if machine.torch_build == "rocm":
-        return _Runs("torch (ROCm)", _SHARED_ROUTE)
+        return _Runnable("torch (ROCm)", _SHARED_ROUTE)
     return _missing("torch is not a ROCm build", "install a ROCm build of torch")
 
 
-def _backend(name: str, machine: Machine, devices: list[Device]) -> _Runs | _Blocked:
+def _backend(name: str, machine: Machine, devices: list[Device]) -> _Runnable | _Blocked:
     needs = BACKENDS[name].needs
     if "gpu" in needs:
         gpus = [device for device in devices if device.name.startswith(("cuda:", "nvidia:"))]
@@ -186,4 +190,4 @@ def _backend(name: str, machine: Machine, devices: list[Device]) -> _Runs | _Blo
         return _missing("NIXL is not installed", "install it with `pip install nixl`")
     if "nvidia-fs" in needs and not machine.nvidia_fs:
         return _missing("the nvidia-fs module is not loaded", "install nvidia-gds and run `modprobe nvidia-fs`")
-    return _Runs(f"NIXL's {name} plugin" if "nixl" in needs else name, str(BACKENDS[name].connects))
+    return _Runnable(f"NIXL's {name} plugin" if "nixl" in needs else name, str(BACKENDS[name].connects))

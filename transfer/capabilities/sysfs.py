@@ -17,6 +17,8 @@ _MAX_CHARACTERS = 4096
 
 @dataclass(frozen=True)
 class PciDevice:
+    """What sysfs says of one PCI function."""
+
     path: Path
     vendor: int
     product: int

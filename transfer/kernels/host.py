@@ -25,7 +25,7 @@ _NEVER = bytearray(1)
 
 
 class HostKernel:
-    """The fastest kernel that this CPU runs, on up to `threads` threads."""
+    """The fastest kernel that this CPU runs, on up to `threads` threads. It keeps no state between calls."""
 
     def __init__(self, threads: int | None = None) -> None:
         self.name = (env.HOST_KERNEL.text() or KERNELS[0]).lower()

@@ -69,11 +69,11 @@ class HostSleep:
 
 def measure_tick(gpu: Gpu) -> int:
     """The nanoseconds in which the GPU's wall clock advances."""
-    stream, loan = gpu.stream("calibration"), gpu.pinned.take(8 * _SAMPLES)
-    gpu.launch(gpu.function(SLEEP_PROGRAM, "measure_ticks"), 1, 1, stream, [loan.address, _SAMPLES])
+    stream, buffer = gpu.stream("calibration"), gpu.pinned.take(8 * _SAMPLES)
+    gpu.launch(gpu.function(SLEEP_PROGRAM, "measure_ticks"), 1, 1, stream, [buffer.address, _SAMPLES])
     gpu.record(stream).wait()
-    tick = statistics.median_high(loan.words()[:_SAMPLES].tolist())
-    gpu.pinned.give_back(loan)
+    tick = statistics.median_high(buffer.words()[:_SAMPLES].tolist())
+    gpu.pinned.give_back(buffer)
     return max(int(tick), 1)
 
 

@@ -16,8 +16,6 @@ from blockmgr.layouts.file import StrPath
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.order import LAYER_ORDER, WHOLE_ORDER
 
-__all__ = ["DTYPES", "STORAGES", "LayoutSpec", "block_moves", "configs", "layout_pairs", "layouts", "orders"]
-
 __all__ = ["LayoutSpec", "block_moves", "configs", "layout_pairs", "layouts", "orders"]
 
 DTYPES = (

@@ -31,7 +31,7 @@ def run(bench: Bench) -> None:
     device = usable(None)
     with TransferEngine() as engine:
         for shape in bench.shapes:
-            job = _Blocks(engine, device, shape, shape.blocks_in(bench.size(PAYLOAD)))
+            job = _GpuWorkload(engine, device, shape, shape.blocks_in(bench.size(PAYLOAD)))
             for offload in (True, False):
                 _one_way(bench, f"{'offload' if offload else 'onboard'}, {shape.name}", job, offload)
             _both_ways(bench, shape, job)
@@ -46,7 +46,7 @@ def _pinned(nbytes: int, device: int) -> torch.Tensor:
     return memory.tensor
 
 
-class _Blocks:
+class _GpuWorkload:
     """Random blocks at random places in `scattered` [layer, outer, block, word] on the GPU, and in pinned `packed`."""
 
     def __init__(self, engine: TransferEngine, device: int, shape: Shape, count: int) -> None:
@@ -103,7 +103,7 @@ class _Blocks:
         return run
 
 
-def _one_way(bench: Bench, case: str, job: _Blocks, offload: bool) -> None:
+def _one_way(bench: Bench, case: str, job: _GpuWorkload, offload: bool) -> None:
     layers, outer, capacity, words = job.scattered.shape
     rows = (torch.tensor(job.ids)[:, None] + torch.arange(layers * outer) * capacity).flatten()
     size, on_gpu = 8 * words, rows.to(job.scattered.device)
@@ -143,8 +143,8 @@ def _one_way(bench: Bench, case: str, job: _Blocks, offload: bool) -> None:
     bench.record(f"{case}, against indexing", two, unit="GB/s", higher_is_better=True, target=Target(2, INDEXING))
 
 
-def _both_ways(bench: Bench, shape: Shape, job: _Blocks) -> None:
-    other = _Blocks(job.engine, job.device, shape, len(job.ids))
+def _both_ways(bench: Bench, shape: Shape, job: _GpuWorkload) -> None:
+    other = _GpuWorkload(job.engine, job.device, shape, len(job.ids))
 
     def together() -> None:
         for handle in (job.start(offload=True), other.start(offload=False)):
@@ -161,7 +161,7 @@ def _both_ways(bench: Bench, shape: Shape, job: _Blocks) -> None:
     bench.compare(f"both ways, {shape.name}", contenders, nbytes=2 * job.nbytes)
 
 
-def _beside_a_matmul(bench: Bench, shape: Shape, job: _Blocks) -> None:
+def _beside_a_matmul(bench: Bench, shape: Shape, job: _GpuWorkload) -> None:
     size, count = (64, 2) if bench.quick else (8192, 100)
     left, right, out = torch.randn(3, size, size, dtype=torch.bfloat16, device=job.scattered.device)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from blockmgr.soak.worker import Worker, Workload
+from blockmgr.soak.worker import SoakWorkload, Worker
 from blockmgr.soak.workloads.cache import CacheUser
 from blockmgr.soak.workloads.peers import PeerUser
 from blockmgr.soak.workloads.refit import Engine, Trainer
 
-WORKLOADS: dict[str, Callable[[Worker], Workload]] = {
+WORKLOADS: dict[str, Callable[[Worker], SoakWorkload]] = {
     "cache": CacheUser,
     "peer": PeerUser,
     "trainer": Trainer,

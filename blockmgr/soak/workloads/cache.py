@@ -16,7 +16,7 @@ from blockmgr import TransferCancelledError as Cancelled
 from blockmgr import TransferTimeoutError as Late
 from blockmgr.cache.tiers.host import HostTier
 from blockmgr.soak import oracle
-from blockmgr.soak.oracle import Blocks, Words, require
+from blockmgr.soak.oracle import OracleBlocks, Words, require
 from blockmgr.soak.worker import Worker
 from blockmgr.soak.workloads.hybrid import Hybrid
 from blockmgr.soak.workloads.memory import ORDERS, small_engine, wrap
@@ -55,7 +55,7 @@ class CacheUser:
         stage, role = worker.stage, worker.role
         caches = [other.name for other in stage.cast if other.workload == role.workload]
         self._worker, self._seed = worker, stage.seed
-        self._blocks = Blocks(_THREADS * _BLOCKS_A_THREAD, _SHAPE, ORDERS[caches.index(role.name) % len(ORDERS)])
+        self._blocks = OracleBlocks(_THREADS * _BLOCKS_A_THREAD, _SHAPE, ORDERS[caches.index(role.name) % len(ORDERS)])
         self._version, self._naming = _version_now(), threading.Lock()
         engine = small_engine(worker)
         self._cache = worker.resources.enter_context(

@@ -6,7 +6,7 @@ from random import Random
 
 from blockmgr import BlockManager, LayerGroup, RegistryError, StorageError, TransferEngine
 from blockmgr.soak import oracle
-from blockmgr.soak.oracle import Blocks, Words, require
+from blockmgr.soak.oracle import OracleBlocks, Words, require
 from blockmgr.soak.worker import Worker
 from blockmgr.soak.workloads.memory import ORDERS, wrap
 
@@ -19,7 +19,7 @@ _SHAPES = ((2, 2, _PAGE, 2, 32), (3, 2, _PAGE, 1, 64), (2, 1, 1, 1, 1531))
 class Hybrid:
     def __init__(self, worker: Worker, engine: TransferEngine) -> None:
         self._worker, self._engine = worker, engine
-        self._pools = [Blocks(2 * _LONGEST, shape, order) for shape, order in zip(_SHAPES, ORDERS, strict=True)]
+        self._pools = [OracleBlocks(2 * _LONGEST, shape, order) for shape, order in zip(_SHAPES, ORDERS, strict=True)]
         full, window, state = map(wrap, self._pools)
         self._groups = [
             LayerGroup(full),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from blockmgr import LayoutConfig, PhysicalLayout, TransferEngine
-from blockmgr.soak.oracle import Blocks, Words
+from blockmgr.soak.oracle import OracleBlocks, Words
 from blockmgr.soak.worker import Worker
 
 BLOCK_FIRST = "block layer outer page head dim"
@@ -18,7 +18,7 @@ def tensor(words: Words) -> torch.Tensor:
     return torch.from_numpy(words).view(torch.bfloat16)
 
 
-def wrap(blocks: Blocks, **shard: Any) -> PhysicalLayout:
+def wrap(blocks: OracleBlocks, **shard: Any) -> PhysicalLayout:
     count, layers, outer, page, heads, dim = blocks.live.shape
     config = LayoutConfig(
         num_blocks=count,

@@ -24,7 +24,7 @@ from blockmgr import (
 from blockmgr import TransferCancelledError as Cancelled
 from blockmgr import TransferTimeoutError as Late
 from blockmgr.soak import oracle
-from blockmgr.soak.oracle import Blocks, Words, require
+from blockmgr.soak.oracle import OracleBlocks, Words, require
 from blockmgr.soak.worker import Worker
 from blockmgr.soak.workloads.memory import BLOCK_FIRST, ORDERS, small_engine, wrap
 
@@ -43,14 +43,14 @@ class PeerUser:
         self._engine = engine = small_engine(worker)
         self._registry = worker.resources.enter_context(Registry(stage.registry))
         self._cards: dict[str, dict[str, Any]] = {}
-        self._inbox = Blocks(_SHELVES * _ROOM, _SHAPE, ORDERS[1])
+        self._inbox = OracleBlocks(_SHELVES * _ROOM, _SHAPE, ORDERS[1])
         self._inbox_layout = wrap(self._inbox)
         self._free = deque(range(at * _ROOM, (at + 1) * _ROOM) for at in range(_SHELVES))
         self._lent: dict[str, range] = {}
         self._borrowed: dict[str, bytes] = {}
         self._borrowing = threading.Lock()
 
-        self._library, everything = Blocks(_LIBRARY, _SHAPE, BLOCK_FIRST), list(range(_LIBRARY))
+        self._library, everything = OracleBlocks(_LIBRARY, _SHAPE, BLOCK_FIRST), list(range(_LIBRARY))
         self._library.write(everything, self._contents(role.name, everything))
         memory = wrap(self._library)
         stage.home(role).mkdir(exist_ok=True)
@@ -60,8 +60,8 @@ class PeerUser:
         card = {name: blob.hex() for name, blob in blobs.items()} | {"digests": [each.hex() for each in digests]}
         self._registry.keep(role.name, json.dumps(card).encode())
 
-        alike, unlike = Blocks(_ROOM, _SHAPE, BLOCK_FIRST), Blocks(_ROOM, _SHAPE, ORDERS[0])
-        half = Blocks(_ROOM, (_LAYERS, 2, 16, _HEADS // 2, 128), ORDERS[1])
+        alike, unlike = OracleBlocks(_ROOM, _SHAPE, BLOCK_FIRST), OracleBlocks(_ROOM, _SHAPE, ORDERS[0])
+        half = OracleBlocks(_ROOM, (_LAYERS, 2, 16, _HEADS // 2, 128), ORDERS[1])
         self.steps: list[Callable[[Random], object]] = [
             partial(self._visit, alike, wrap(alike)),
             partial(self._visit, unlike, wrap(unlike)),
@@ -77,7 +77,7 @@ class PeerUser:
     def _contents(self, name: object, ids: list[int], heads: int = _HEADS) -> list[Words]:
         return [oracle.noise(_SHAPE, self._worker.stage.seed, name, block)[..., -heads:, :] for block in ids]
 
-    def _visit(self, blocks: Blocks, layout: PhysicalLayout, rng: Random) -> None:
+    def _visit(self, blocks: OracleBlocks, layout: PhysicalLayout, rng: Random) -> None:
         owner, board = rng.choice(self._others).name, self._worker.stage.board
         # As a user would, it tries the last blob that it had when the entry is gone.
         if entry := self._registry.get(owner):
@@ -96,7 +96,7 @@ class PeerUser:
         blocks.untouched(range(_ROOM), "a copy with a peer")
         self._library.untouched(range(_FRAGILE, _LIBRARY), "readers")
 
-    def _read(self, owner: str, blocks: Blocks, layout: PhysicalLayout, ids: list[int], rng: Random) -> None:
+    def _read(self, owner: str, blocks: OracleBlocks, layout: PhysicalLayout, ids: list[int], rng: Random) -> None:
         card, kind, heads = self._cards[owner], rng.choice(("memory", "memory", "disk")), layout.config.num_heads
         expected = heads == _HEADS and rng.random() < 0.6
         theirs = rng.sample(range(0 if expected else _FRAGILE, _LIBRARY), len(ids))
@@ -125,7 +125,7 @@ class PeerUser:
         blocks.arrived([ids[at] for at in good], [contents[at] for at in good], f"a read from the {kind} of {owner}")
         self._worker.count(f"blocks read from {kind}", len(good))
 
-    def _push(self, owner: str, blocks: Blocks, layout: PhysicalLayout, ids: list[int], rng: Random) -> None:
+    def _push(self, owner: str, blocks: OracleBlocks, layout: PhysicalLayout, ids: list[int], rng: Random) -> None:
         with self._borrowing:
             loan = self._registry.get(f"loans/{owner}/{self._worker.role.name}")
             if loan is None or loan == self._borrowed.get(owner):

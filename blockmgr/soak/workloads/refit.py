@@ -27,7 +27,7 @@ _GUARD = 64
 _FAULTS = (Late, PeerError, RefitError, RegistryError)
 
 
-class Ranks:
+class RankGroup:
     """A process group, and the barrier that a real loop's collectives would be. Threads use one `lane` each."""
 
     def __init__(self, worker: Worker, lane: int) -> None:
@@ -67,7 +67,7 @@ class Trainer:
     """Sharded ones serve in place in every other life, and then move on whether or not their readers have finished."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._ranks = worker, Ranks(worker, 0)
+        self._worker, self._ranks = worker, RankGroup(worker, 0)
         self._model = _MODELS[self._ranks.size > 1]
         self._in_place = self._ranks.size > 1 and worker.life % 2 == 0
         self._rows = {
@@ -123,7 +123,7 @@ class Follower:
     """A lone one takes the boxes of the engine's first rank, so that the two relay, or else reads in place."""
 
     def __init__(self, worker: Worker, engine: TransferEngine, lane: int) -> None:
-        self._worker, self._model, self._ranks = worker, _MODELS[lane], Ranks(worker, lane)
+        self._worker, self._model, self._ranks = worker, _MODELS[lane], RankGroup(worker, lane)
         self._in_place = self._ranks.size == 1 and (worker.life + lane) % 2 == 1
         self.damage: Random | None = None
         self._boxes: dict[str, Any] = {}

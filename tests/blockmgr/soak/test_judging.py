@@ -54,7 +54,7 @@ def test_the_seed_fixes_the_faults_and_steady_processes_live():
 
 def test_the_oracle_sees_one_bit_in_a_block_that_was_not_named():
     shape = (2, 2, 4, 2, 8)
-    blocks, words = oracle.Blocks(4, shape, "layer outer block head page dim"), oracle.noise(shape, "key")
+    blocks, words = oracle.OracleBlocks(4, shape, "layer outer block head page dim"), oracle.noise(shape, "key")
     assert not np.array_equal(words, oracle.noise(shape, "other key"))
     blocks.live[1] = words
     blocks.arrived([1], [words], "a load")

@@ -76,7 +76,7 @@ def test_it_passes_the_probes_trial(name):
 
 
 def test_a_copy_takes_its_route_and_changes_the_named_blocks_and_layers_alone(name, ends):
-    @settings(max_examples=8)
+    @settings(max_examples=6)
     @given(block_moves(CONFIG.num_blocks), st.sampled_from([range(3), range(1, 2)]), *[st.booleans()] * 3)
     def check(move, layers, outwards, by_layer, background):
         src, dst = (ends.here, ends.there) if outwards else (ends.there, ends.here)

@@ -20,7 +20,7 @@ from blockmgr.transfer.backends.base import Backend
 from blockmgr.transfer.backends.cuda import launch, scratch
 from blockmgr.transfer.backends.cuda.blocking import BOUNCE_BYTES, is_direct, run_between
 from blockmgr.transfer.backends.cuda.gates import EventGate, FlagGates
-from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, Way, way_between
+from blockmgr.transfer.backends.cuda.launch import Direction, End, Launch, Queue, direction_between
 from blockmgr.transfer.backends.cuda.tasks import lowered
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Mode, Parts, Plan, plan_blocks
@@ -37,8 +37,8 @@ _LAYER_GROUP_BYTES = 8 << 20  # Less crosses the bus before the host has queued 
 _BOUNCE_WORKERS = 3
 
 
-class _InFlight:
-    """A job's producers, and its launches, which stop when it ends."""
+class _DeviceWork:
+    """A job's producers, and its launches, which stop when it ends. Any thread may call it."""
 
     def __init__(self, producers: list[Event]) -> None:
         self.producers = producers
@@ -79,7 +79,7 @@ class CudaBackend(Backend):
         given = self._cuda.stream(request.stream, gpus[0])
         # A stream speaks for one GPU. On the other of two, the current stream does.
         others = [self._cuda.stream(None, index) for index in set(gpus) - {given.device}]
-        state = job.device_state = _InFlight([self._cuda.gpu(one.device).record(one) for one in (given, *others)])
+        state = job.device_state = _DeviceWork([self._cuda.gpu(one.device).record(one) for one in (given, *others)])
         completion.when(lambda: completion.ended, state.stop)
         if self._flags is not None:
             completion.gate = self._flags.gate(completion, gpus[0])
@@ -104,8 +104,8 @@ class CudaBackend(Backend):
         """All is queued before the handle exists, so a stream that waits for the copy needs nothing of the host."""
         request, state, blocks = job.request, job.device_state, job.whole.blocks
         gpu = self._cuda.gpu(next(index for index in (dst.device, src.device) if index is not None))
-        queue = Queue(way_between(src.device, dst.device), bool(request.background))
-        pool = self.resources.pool(f"cuda{gpu.index}-{queue.way.value}{'-background' * queue.background}", 1)
+        queue = Queue(direction_between(src.device, dst.device), bool(request.background))
+        pool = self.resources.pool(f"cuda{gpu.index}-{queue.direction.value}{'-background' * queue.background}", 1)
         pool.start()  # Before anything is queued that a thread must collect.
         layers = request.region.layers
         width = _layers_a_launch(request) if request.by_layer else len(layers)
@@ -140,7 +140,7 @@ class CudaBackend(Backend):
         request = job.request
         part_bytes = request.src.config.part_bytes
         budget = max(request.src.config.block_bytes, pipeline.DISK_WORKERS * BOUNCE_BYTES)
-        name = f"cuda-bounce-{way_between(request.src.device, request.dst.device).value}"
+        name = f"cuda-bounce-{direction_between(request.src.device, request.dst.device).value}"
         pool = self.resources.pool(name + "-background" * bool(request.background), _BOUNCE_WORKERS)
         for chunk in pipeline.chunks(job, lambda region: region.parts * part_bytes, budget, BOUNCE_BYTES):
             pool.submit(partial(job.run, pipeline.copy_in_memory, self.resources, job, chunk))
@@ -182,16 +182,16 @@ class CudaBackend(Backend):
         for index in indexes:
             gpu = self._cuda.gpu(index)
             gpu.function(launch.COPY_PROGRAM, "copy_blocks")
-            for way, background in itertools.product(Way, (False, True)):
-                queue = Queue(way, background)
+            for direction, background in itertools.product(Direction, (False, True)):
+                queue = Queue(direction, background)
                 queue.stream(gpu)
                 queue.stream(gpu, second=True)
                 queue._replace(blocking=True).stream(gpu)
                 launch.scratch_if_it_pays(gpu, queue, max(runs, default=0))
             bounces = len(indexes) > 1 or any(one.device is None and not one.page_locked for one in layouts)
-            loans = [gpu.pinned.take(size) for size in (1, *[BOUNCE_BYTES] * (_BOUNCE_WORKERS * bounces))]
-            for loan in loans:
-                gpu.pinned.give_back(loan)
+            buffers = [gpu.pinned.take(size) for size in (1, *[BOUNCE_BYTES] * (_BOUNCE_WORKERS * bounces))]
+            for buffer in buffers:
+                gpu.pinned.give_back(buffer)
         if any(layout.kind in (Kind.DISK, Kind.REMOTE) for layout in layouts):
             self._lock_staging(indexes[0])
 

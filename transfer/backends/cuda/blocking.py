@@ -15,7 +15,7 @@ from blockmgr.layouts.device import synchronize
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.signals import check_signals
 from blockmgr.transfer.backends.cuda import launch
-from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, way_between
+from blockmgr.transfer.backends.cuda.launch import End, Launch, Queue, direction_between
 from blockmgr.transfer.kernels.host import ONE_PAIR, HostKernel
 from blockmgr.transfer.plan import AXES, Mode, Parts, Plan, TensorPlan
 
@@ -70,7 +70,7 @@ def run_between(
         device = src.device if dst.device is None else dst.device
         if device is None:
             return HostKernel(1).run(plan, src.ids, dst.ids, src_base=src.base, dst_base=dst.base)
-        queue = Queue(way_between(src.device, dst.device), background, blocking=True)
+        queue = Queue(direction_between(src.device, dst.device), background, blocking=True)
         gpu = cuda.gpu(device)
         with gpu.current():
             queued = launch.start(gpu, queue, plan, src, dst)
@@ -86,16 +86,16 @@ def run_between(
     for hops in _hops.get(plan) or _hops.setdefault(plan, _through_buffer(plan)):
         check_signals()
         step = min(max(BOUNCE_BYTES // hops.room, 1), pairs)
-        loan = pool.take(max(hops.room, BOUNCE_BYTES))
+        buffer = pool.take(max(hops.room, BOUNCE_BYTES))
         try:
             for start in range(0, pairs, step):
                 rows = slice(start, min(start + step, pairs))
-                between = End(np.arange(rows.stop - start), loan.address, None)
+                between = End(np.arange(rows.stop - start), buffer.address, None)
                 run(hops.first, src.rows(rows), between)
                 found = run(hops.second, between, dst.rows(rows))
                 parts[rows, hops.parts] = found.reshape(rows.stop - start, len(found) // (2 * (rows.stop - start)), 2)
         finally:
-            pool.give_back(loan)
+            pool.give_back(buffer)
     return parts.ravel()
 
 

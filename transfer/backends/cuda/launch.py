@@ -38,7 +38,9 @@ _MIN_PACKED_BYTES = 4 << 20  # A kernel takes less over the bus before two steps
 _ROUNDS_OVER_BUS = 16  # The turns that each warp takes. A short kernel, within the GPU, takes one.
 
 
-class Way(Enum):
+class Direction(Enum):
+    """Out of a GPU, into one, or between GPU memories."""
+
     OFFLOAD = "offload"
     ONBOARD = "onboard"
     LOCAL = "local"
@@ -47,7 +49,7 @@ class Way(Enum):
 class Queue(NamedTuple):
     """Copies in one queue run in order. Those that threads wait for have their own, where no producer is awaited."""
 
-    way: Way
+    direction: Direction
     background: bool = False
     blocking: bool = False
 
@@ -67,8 +69,8 @@ class End(NamedTuple):
         return self._replace(ids=self.ids[rows])
 
 
-def way_between(src: int | None, dst: int | None) -> Way:
-    return Way.ONBOARD if src is None else Way.OFFLOAD if dst is None else Way.LOCAL
+def direction_between(src: int | None, dst: int | None) -> Direction:
+    return Direction.ONBOARD if src is None else Direction.OFFLOAD if dst is None else Direction.LOCAL
 
 
 def sms_for(gpu: Gpu, *, over_bus: bool) -> int:
@@ -80,9 +82,9 @@ def sms_for(gpu: Gpu, *, over_bus: bool) -> int:
     return min(int(text), gpu.sms)
 
 
-def _uses_engines(gpu: Gpu, plan: Plan, way: Way) -> bool:
+def _uses_engines(gpu: Gpu, plan: Plan, direction: Direction) -> bool:
     # What an engine copied is digested where it landed. For an offload, that would cross the bus a second time.
-    if plan.mode is Mode.DIGEST or (way is Way.OFFLOAD and plan.mode is not Mode.COPY):
+    if plan.mode is Mode.DIGEST or (direction is Direction.OFFLOAD and plan.mode is not Mode.COPY):
         return False
     least, mean = lowered(plan).piece_sizes
     return mean >= BATCHED_PIECE_BYTES if gpu.driver.batches_copies else least >= SINGLE_PIECE_BYTES
@@ -90,7 +92,7 @@ def _uses_engines(gpu: Gpu, plan: Plan, way: Way) -> bool:
 
 def scratch_if_it_pays(gpu: Gpu, queue: Queue, run_bytes: int) -> Scratch | None:
     least = BATCHED_PIECE_BYTES if gpu.driver.batches_copies else SINGLE_PIECE_BYTES
-    if queue.way is Way.LOCAL or not least <= run_bytes <= scratch.HALF_BYTES:
+    if queue.direction is Direction.LOCAL or not least <= run_bytes <= scratch.HALF_BYTES:
         return None
     return scratch.scratch_for(gpu, queue)
 
@@ -98,17 +100,17 @@ def scratch_if_it_pays(gpu: Gpu, queue: Queue, run_bytes: int) -> Scratch | None
 def start(gpu: Gpu, queue: Queue, plan: Plan, src: End, dst: End) -> Launch:
     """On the copy engines if runs are long at both ends, through scratch if only at the host's, or else as a kernel."""
     try:
-        if _uses_engines(gpu, plan, queue.way):
+        if _uses_engines(gpu, plan, queue.direction):
             return _on_engines(gpu, queue, plan, src, dst)
         if not queue.blocking and plan.nbytes * len(src.ids) >= _MIN_PACKED_BYTES:
-            packed = lowered(plan).packed("src" if queue.way is Way.ONBOARD else "dst")
+            packed = lowered(plan).packed("src" if queue.direction is Direction.ONBOARD else "dst")
             if packed is not None and (buffer := scratch_if_it_pays(gpu, queue, plan.nbytes)) is not None:
                 with buffer.lock:
                     return _through_scratch(gpu, queue, packed, buffer.address, src, dst)
     except (DeviceError, UnavailableError) as error:
         # The engines refuse a run that spans two allocations, which happen to be neighbours. The kernel does not.
         _log.info("using the kernel in place of the copy engines: %s", error)
-    launch = Launch(gpu, plan, src, dst, over_bus=queue.way is not Way.LOCAL)
+    launch = Launch(gpu, plan, src, dst, over_bus=queue.direction is not Direction.LOCAL)
     with launch.queueing(queue, 1) as (stream, _):
         launch.kernel(range(len(src.ids)), stream)
     return launch
@@ -129,7 +131,7 @@ def _on_engines(gpu: Gpu, queue: Queue, plan: Plan, src: End, dst: End) -> Launc
 
 def _through_scratch(gpu: Gpu, queue: Queue, packed: Packed, address: int, src: End, dst: End) -> Launch:
     """One stream fills a half of the scratch while the other drains the other half."""
-    pairs, onboard = range(len(src.ids)), queue.way is Way.ONBOARD
+    pairs, onboard = range(len(src.ids)), queue.direction is Direction.ONBOARD
     segments = -(-len(pairs) // (scratch.HALF_BYTES // packed.run.nbytes))
     step = -(-len(pairs) // segments)
     between = End(np.arange(len(pairs)) % (2 * step), address, gpu.index)

@@ -26,13 +26,13 @@ _FIRST_CONTEXT = 0x1000
 _MAX_THREADS = 512  # The copy kernel's launch bound.
 
 
-class Refusal(Exception):
+class CudaCallError(Exception):
     """Its argument is a CUresult's name, without CUDA_ERROR_."""
 
 
 def _require(condition: object, error: str = "INVALID_VALUE") -> None:
     if not condition:
-        raise Refusal(error)
+        raise CudaCallError(error)
 
 
 def _entry(results: int = 0, *, context: bool = True) -> Callable[[Callable[..., Any]], Callable[..., tuple[Any, ...]]]:
@@ -44,7 +44,7 @@ def _entry(results: int = 0, *, context: bool = True) -> Callable[[Callable[...,
             self.last_arguments[name] = args
             try:
                 if name in self.refusals:
-                    raise Refusal(self.refusals[name])
+                    raise CudaCallError(self.refusals[name])
                 if name != "cuDriverGetVersion":
                     started = self.started or self.active or name == "cuInit"
                     _require(started and self.pid == os.getpid(), "NOT_INITIALIZED")
@@ -53,7 +53,7 @@ def _entry(results: int = 0, *, context: bool = True) -> Callable[[Callable[...,
                     _require(not self.fault, self.fault)
                 found = function(self, *args)
                 return (cu.CUresult.CUDA_SUCCESS, *(found if results > 1 else [found] * results))
-            except Refusal as refusal:
+            except CudaCallError as refusal:
                 return (getattr(cu.CUresult, f"CUDA_ERROR_{refusal}"), *[None] * results)
 
         return call
@@ -61,7 +61,7 @@ def _entry(results: int = 0, *, context: bool = True) -> Callable[[Callable[...,
     return wrap
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.contexts: list[int] = []
         self.mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
@@ -72,7 +72,7 @@ class Bindings:
 
     def __init__(self, gpus: int) -> None:
         self.memory = AddressSpace()
-        self.thread = _Thread()
+        self.thread = _ThreadState()
         self.calls: Counter[str] = Counter()
         self.last_arguments: dict[str, tuple[Any, ...]] = {}
         self.refusals: dict[str, str] = {}
@@ -100,7 +100,7 @@ class Bindings:
         return stream
 
     def _on_error(self, error: Exception) -> None:
-        self.fault = self.fault or (str(error) if isinstance(error, Refusal) else "LAUNCH_FAILED")
+        self.fault = self.fault or (str(error) if isinstance(error, CudaCallError) else "LAUNCH_FAILED")
 
     @property
     def _device(self) -> int:
@@ -110,14 +110,14 @@ class Bindings:
         legacy = int(handle) in (0, cu.CU_STREAM_LEGACY)
         stream = self.default_streams[self._device] if legacy else self.streams.get(int(handle))
         if stream is None or stream.device_index != self._device:
-            raise Refusal("INVALID_HANDLE")
+            raise CudaCallError("INVALID_HANDLE")
         return stream
 
     def _unsafe_in_capture(self) -> None:
         relaxed = self.thread.mode == cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         if not relaxed and any(stream.capturing for stream in self.streams.copy().values()):
             self.spoiled_capture = True
-            raise Refusal("STREAM_CAPTURE_UNSUPPORTED")
+            raise CudaCallError("STREAM_CAPTURE_UNSUPPORTED")
 
     def _allocate(self, nbytes: int, device: int | None) -> int:
         self._unsafe_in_capture()
@@ -249,7 +249,7 @@ class Bindings:
     @_entry(1)
     def cuPointerGetAttribute(self, attribute: Any, ptr: int) -> int:
         if (found := self.memory.find(ptr)) is None:
-            raise Refusal("INVALID_VALUE")
+            raise CudaCallError("INVALID_VALUE")
         if attribute == cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
             kinds = cu.CUmemorytype
             return int(kinds.CU_MEMORYTYPE_HOST if found.device is None else kinds.CU_MEMORYTYPE_DEVICE)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.results import Role, Target
-from blockmgr.bench.suites.engines.fleet import PROMPT_TOKENS, Fleet, prompt
+from blockmgr.bench.suites.engines.fleet import PROMPT_TOKENS, ServerFleet, prompt
 from blockmgr.bench.suites.engines.server import VllmServer, blockmgr_flags
 from blockmgr.errors import UnavailableError
 
@@ -22,7 +22,7 @@ def run(bench: Bench) -> None:
         raise UnavailableError("it starts vLLM servers, which takes minutes; leave out --quick")
     with ExitStack() as stack:
         bench.progress("starting vLLM", 0)
-        fleet = Fleet(bench.directory, stack)
+        fleet = ServerFleet(bench.directory, stack)
         plain = fleet.plain
         own = Contender("vLLM's own prefix cache", "limit", lambda: fleet.ask(plain))
         disk = {"disk_bytes": "2GiB", "disk_dir": bench.directory / "blockmgr"}

@@ -37,7 +37,7 @@ def _transfer(connector: str, role: str = "kv_both", **extra: object) -> list[st
     return ["--kv-transfer-config", json.dumps(config)]
 
 
-class Fleet:
+class ServerFleet:
     def __init__(self, directory: Path, stack: ExitStack) -> None:
         self._directory, self._stack, self._numbers = directory.resolve(), stack, itertools.count()
         self._prompt = prompt(PROMPT_TOKENS, 0)

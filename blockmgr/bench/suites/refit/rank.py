@@ -1,4 +1,4 @@
-"""One of the five processes of a warm refit. Each way to refit returns the Span that it took on this rank."""
+"""One of the five processes of a warm refit. Each way to refit returns the TimeSpan that it took on this rank."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ from blockmgr.weights.table import HOST
 
 TRAINERS, SERVERS = [0, 1], [2, 3, 4]
 
-_rank: Rank | None = None
+_rank: RefitRank | None = None
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """On the monotonic clock, which all processes share. `pause` is how long training or serving could not go on."""
 
     start: float
@@ -43,12 +43,12 @@ class Span(NamedTuple):
 class _Reads(logging.Handler):
     """When a receiver last read and verified, from the record that it logs as that ends."""
 
-    last: Span
+    last: TimeSpan
 
     def emit(self, record: logging.LogRecord) -> None:
         assert isinstance(record.args, dict)
         now = time.monotonic()
-        self.last = Span(now - record.args["seconds"], now, 0.0)
+        self.last = TimeSpan(now - record.args["seconds"], now, 0.0)
 
 
 def start(index: int, model: Path, directory: Path) -> int:
@@ -57,7 +57,7 @@ def start(index: int, model: Path, directory: Path) -> int:
     torch.set_num_threads(1)  # As torchrun does.
     store, size = (directory / "gloo").as_uri(), len(TRAINERS + SERVERS)
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=120), world_size=size, rank=index)
-    _rank = Rank(index, model, directory)
+    _rank = RefitRank(index, model, directory)
     return sum(tensor.nbytes for tensor in _rank.full.values())
 
 
@@ -69,7 +69,7 @@ def _tensor_parallel(name: str, tensor: Tensor) -> Shard | Replicate:
     return Replicate() if tensor.dim() == 1 else Shard(int("o_proj" in name or "down_proj" in name))
 
 
-class Rank:
+class RefitRank:
     def __init__(self, index: int, model: Path, directory: Path) -> None:
         self._index, self._trains, self._directory = index, index in TRAINERS, directory
         meshes = [DeviceMesh("cpu", ranks) for ranks in (TRAINERS, SERVERS)]
@@ -112,7 +112,7 @@ class Rank:
             if not torch.equal(tensor.to_local(), self._cut(name, self.full[name]).to_local()):
                 raise IntegrityError(f"rank {self._index} does not hold the trainer's {name}")
 
-    def refit(self, staging: Staging) -> Span:
+    def refit(self, staging: Staging) -> TimeSpan:
         end, self._version = self._end(staging), self._version + 1
         start = paused = self._begin()
         if self._trains:
@@ -123,9 +123,9 @@ class Rank:
             end.prepare()
             paused = time.monotonic()
             self._check_update(end.commit())
-        return Span(start, now := time.monotonic(), now - paused)
+        return TimeSpan(start, now := time.monotonic(), now - paused)
 
-    def transfer(self, staging: Staging, whole: bool) -> Span | None:
+    def transfer(self, staging: Staging, whole: bool) -> TimeSpan | None:
         """Reading and verifying a version that is ready. The `whole` of prepare also borrows it and agrees on it."""
         end, self._version = self._end(staging), self._version + 1
         if self._trains:
@@ -134,7 +134,7 @@ class Rank:
         if self._trains:
             return None
         end.prepare()
-        span = Span(start, time.monotonic(), 0.0) if whole else self._reads.last
+        span = TimeSpan(start, time.monotonic(), 0.0) if whole else self._reads.last
         self._check_update(end.commit())
         return span
 
@@ -142,7 +142,7 @@ class Rank:
         if (update.verified, update.origin) != (True, "trainer"):
             raise IntegrityError(f"a refit that was timed as a verified transfer was {update}")
 
-    def broadcast(self) -> Span:
+    def broadcast(self) -> TimeSpan:
         start = self._begin()
         for name, tensor in self._state.items():
             if self._trains:
@@ -159,9 +159,9 @@ class Rank:
                     else full
                 )
                 tensor.to_local().copy_(mine)
-        return Span(start, now := time.monotonic(), now - start)
+        return TimeSpan(start, now := time.monotonic(), now - start)
 
-    def checkpoint(self) -> Span:
+    def checkpoint(self) -> TimeSpan:
         path, group = self._directory / "checkpoint", self._mesh.get_group()
         if self._index == 0:
             shutil.rmtree(path, ignore_errors=True)
@@ -172,7 +172,7 @@ class Rank:
         loading = self._begin()
         if not self._trains:
             dcp.load(self._state, checkpoint_id=path, process_group=group)  # type: ignore[attr-defined]
-        return Span(start, now := time.monotonic(), saved - start if self._trains else now - loading)
+        return TimeSpan(start, now := time.monotonic(), saved - start if self._trains else now - loading)
 
     def expose(self, nbytes: int) -> tuple[bytes, int]:
         nixl, self._agent = bindings(), Agent("UCX")

@@ -12,7 +12,7 @@ from typing import Any
 from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.results import Measurement, Role, Target
 from blockmgr.bench.suites.refit import rank
-from blockmgr.bench.suites.refit.rank import SERVERS, TRAINERS, Span
+from blockmgr.bench.suites.refit.rank import SERVERS, TRAINERS, TimeSpan
 
 _OURS, _GLOO, _CHECKPOINT = "blockmgr, verified", "gather and broadcast over gloo", "distributed checkpoint"
 _SECONDS = 300
@@ -21,7 +21,7 @@ _SECONDS = 300
 class _Ranks:
     def __init__(self, processes: list[ProcessPoolExecutor]) -> None:
         self._processes = processes
-        self.spans: dict[str, list[list[Span]]] = {}
+        self.spans: dict[str, list[list[TimeSpan]]] = {}
 
     def one(self, index: int, method: str, *args: object) -> Any:
         return self._processes[index].submit(rank.call, method, *args).result(_SECONDS)
@@ -34,7 +34,7 @@ class _Ranks:
         """Timed from the first rank's start to the last one's end."""
 
         def run() -> float:
-            spans: list[Span] = [span for span in self.all(method, *args) if span is not None]
+            spans: list[TimeSpan] = [span for span in self.all(method, *args) if span is not None]
             self.spans.setdefault(name, []).append(spans)
             return max(span.end for span in spans) - min(span.start for span in spans)
 

@@ -19,7 +19,7 @@ from blockmgr.layouts import PhysicalLayout
 from blockmgr.transfer.backends.nixl import Agent, bindings
 from blockmgr.transfer.engine import TransferEngine
 
-_rank: Rank | None = None
+_rank: RemoteRank | None = None
 
 
 def start(index: int, namespace: str | None, tcp: bool, store: Path) -> None:
@@ -29,14 +29,14 @@ def start(index: int, namespace: str | None, tcp: bool, store: Path) -> None:
         namespaces.enter(namespace)
     os.environ.update(UCX_NET_DEVICES=device, GLOO_SOCKET_IFNAME=device, UCX_TLS="tcp" if tcp else "all")
     dist.init_process_group("gloo", store.as_uri(), datetime.timedelta(seconds=120), world_size=2, rank=index)
-    _rank = Rank(index, device)
+    _rank = RemoteRank(index, device)
 
 
 def call(method: str, *args: object) -> Any:
     return getattr(_rank, method)(*args)
 
 
-class Rank:
+class RemoteRank:
     """Rank 0 holds the blocks, and rank 1 receives them."""
 
     def __init__(self, index: int, device: str) -> None:

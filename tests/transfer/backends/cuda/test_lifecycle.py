@@ -12,7 +12,7 @@ from blockmgr import BlockmgrError, LayoutConfig, TransferEngine, TransferHandle
 from blockmgr.transfer.backends.cuda import CudaBackend
 from blockmgr.transfer.testing import CudaSleep, Seeded, checksum, fill
 from blockmgr.transfer.testing.strategies import LayoutSpec
-from tests.interrupting import at_every_step, needs_whole_locks
+from tests.interrupting import at_every_step
 
 CONFIG = LayoutConfig(3, 2, 1, 1, 64, torch.uint8)
 
@@ -53,7 +53,6 @@ def test_ctrl_c_anywhere_in_a_launch_leaves_nothing_held(standin, lent, small_sc
     assert checksum(kv) == checksum(host)
 
 
-@needs_whole_locks
 def test_ctrl_c_anywhere_in_a_digest_leaves_nothing_running(standin, lent):
     tensor = standin.tensor(torch.arange(64))
     for _ in at_every_step(lambda: digest(tensor)):

@@ -13,8 +13,8 @@ _AT_ONCE = 2
 _PATIENCE_SECONDS = 0.1
 
 
-class Turns:
-    """Two requests are at the disk at once, unless they are slow.
+class IoDepthLimiter:
+    """Keeps two of one copy's requests at the disk at once, unless they are slow. The copy's workers share it.
 
     A disk ends all that it holds at about the same time. Without a limit every worker would then digest at once, while
     the disk stood idle. Whoever ends a request posts the next, whose own thread might have to wait for a core.

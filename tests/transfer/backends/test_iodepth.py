@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from blockmgr.transfer.backends import turns
-from blockmgr.transfer.backends.turns import Turns
+from blockmgr.transfer.backends import iodepth
+from blockmgr.transfer.backends.iodepth import IoDepthLimiter
 
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 60)
-    return Turns()
+    monkeypatch.setattr(iodepth, "_PATIENCE_SECONDS", 60)
+    return IoDepthLimiter()
 
 
 def test_each_request_is_posted_once_and_two_are_out_at_most(patient):
@@ -45,6 +45,6 @@ def test_a_post_that_fails_on_another_thread_fails_its_own_request_only(patient)
 
 
 def test_slow_requests_do_not_hold_back_the_next():
-    limit = Turns()
+    limit = IoDepthLimiter()
     with limit.take(int), limit.take(int), limit.take(lambda: "posted") as status:
         assert status == "posted"
