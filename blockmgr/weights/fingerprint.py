@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -19,15 +20,22 @@ from blockmgr.transfer.tensors import digest
 
 _WAY_OUT = "name the weights yourself with weight_version"
 _WEIGHTS = {".bin", ".gguf", ".pt", ".pth", ".safetensors", ".tensors"}
-# Notes, logs, and the files of a disk tier that is kept beside the weights.
-_IGNORED = {".md", ".log", ".pyc", ".blocks", ".index"}
+# Files with no bearing on the KV of given tokens, which one download or copy has and another lacks.
+_IGNORED = re.compile(
+    r"\..*|lost\+found|__pycache__|rank-[\d.]+"  # The last is a disk tier that is kept beside the weights.
+    r"|(LICENSE|NOTICE).*|.*\.(md|log|out|pdf|png|jpg|gif)"
+    r"|(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|generation_config).*\.(json|txt|model|jinja)"
+    r"|original"  # The same weights in their maker's format, which engines do not download.
+)
 _CONFIGS = {
     *("adapter_config.json", "config.json", "hf_quant_config.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 }
 # They say where and how a model is run or was saved, not what it computes.
 _INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
-_CHUNK_BYTES, _READERS = 8 << 20, 8
+# What decides the output of a PEFT layer, besides its tensors.
+_ADAPTER_SETTINGS = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
+_CHUNK_BYTES = 1 << 20
 
 
 def fingerprint(
@@ -38,25 +46,19 @@ def fingerprint(
 ) -> str:
     """A name for `weight_version` that is equal for equal content, on any machine, and differs if one byte does.
 
-    `model` is a module (its parameters, buffers and config), a state dict, a checkpoint's folder or file, or the name
-    of a hub model that was downloaded at `revision` into `download_dir`. A folder is read once, in full. A hub model is
-    named by the hashes that the hub gave its files, so it is not read. Compare only names of the same kind of thing.
+    `model` is a module (its parameters, buffers, config and adapters), a state dict, a checkpoint's folder or file, or
+    the name of a hub model that was downloaded at `revision` into `download_dir`. A folder is read once, in full, but
+    for weights whose hash the hub has given. A download and its copy are equal; a module and its folder are not.
     """
     if isinstance(model, torch.nn.Module):
-        tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-        return _hash(
-            [
-                tensors_name(sorted(tensors.items())),
-                json.dumps(config_of(getattr(model, "config", None)), sort_keys=True, default=str),
-            ]
-        )
+        return _module_name(model)
     if isinstance(model, Mapping):
         return tensors_name(sorted(model.items(), key=lambda item: str(item[0])))
     if not isinstance(model, str | os.PathLike):
         raise ConfigError(f"cannot fingerprint a {type(model).__name__}; pass a module, a state dict or a path")
     try:
         return _checkpoint_name(_find(model, revision, download_dir))
-    except (OSError, RuntimeError) as error:  # The latter is for a reader that cannot start, or get its buffer.
+    except (OSError, RuntimeError) as error:  # The latter is for a reader that cannot start.
         raise ConfigError(f"cannot read the checkpoint {os.fspath(model)!r} ({error}); {_WAY_OUT}") from error
 
 
@@ -74,6 +76,18 @@ def sampled_name(checkpoint: StrPath) -> str:
     root = _find(checkpoint, None, None)
     files = sorted(filter(Path.is_file, root.iterdir())) if root.is_dir() else [root]
     return _hash([(path.name, sampled(path)) for path in files if path.suffix in _WEIGHTS] + _configs(files))
+
+
+def file_stamps(path: str) -> object:
+    """Changes when a checkpoint is written, replaced or linked elsewhere. It reads no file.
+
+    An engine reads the files and we read them again, so their name counts only if this stayed the same in between.
+    """
+    with contextlib.suppress(OSError):
+        files = sorted(Path(path).iterdir()) if os.path.isdir(path) else [Path(path)]
+        stats = [file.stat() for file in files if file.suffix in _WEIGHTS or file.suffix == ".json"]
+        return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats]
+    return None
 
 
 def tensors_name(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
@@ -95,6 +109,17 @@ def config_of(config: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in _INCIDENTAL}
 
 
+def _module_name(model: torch.nn.Module) -> str:
+    tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    facts = [config_of(getattr(model, "config", None))]
+    for path, module in model.named_modules():
+        if any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
+            raise ConfigError(f"{path or 'the model'} keeps its weights packed, outside its parameters; {_WAY_OUT}")
+        if hasattr(type(module), "adapter_layer_names"):
+            facts.append({name: vars(module).get(name) for name in _ADAPTER_SETTINGS})
+    return _hash([tensors_name(sorted(tensors.items())), json.dumps(facts, sort_keys=True, default=str)])
+
+
 def _find(model: StrPath, revision: str | None, download_dir: StrPath | None) -> Path:
     if os.path.exists(path := os.path.expanduser(model)):
         return Path(path)
@@ -111,49 +136,52 @@ def _find(model: StrPath, revision: str | None, download_dir: StrPath | None) ->
 
 
 def _checkpoint_name(root: Path) -> str:
+    """For a hub model of only weights and configs, this is also its name in release 0.1."""
     if root.is_file():
-        return _file_name(root)
+        return _sha256(root)
     files = sorted(_walk(root, ()))
     weights = [path for path in files if path.suffix in _WEIGHTS]
     if not weights:
         raise ConfigError(f"found no weight files in {str(root)!r}; {_WAY_OUT}")
-    if all(map(_hub_hash, weights)):
-        # Which other files were downloaded depends on who did it. Engines leave out the weights under original/.
-        used = [path for path in weights if path.parent != root / "original"] or weights
-        facts: list[object] = [(str(path.relative_to(root)), _hub_hash(path)) for path in used]
-        facts += _configs(path for path in files if path.parent == root)
-        return _hash(facts + [(path.name, path.read_bytes()) for path in files if path.suffix == ".py"])
-    with ThreadPoolExecutor(_READERS, "blockmgr-fingerprint") as readers:
-        names = list(readers.map(_file_name, files))
-    return _hash([(str(path.relative_to(root)), name) for path, name in zip(files, names, strict=True)])
+    configs = [path for path in files if path.parent == root and path.name in _CONFIGS]
+    hashed = weights + [path for path in files if path not in weights + configs and not _only_lists(path, weights)]
+    with ThreadPoolExecutor(thread_name_prefix="blockmgr-fingerprint") as readers:
+        hashes = list(readers.map(_sha256, hashed))
+    return _hash([*zip((str(path.relative_to(root)) for path in hashed), hashes, strict=True), *_configs(configs)])
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     """Follows links, but not back into a folder that it is inside."""
     for path in folder.iterdir():
-        if path.name.startswith(".") or path.suffix in _IGNORED:
+        if _IGNORED.fullmatch(path.name):
             continue
         if path.is_file():
             yield path
-        elif (
-            path.is_dir() and path.name != "lost+found" and path.resolve() not in (inside := (*above, folder.resolve()))
-        ):
+        elif path.is_dir() and path.resolve() not in (inside := (*above, folder.resolve())):
             yield from _walk(path, inside)
 
 
-def _file_name(path: Path) -> str:
+def _only_lists(path: Path, weights: list[Path]) -> bool:
+    """Whether this is an index of all the weight files. Another index chooses among them."""
+    if path.name.endswith(".index.json"):
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            return {path.parent / name for name in {*json.loads(path.read_bytes())["weight_map"].values()}} == {
+                *weights
+            }
+    return False
+
+
+def _sha256(path: Path) -> str:
+    # The hub's cache names a large file by this hash, and then links to it. A later write makes that name untrue.
+    blob = path.resolve()
+    from_hub = path.is_symlink() and blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
+    if from_hub and blob.stat().st_mtime_ns <= path.lstat().st_mtime_ns:
+        return blob.name
     state = hashlib.sha256()
-    buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
     with path.open("rb") as file:
-        while count := file.readinto(buffer.numpy().data):
-            state.update(f"{count} {digest(buffer[:count])}\n".encode())
+        while chunk := file.read(_CHUNK_BYTES):
+            state.update(chunk)
     return state.hexdigest()
-
-
-def _hub_hash(path: Path) -> str | None:
-    """The hub's cache links each file to one that is named by its SHA-256, or by its hash in git."""
-    target = path.resolve()
-    return target.name if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{40,64}", target.name) else None
 
 
 def _configs(files: Iterable[Path]) -> list[tuple[str, object]]:
