@@ -22,6 +22,7 @@ import blockmgr.integrations.sglang
 from blockmgr import BlockIdError, BlockManager, ConfigError, LayoutError, UnavailableError
 from blockmgr.integrations.sglang import hooks
 from blockmgr.integrations.sglang import server as backend_server
+from tests.blockmgr.weights.hub import download
 from tests.damage import block_files, flip_a_bit
 from tests.engines.sglang_parts import OLD, PAGE, MLATokenToKVPoolHost, mamba, mha, mla, srt
 
@@ -54,7 +55,7 @@ def attach(tmp_path, llama, monkeypatch):
     """Makes a backend by the calls that SGLang's controller makes."""
     backends = []
     monkeypatch.setattr(hooks, "_writes", 0)
-    monkeypatch.setattr(backend_server, "_named_before_loading", None)
+    monkeypatch.setattr(backend_server, "_before_loading", {})
 
     def attach(pool, others=None, rank=0, ranks=1, **options):
         flag = BACKEND | {"disk_dir": str(tmp_path), "disk_bytes": "2MiB", "file_storage_path": "unused"} | options
@@ -308,6 +309,7 @@ def test_a_flush_or_clear_leaves_it_sharing_with_its_next_start_on_a_copy_of_the
         ({"load_format": "dummy"}, {"weight_version": "real"}),
         ({"load_format": "remote_instance"}, {}),
         ({"model_path": "s3://bucket/model"}, {}),
+        ({"weight_cache_mode": "client"}, {}),
     ],
     ids=str,
 )
@@ -388,11 +390,31 @@ def test_files_that_are_overwritten_after_the_load_do_not_lend_it_their_name(att
     weights.write_bytes(b"loaded")
     with server(**flags(), model_path=str(weights)):
         for _ in range(2):
-            backend_server._named_before_loading = None
             load_weights()
             weights.write_bytes(b"saved later")
             backend = attach(pool)
             assert backend.batch_exists(KEYS) == 0
+            stored(backend, pool).close()
+
+
+def test_a_hub_model_that_the_load_itself_downloads_is_shared(attach, server, load_weights, tmp_path):
+    pool = filled(mha(), 0)
+    for machine, hit in [(tmp_path / "first", 0), (tmp_path / "second", 6)]:
+        with server(**flags(), model_path="org/name", download_dir=str(machine)):
+            load_weights()
+            download(machine)
+            backend = attach(pool)
+            assert backend.batch_exists(KEYS) == hit
+            stored(backend, pool).close()
+
+
+def test_scales_that_were_calibrated_again_between_two_starts_miss(attach, server, tmp_path):
+    pool, scales = filled(mha(), 0), tmp_path / "scales.json"
+    for saved, hit in [("1.0", 0), ("1.0", 6), ("2.0", 0)]:
+        scales.write_text(saved)
+        with server(quantization_param_path=str(scales)):
+            backend = attach(pool)
+            assert backend.batch_exists(KEYS) == hit
             stored(backend, pool).close()
 
 
@@ -437,9 +459,7 @@ def test_pages_that_arrive_between_an_update_and_its_flush_are_dropped_with_it(a
             assert backend.batch_exists(KEYS) == hit
 
 
-@pytest.mark.parametrize(
-    "change", [{"dtype": "float16"}, {"quantization_param_path": "scales.json"}, {"load_format": "dummy"}], ids=str
-)
+@pytest.mark.parametrize("change", [{"dtype": "float16"}, {"modelopt_quant": "fp8"}, {"load_format": "dummy"}], ids=str)
 def test_a_server_that_computes_otherwise_does_not_read_these_pages(attach, server, change):
     pool = filled(mha(), 0)
     for settings, hit in [({}, 0), ({}, 6), (change, 0)]:

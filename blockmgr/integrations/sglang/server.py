@@ -11,7 +11,7 @@ from typing import Any
 
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.options import check_budgets, manager_options
-from blockmgr.weights.fingerprint import fingerprint
+from blockmgr.weights.fingerprint import file_stamps, fingerprint
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,16 @@ _FROM_FILES = (
     *("sharded_state", "gguf", "bitsandbytes", "mistral", "layered"),
 )
 
-_named_before_loading: int | str | None = None
+# These are seldom set. Each names files that the weights, or the scales of the KV, are read from.
+_OTHER_FILES = (
+    "quantization_param_path",
+    "modelopt_checkpoint_restore_path",
+    "kt_weight_path",
+    "decrypted_config_file",
+)
+_OTHER_SETTINGS = ("modelopt_quant", "quantize_and_serve", "rl_quant_profile", "enable_quant_communications")
+
+_before_loading: dict[str, object] = {}
 
 
 def configured_options() -> dict[str, Any] | None:
@@ -48,9 +57,9 @@ def configured_options() -> dict[str, Any] | None:
 
 
 def prepare(given: dict[str, Any]) -> None:
-    """Before the weights load: refuse wrong options, and name the files while they hold what is about to be read."""
-    global _named_before_loading
-    _named_before_loading = starting_weights(checked_options(given), setting("model_path"))
+    """Before the weights load, or are even downloaded: refuse wrong options, and note the state of the files."""
+    checked_options(given)
+    _before_loading[setting("model_path")] = file_stamps(setting("model_path"))
 
 
 def checked_options(given: Any) -> dict[str, Any]:
@@ -68,19 +77,26 @@ def checked_options(given: Any) -> dict[str, Any]:
 def starting_weights(options: dict[str, Any], model_name: str) -> int | str:
     """The name of the weights that the server loaded at its start."""
     load_format = setting("load_format") or "auto"
-    named: int | str | None = options.get("weight_version", _named_before_loading)
+    named: int | str | None = options.get("weight_version")
     if load_format == "dummy":
         return private_name("the weights are dummies")
     if named is not None:
         return named
     if load_format not in _FROM_FILES:
         return private_name(f"--load-format is {load_format}; set the option weight_version to share them")
+    if setting("weight_cache_mode") == "client":
+        return private_name("the weights come from a daemon; set the option weight_version to share them")
+    path = setting("model_path") or model_name
     # Neither the files nor the model need be what they were when a running server loaded the one into the other.
-    if any(frame.name == "attach_hicache_storage_wrapped" for frame in traceback.extract_stack()):
+    attached = any(frame.name == "attach_hicache_storage_wrapped" for frame in traceback.extract_stack())
+    if attached and path not in _before_loading:
         return private_name("the backend was attached to a running server; set the option weight_version to share them")
     if not ("disk_dir" in options or "registry" in options):
         return secrets.token_hex(16)
-    return _name_of(setting("model_path") or model_name, setting("revision"), setting("download_dir"))
+    name = _name_of(path, setting("revision"), setting("download_dir"))
+    if _before_loading.get(path, stamps := file_stamps(path)) != stamps:
+        return private_name(f"{path!r} has changed since SGLang began to load it")
+    return name
 
 
 def private_name(why: str) -> str:
@@ -93,9 +109,11 @@ def settings() -> dict[str, object]:
     # One that is loaded later gets a random id, which is part of SGLang's keys.
     named = setting("lora_paths") if setting("enable_lora") else None
     adapters = [_name_of(adapter.lora_path) for adapter in named or ()]
-    return {"SGLang version": metadata.version("sglang"), "adapters": adapters} | {
-        name: setting(name) for name in _SETTINGS
-    }
+    found: dict[str, object] = {"SGLang version": metadata.version("sglang"), "adapters": adapters}
+    found |= {name: setting(name) for name in _SETTINGS}
+    # These count only where they are set, so that other servers keep the keys of release 0.1.
+    found |= {name: (name, setting(name)) for name in _OTHER_SETTINGS if setting(name)}
+    return found | {name: (name, _name_of(setting(name))) for name in _OTHER_FILES if setting(name)}
 
 
 def replica(storage_config: Any) -> int:
