@@ -129,18 +129,23 @@ class PrefixCache:
         output, cache = resumer.generate(input_ids, mask, batch, held, kwargs)
 
         batch = batch_of(cache)
-        if not (resumer.fits(batch, cache.get_seq_length()) and self._is_still(state)):
+        if not resumer.fits(batch, cache.get_seq_length()):
             return output
         # The beams that are returned are not those left in the cache, so only their prompts can be kept.
         copies, beams = len(batch[0]) // len(prompts), option(self._model, kwargs, "num_beams") or 1
         sequences = input_ids.repeat_interleave(copies, 0) if beams > 1 else getattr(output, "sequences", output)
         length = min(cache.get_seq_length(), stable_length(self._model))
+        new = []
         for row, sequence in enumerate(sequences.cpu()):
             pad, known = pads[row // copies], keys[row // copies]
             tokens = sequence[pad:length]
             chain = self.manager.keys(tokens, salt=salt, known=known[: len(tokens) // _PAGE_SIZE])
+            if len(chain) * _PAGE_SIZE > held[row // copies]:
+                new.append((chain, [tensor[row, :, pad:] for tensor in batch]))
+        if new and self._is_still(state):
             with self._lock:
-                self._pager.store(self.manager, chain, [tensor[row, :, pad:] for tensor in batch])
+                for chain, tensors in new:
+                    self._pager.store(self.manager, chain, tensors)
         return output
 
     def _is_still(self, state: str) -> bool:

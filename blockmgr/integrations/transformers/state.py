@@ -35,17 +35,22 @@ _INCIDENTAL = {
     *("_is_hf_initialized", "_weight_conversions", "_output_capturing_hooks_installed", "_use_kernels"),
     *("_kernels_mode", "all_tied_weights_keys", "warnings_issued", "_require_grads_hook", "_require_grads_hooks"),
 }
+_PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, slice)
 
 
 def model_state(model: Any) -> str:
     """A hash of the buffers and attributes of every module. Raises ConfigError for a model that it cannot cover."""
     from transformers import PreTrainedConfig
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     seen: dict[int, object] = {}
+    class_name = functools.cache(_module_class_name)  # For this call only, since a class can be patched at any time.
 
     def describe(value: Any) -> object:
-        if value is None or isinstance(value, bool | int | float | str | bytes | enum.Enum | torch.dtype | slice):
+        if isinstance(value, _PLAIN):
             return value
+        if isinstance(value, Module):
+            return describe_once(value)
         if isinstance(value, Tensor):
             return tensors_name([("a buffer", value)])
         if isinstance(value, Mapping):
@@ -54,6 +59,9 @@ def model_state(model: Any) -> str:
             return [describe(item) for item in value]
         if isinstance(value, set | frozenset):
             return sorted(repr(describe(item)) for item in value)
+        return describe_once(value)
+
+    def describe_once(value: Any) -> object:
         if id(value) not in seen:
             seen[id(value)] = None  # For an object that leads back to itself.
             seen[id(value)] = hashlib.sha256(repr(describe_object(value)).encode()).hexdigest()
@@ -62,15 +70,19 @@ def model_state(model: Any) -> str:
     def describe_object(value: Any) -> object:
         if isinstance(value, Module):
             _check_module(value)
-            own = {name: item for name, item in vars(value).items() if not _is_incidental(name, item)}
+            fields = vars(value)
+            own = {name: fields[name] for name in fields.keys() - _INCIDENTAL if not _is_incidental(name, fields[name])}
             # A `weight_version` is apt to name only the base model, so an adapter's parameters count as state.
             for name in getattr(type(value), "adapter_layer_names", ()):
                 if isinstance(adapters := getattr(value, name, None), Module):
                     own[f"{name} parameters"] = dict(adapters.named_parameters())
-            return _code_name(type(value)), describe(own | value._buffers | value._modules)
+            parts = sorted((own | value._buffers | value._modules).items())
+            return class_name(type(value)), [(name, describe(part)) for name, part in parts]
         if isinstance(value, PreTrainedConfig):
             if (attention := value._attn_implementation) not in _ATTENTION:
                 raise ConfigError(f"the attention implementation {attention!r} is not known")
+            if attention in ALL_ATTENTION_FUNCTIONS:  # Anyone may register a function under a known name.
+                _code_name(ALL_ATTENTION_FUNCTIONS[attention])
             return json.dumps(config_of(value), sort_keys=True, default=str), attention
         if isinstance(value, functools.partial):
             return describe([value.func, value.args, value.keywords])
@@ -112,20 +124,25 @@ def state_as_built(model: Any) -> str | None:
 def _is_incidental(name: str, value: object) -> bool:
     if inspect.ismethod(value) and isinstance(value.__self__, Module) and value.__name__ == name:
         return bool(_code_name(value))  # PEFT swaps a method in for each call, and leaves the original as an attribute.
-    return name in _INCIDENTAL or (name == "_hf_hook" and type(value).__name__ == "AlignDevicesHook")
+    return name == "_hf_hook" and type(value).__name__ == "AlignDevicesHook"
 
 
 def _check_module(module: Module) -> None:
-    _code_name(type(module).forward)
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
         # Its own hooks only record outputs. Any other may change the prompt's activations, or want to see them.
         if not _home(hook).startswith("transformers."):
             raise ConfigError(f"a {type(module).__name__} has a forward hook")
-    # Faster kernels are often patched into the model's source file.
-    if hasattr(module, "generate") and type(module).__module__.startswith("transformers."):
-        for value in vars(sys.modules[type(module).__module__]).values():
-            if inspect.isfunction(value):
-                _code_name(value)
+
+
+def _module_class_name(kind: type[Module]) -> str:
+    # Faster kernels are often patched into a class, or into the model's source file.
+    code = [*vars(kind).values()]
+    if hasattr(kind, "generate") and kind.__module__.startswith("transformers."):
+        code += vars(sys.modules[kind.__module__]).values()
+    for function in filter(inspect.isfunction, code):
+        _code_name(function)
+    _code_name(kind.forward)
+    return _code_name(kind)
 
 
 def _check_adapter(config: Any) -> None:

@@ -197,6 +197,13 @@ def halved(function):
     return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs) / 2)
 
 
+def halved_attention(functions):
+    def attention(*args, **kwargs):
+        return functions["sdpa"](*args, **kwargs)[0] / 2, None
+
+    return functions | {"sdpa": attention}
+
+
 CHANGES = {
     "buffer": (lambda model: patched(model.model.rotary_emb, "inv_freq", lambda old: old / 2), True),
     "attribute": (lambda model: patched(model.model.layers[0].self_attn, "scaling", lambda old: old / 2), True),
@@ -207,6 +214,7 @@ CHANGES = {
     "forward": (lambda model: patched(model.model.layers[0].mlp, "forward", halved), False),
     "class": (lambda model: patched(type(model.model.layers[0].mlp), "forward", halved), False),
     "function": (lambda model: patched(sys.modules[type(model).__module__], "rotate_half", halved), False),
+    "registered": (lambda _: patched(transformers.AttentionInterface, "_global_mapping", halved_attention), False),
     "training": (lambda model: patched(model.model.layers[0].self_attn, "training", lambda _: True), False),
     "dtype": (lambda model: model.double().float, False),
 }
