@@ -7,15 +7,16 @@ import hashlib
 import json
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from blockmgr.errors import ConfigError, LayoutError
+from blockmgr.errors import CapacityError, ConfigError, LayoutError
 from blockmgr.layouts.file import StrPath
+from blockmgr.runtime.threads import WorkerPool
 from blockmgr.transfer.tensors import digest
 
 _WAY_OUT = "name the weights yourself with weight_version"
@@ -35,7 +36,7 @@ _CONFIGS = {
 _INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 # What decides the output of a PEFT layer, besides its tensors.
 _ADAPTER_SETTINGS = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES, _READERS = 1 << 20, 16
 
 
 def fingerprint(
@@ -58,7 +59,7 @@ def fingerprint(
         raise ConfigError(f"cannot fingerprint a {type(model).__name__}; pass a module, a state dict or a path")
     try:
         return _checkpoint_name(_find(model, revision, download_dir))
-    except (OSError, RuntimeError) as error:  # The latter is for a reader that cannot start.
+    except (OSError, CapacityError) as error:
         raise ConfigError(f"cannot read the checkpoint {os.fspath(model)!r} ({error}); {_WAY_OUT}") from error
 
 
@@ -145,8 +146,12 @@ def _checkpoint_name(root: Path) -> str:
         raise ConfigError(f"found no weight files in {str(root)!r}; {_WAY_OUT}")
     configs = [path for path in files if path.parent == root and path.name in _CONFIGS]
     hashed = weights + [path for path in files if path not in weights + configs and not _only_lists(path, weights)]
-    with ThreadPoolExecutor(thread_name_prefix="blockmgr-fingerprint") as readers:
-        hashes = list(readers.map(_sha256, hashed))
+    readers = WorkerPool("fingerprint", _READERS)
+    try:
+        reads = [readers.call(_sha256, path) for path in hashed]
+        hashes = [read.wait() for read in reads]
+    finally:
+        readers.close(time.monotonic() + 1)
     return _hash([*zip((str(path.relative_to(root)) for path in hashed), hashes, strict=True), *_configs(configs)])
 
 

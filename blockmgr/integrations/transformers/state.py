@@ -10,7 +10,7 @@ import hashlib
 import inspect
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -44,7 +44,8 @@ def model_state(model: Any) -> str:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     seen: dict[int, object] = {}
-    class_name = functools.cache(_module_class_name)  # For this call only, since a class can be patched at any time.
+    # For this call only, since a class can be patched at any time.
+    class_name: Callable[[type[Module]], str] = functools.cache(_module_class_name)
 
     def describe(value: Any) -> object:
         if isinstance(value, _PLAIN):
