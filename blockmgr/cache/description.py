@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,12 @@ class DescribedVersion(str):
         version = super().__new__(cls, name)
         version.fields = dict(fields or {})
         return version
+
+    @property
+    def settings(self) -> str:
+        """A hash of the fields that are not about the weights, such as the dtype behind opaque pages."""
+        fields = sorted((name, str(value)) for name, value in self.fields.items() if not name.startswith("weight"))
+        return hashlib.sha256(repr(fields).encode()).hexdigest()[:16]
 
 
 class Description(NamedTuple):

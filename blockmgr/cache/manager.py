@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from blockmgr.cache.chain import Answers, CacheRequest, TierChain
-from blockmgr.cache.description import Description, describe
+from blockmgr.cache.description import DescribedVersion, Description, describe
 from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups, LayerGroup
@@ -116,6 +116,7 @@ class BlockManager:
             disk_dir=disk_dir,
             disk_bytes=disk_bytes,
             registry=registry,
+            settings=weight_version.settings if isinstance(weight_version, DescribedVersion) else None,
         )
         with contextlib.ExitStack() as parts:
             if engine is None:

@@ -84,7 +84,8 @@ class Selector:
 class TierOptions:
     """The manager's checked options. `naming` and `describe` give its keys and its setup under the present weights.
 
-    `identity` is equal for managers whose blocks have the same model, shape and shard.
+    `identity` is equal for managers whose blocks have the same model, shape and shard. `settings` is a hash of those of
+    an engine's that decide what the bytes mean.
     """
 
     model: str
@@ -98,6 +99,7 @@ class TierOptions:
     disk_dir: str | None
     disk_bytes: int
     registry: StrPath | None
+    settings: str | None = None
 
 
 @dataclass

@@ -109,7 +109,7 @@ def settings() -> dict[str, object]:
     # One that is loaded later gets a random id, which is part of SGLang's keys.
     named = setting("lora_paths") if setting("enable_lora") else None
     adapters = [_name_of(adapter.lora_path) for adapter in named or ()]
-    found: dict[str, object] = {"SGLang version": metadata.version("sglang"), "adapters": adapters}
+    found: dict[str, object] = {"SGLang version": metadata.version("sglang"), "weights of adapters": adapters}
     found |= {name: setting(name) for name in _SETTINGS}
     # These count only where they are set, so that other servers keep the keys of release 0.1.
     found |= {name: (name, setting(name)) for name in _OTHER_SETTINGS if setting(name)}

@@ -1,7 +1,7 @@
 """Which directory under a `disk_dir` a rank uses.
 
-A setup is a model with its dtype, block geometry and split. Each directory holds one rank of one setup and has one
-writer, so a manager that finds `rank-0` in use, or made for another setup, goes on to `rank-0.1`, `rank-0.2` and so on.
+A setup is a model with its dtype, block geometry, split and engine settings. Each directory holds one rank of one setup
+and has one writer, so a manager that finds `rank-0` in use, or made for another setup, goes on to `rank-0.1` and so on.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _MOST_DIRECTORIES = 1024
 
 
 class Setup(NamedTuple):
-    """What a rank asks of a directory. `owners` has each layer group's index header.
+    """What a rank asks of a directory. `owners` has each layer group's index header, less the engine's `settings`.
 
     `tag` ends the keys of its weights, and `unnamed_tag` those that release 0.1 made without a weight version.
     """
@@ -39,6 +39,14 @@ class Setup(NamedTuple):
     owners: Sequence[Mapping[str, Any]]
     tag: bytes
     unnamed_tag: bytes
+    settings: str | None
+
+    def headers(self) -> Sequence[Mapping[str, Any]]:
+        if self.settings is None:
+            return self.owners
+        return [
+            {**owner, "identity": f"{owner['identity']} under the settings {self.settings}"} for owner in self.owners
+        ]
 
 
 def open_directory(disk_dir: str, setup: Setup, configs: Sequence[LayoutConfig]) -> tuple[CacheDirectory, str | None]:
@@ -49,10 +57,13 @@ def open_directory(disk_dir: str, setup: Setup, configs: Sequence[LayoutConfig])
         found = {}
     except OSError as error:
         raise storage_error(error, f"use {disk_dir!r} for the disk tier") from error
-    ours, reasons = {}, []
-    for path in [path for path, identity in found.items() if identity == setup.owners[0]["identity"]]:
+    ours, reasons, headers = {}, [], setup.headers()
+    own, plain = headers[0]["identity"], setup.owners[0]["identity"]
+    for path in [path for path, identity in found.items() if identity in (own, plain)]:
         with contextlib.suppress(OSError, BlockmgrError):  # Opening it says what is wrong.
-            ours[path] = holding_of(path, 0).blocks_by_tag()
+            # Release 0.1 recorded no settings, so only its blocks tell whose a directory is.
+            if (held := holding_of(path, 0).blocks_by_tag())[setup.tag] or found[path] == own:
+                ours[path] = held
     # These cannot be told from blocks of other weights, but their owner may still claim them.
     unclaimed = [path for path, held in ours.items() if held[setup.unnamed_tag] and not held[setup.tag]]
     if unclaimed:
@@ -63,7 +74,8 @@ def open_directory(disk_dir: str, setup: Setup, configs: Sequence[LayoutConfig])
     best = sorted((path for path in ours if path not in unclaimed), key=lambda path: -ours[path][setup.tag])
     for path in itertools.chain(best, others):
         try:
-            return CacheDirectory(path, setup.owners, configs), None if path in ours or not reasons else reasons[0]
+            owners = setup.owners if path in ours and found[path] == plain else headers
+            return CacheDirectory(path, owners, configs), None if path in ours or not reasons else reasons[0]
         except Occupied as error:
             reasons.append(str(error))
         except DiskFullError as error:

@@ -55,7 +55,7 @@ class DiskTier(SlotTier):
         sizes = [slot_bytes(config) + INDEX_BYTES_PER_SLOT for config in configs]
         counts = groups.split(options.disk_bytes, sizes, FIXED_BYTES * len(sizes), "disk_bytes")
         owners = owner_fields(options.model, options.rank, options.world_size, groups.describe())
-        setup = Setup(options.rank, owners, naming.own.tag, naming.unnamed_tag)
+        setup = Setup(options.rank, owners, naming.own.tag, naming.unnamed_tag, options.settings)
         sized = [replace(config, num_blocks=slots) for config, slots in zip(configs, counts, strict=True)]
         self._last_read = -_QUIET_SECONDS
         self._clears = recovered = 0

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from blockmgr import ConfigError
+from blockmgr.cache.description import DescribedVersion
 from tests.blockmgr.cache.rig import disk_bytes, flip, get, make_cache, make_kv, prompt, put
 
 FILES = ["group-0.index", "group-0.blocks"]
@@ -59,6 +60,22 @@ def test_another_setup_starts_cold_and_a_rollback_finds_its_blocks(tmp_path, sta
     assert words in line
     assert contents(tmp_path / "rank-0") == before
     with start() as cache:
+        assert found(cache) == 4
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["this release", "release 0.1"])
+def test_so_does_an_engine_whose_opaque_pages_keep_their_size(tmp_path, start, recorded):
+    def version(dtype, weights="base"):
+        return DescribedVersion(f"{dtype} {weights}", {"weights": weights, "dtype": dtype})
+
+    with start(weight_version=version("bfloat16") if recorded else "bfloat16 base") as cache:
+        store(cache)
+    for weights in ("base", "tuned"):
+        with start(weight_version=version("float16", weights)) as other:
+            store(other, seed=2, blocks=16)
+            other.set_weight_version(version("float16", "refitted"))
+    assert sorted(os.listdir(tmp_path)) == ["rank-0", "rank-0.1"]
+    with start(weight_version=version("bfloat16")) as cache:
         assert found(cache) == 4
 
 
