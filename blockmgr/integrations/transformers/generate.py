@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import threading
 from typing import Any
@@ -17,8 +16,8 @@ from blockmgr.integrations.options import DEFAULT_HOST_BYTES, manager_options
 from blockmgr.integrations.transformers.model import Resumer, furthest, padding
 from blockmgr.integrations.transformers.options import check_call, option, stable_length
 from blockmgr.integrations.transformers.paging import Pager, batch_of
-from blockmgr.integrations.transformers.state import model_state, state_as_built
-from blockmgr.weights.fingerprint import config_of, tensors_name
+from blockmgr.integrations.transformers.state import model_state, salt_of_0_1, state_as_built
+from blockmgr.weights.fingerprint import tensors_name
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +53,7 @@ class PrefixCache:
         self._pager = Pager(row, _PAGE_SIZE)
         self._lock = threading.Lock()  # The pager has one buffer.
         self._proofs: dict[object, list[str] | str] = {}
+        self._adopted: set[str] = set()
         self.manager: BlockManager = BlockManager(
             self._pager.layouts, model=model.config.model_type or "model", rank=0, world_size=1, **options
         )
@@ -92,6 +92,13 @@ class PrefixCache:
         masks = {} if attention_mask is None else {"attention_mask": attention_mask}
         return self._model.generate(input_ids, **masks, **kwargs)
 
+    def adopt_old_blocks(self) -> None:
+        """Also load the blocks that release 0.1 stored, while the model stays as it is now.
+
+        Their keys do not cover buffers, attributes or the attention implementation. Call this if those are unchanged.
+        """
+        self._adopted.add(model_state(self._model))
+
     def _proven_state(self, resumer: Resumer, window: int) -> tuple[str, list[str]]:
         """The model's state, and what the keys hold of it. Each new state must first pass the proof."""
         model = self._model
@@ -106,7 +113,7 @@ class PrefixCache:
                 raise ConfigError(str(error)) from error
             state = model_state(model)  # A model may fill tables in its first run.
             # For a model that is as its config builds it, the keys are those of blockmgr 0.1.
-            config = json.dumps([config_of(model.config), []], sort_keys=True, default=str)
+            config = salt_of_0_1(model)
             self._proofs[state, form] = [config] if state == state_as_built(model) else [config, state]
         if isinstance(proof := self._proofs[state, form], str):
             raise ConfigError(proof)
@@ -118,9 +125,10 @@ class PrefixCache:
         pads = padding(mask)
         prompts = [row[pad:] for row, pad in zip(input_ids.cpu(), pads, strict=True)]
         keys = [self.manager.keys(prompt, salt=salt) for prompt in prompts]
-        # The last token of a prompt is always run, for its logits.
-        usable = [chain[: (len(prompt) - 1) // _PAGE_SIZE] for prompt, chain in zip(prompts, keys, strict=True)]
-        hits = [chain[: self.manager.match(chain)] for chain in usable]
+        hits = [self._hit(chain, prompt) for chain, prompt in zip(keys, prompts, strict=True)]
+        if state in self._adopted:
+            old = [self._hit(self.manager.keys(prompt, salt=salt[:2]), prompt) for prompt in prompts]
+            hits = [max(pair, key=len) for pair in zip(hits, old, strict=True)]
         batch = resumer.zeros(len(prompts), furthest([len(hit) * _PAGE_SIZE for hit in hits], pads))
         rows = [[tensor[row, :, pad:] for tensor in batch] for row, pad in enumerate(pads)]
         with self._lock:
@@ -147,6 +155,10 @@ class PrefixCache:
                 for chain, tensors in new:
                     self._pager.store(self.manager, chain, tensors)
         return output
+
+    def _hit(self, keys: list[bytes], prompt: Tensor) -> list[bytes]:
+        """The last token of a prompt is always run, for its logits."""
+        return keys[: self.manager.match(keys[: (len(prompt) - 1) // _PAGE_SIZE])]
 
     def _is_still(self, state: str) -> bool:
         """If a call changed the model, its KV is of neither state, and a hit would skip that change."""

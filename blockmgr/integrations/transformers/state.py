@@ -45,7 +45,7 @@ def model_state(model: Any) -> str:
 
     seen: dict[int, object] = {}
     # For this call only, since a class can be patched at any time.
-    class_name: Callable[[type[Module]], str] = functools.cache(_module_class_name)
+    class_name: Callable[..., str] = functools.cache(_module_class_name)
 
     def describe(value: Any) -> object:
         if isinstance(value, _PLAIN):
@@ -107,11 +107,13 @@ def model_state(model: Any) -> str:
 
 def state_as_built(model: Any) -> str | None:
     """The state of a model that is made from this one's config and left alone, if the config alone tells it."""
-    if model.config._attn_implementation != "sdpa" or any(hasattr(each, "rope_deltas") for each in model.modules()):
+    if any(hasattr(each, "rope_deltas") for each in model.modules()):
         return None
     try:
+        config = copy.deepcopy(model.config)
+        config._attn_implementation = None  # For the model's default.
         with torch.device("meta"):
-            built = type(model)(copy.deepcopy(model.config)).eval()
+            built = type(model)(config).eval()
         for path, module in built.named_modules():
             for name in module._non_persistent_buffers_set:
                 module._buffers[name] = torch.zeros_like(getattr(model.get_submodule(path), name), device="cpu")
@@ -120,6 +122,16 @@ def state_as_built(model: Any) -> str | None:
         return model_state(built)
     except Exception:  # It has saved buffers, or is a wrapper, or its constructor needs real memory.
         return None
+
+
+def salt_of_0_1(model: Any) -> str:
+    """All that the keys of release 0.1 held of the state: the config, and which adapters are switched on."""
+    adapters = [
+        (name, module.active_adapters, module.disable_adapters, getattr(module, "scaling", None))
+        for name, module in model.named_modules()
+        if isinstance(getattr(type(module), "disable_adapters", None), property)
+    ]
+    return json.dumps([config_of(model.config), adapters], sort_keys=True, default=str)
 
 
 def _is_incidental(name: str, value: object) -> bool:

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from blockmgr import ClosedError, ConfigError, digest
-from blockmgr.integrations.transformers import PrefixCache, paging
+from blockmgr.integrations.transformers import PrefixCache, generate, paging
 from tests.damage import block_files, flip_a_bit
 from tests.tiny_models import tiny_model, tokens
 
@@ -261,6 +261,20 @@ def test_a_loaded_model_keeps_the_keys_of_the_first_release_wherever_it_is_saved
             cache.manager.set_weight_version(hashlib.sha256("".join(lines).encode()).hexdigest())
             salt = [json.dumps([config, []], sort_keys=True, default=str), None]
             assert cache.manager.match(cache.manager.keys(prompt["input_ids"][0], salt=salt)) == 2
+
+
+def test_the_first_releases_blocks_of_a_changed_model_hit_once_they_are_adopted(model, monkeypatch):
+    prompt = batch(tokens(40, 0))
+    model.model.rotary_emb.inv_freq /= 2
+    with PrefixCache(model, host_bytes="4MiB") as cache:
+        with monkeypatch.context() as patch:  # Release 0.1 took every model to be as it was built.
+            patch.setattr(generate, "state_as_built", generate.model_state)
+            check(cache, model, prompt, [0])
+        cache._proofs.clear()
+        cache.adopt_old_blocks()
+        check(cache, model, prompt, [32])
+        model.model.rotary_emb.inv_freq /= 2
+        check(cache, model, prompt, [0])
 
 
 def test_after_ctrl_c_the_next_call_waits_for_the_store_that_still_reads_the_buffer(model, monkeypatch):
