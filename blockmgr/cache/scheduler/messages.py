@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, NamedTuple
 
 from blockmgr.cache.keys import KEY_BYTES, KeySpace
@@ -25,6 +26,7 @@ class Weights(NamedTuple):
     def of(cls, space: KeySpace) -> Weights:
         return cls(space.model, space.page_size, str(space.weights), space._history, space._updates, space.returns)
 
+    @lru_cache(maxsize=64)  # noqa: B019 - Making one costs a third of a round trip.
     def space(self) -> KeySpace:
         model, page_size, name, history, updates, returns = self
         return KeySpace(
