@@ -5,34 +5,22 @@ vLLM reads the files and we read them again, so a name counts only if they did n
 
 from __future__ import annotations
 
-import contextlib
-import os
 import secrets
 from typing import Any, NamedTuple
 
 from blockmgr.errors import ConfigError
-from blockmgr.weights.fingerprint import fingerprint
+from blockmgr.weights.fingerprint import file_stamps, fingerprint
 
 # Load formats that take the weights from the model's own files. The second kind chooses other files than the default.
 _DEFAULT_FILES = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "gguf"}
 _OTHER_FILES = {"mistral", "pt", "sharded_state", "runai_streamer_sharded", "bitsandbytes"}
-_LOADED_SUFFIXES = (".bin", ".gguf", ".json", ".pt", ".pth", ".safetensors")
 
 _at_start: dict[str, object] = {}
 
 
-def _stamps(path: str) -> object:
-    """Changes when a checkpoint is written, replaced or linked elsewhere. It reads no file."""
-    with contextlib.suppress(OSError):
-        files = [os.path.join(path, name) for name in sorted(os.listdir(path))] if os.path.isdir(path) else [path]
-        stats = [os.stat(file) for file in files if file.endswith(_LOADED_SUFFIXES)]
-        return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats]
-    return None
-
-
 def watch_start(model_config: Any) -> None:
     path = model_config.model_weights or model_config.model
-    _at_start[path] = _stamps(path)
+    _at_start[path] = file_stamps(path)
 
 
 def checkpoint_name(vllm_config: Any) -> str:
@@ -43,7 +31,7 @@ def checkpoint_name(vllm_config: Any) -> str:
         raise ConfigError(f"--load-format {load.load_format} may not read {path!r}; name the weights in weight_version")
     revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
     name = fingerprint(path, revision=revision, download_dir=load.download_dir)
-    if _at_start.get(path, stamps := _stamps(path)) != stamps:
+    if _at_start.get(path, stamps := file_stamps(path)) != stamps:
         raise ConfigError(f"{path!r} changed while vLLM was loading it; start again")
     return name if load.load_format in _DEFAULT_FILES else f"{name} {load.load_format}"
 
@@ -68,7 +56,7 @@ class AdapterNames:
 
     def of(self, lora: Any) -> tuple[str | None, bool]:
         """Its name, or None if it must not be cached, and whether vLLM's hashes stood for other weights until now."""
-        files, known = (lora.lora_path, _stamps(lora.lora_path)), self._loaded.get(lora.lora_int_id)
+        files, known = (lora.lora_path, file_stamps(lora.lora_path)), self._loaded.get(lora.lora_int_id)
         if known is None or known.files != files or (lora.load_inplace and not (known.name and known.on_disk)):
             try:
                 found = _Adapter(files, fingerprint(lora.lora_path), True)
