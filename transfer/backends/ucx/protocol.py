@@ -58,7 +58,7 @@ class Goodbye:
 
 
 @dataclass(frozen=True)
-class Progress(Call[bool]):
+class AskProgress(Call[bool]):
     """Whether the owner is getting on with the pieces that it was asked for."""
 
 

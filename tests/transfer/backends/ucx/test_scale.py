@@ -44,7 +44,7 @@ def test_a_connection_that_moves_no_bytes_costs_a_socket(owner, reader):
     process, blob = psutil.Process(), owner.export(blocks_of())
     before = process.memory_info().vms, process.num_threads(), process.num_fds()
     with many_connections(reader, blob, 200) as remotes:
-        assert all(remote._storage.peer.call(protocol.Progress(), timeout=LONG).wait() for remote in remotes)
+        assert all(remote._storage.peer.call(protocol.AskProgress(), timeout=LONG).wait() for remote in remotes)
         vms, threads, fds = np.subtract((process.memory_info().vms, process.num_threads(), process.num_fds()), before)
     assert vms < 200 << 20 and threads <= 1 and fds <= 2 * 201
 

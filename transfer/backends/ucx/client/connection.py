@@ -104,7 +104,7 @@ class ClientConnection(rpc.Connection):
         if self._scopes and self.why_closed is None:
             if self._moving is not None:
                 self._moving = None
-                self.ask(protocol.Progress(), "", lambda moving, _: setattr(self, "_moving", bool(moving)))
+                self.ask(protocol.AskProgress(), "", lambda moving, _: setattr(self, "_moving", bool(moving)))
             self._next_look = self._loop.raw.call_later(protocol.STALL_SECONDS / _LOOKS, self._look)
 
     @property

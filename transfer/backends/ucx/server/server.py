@@ -151,7 +151,7 @@ class ServerConnection:
             pair.clean = True
             pair.retire()
 
-    def progress(self, _: protocol.Progress) -> bool:
+    def progress(self, _: protocol.AskProgress) -> bool:
         """A GPU's queue is its program's own business, so only the deadline limits a wait for that."""
         self._awaited_since, now, finished_at = None, time.monotonic(), self._server.finished_at
         return all(
@@ -273,7 +273,7 @@ _HANDLERS: dict[type, Callable[[ServerConnection, Any], object]] = {
     protocol.OpenWindow: ServerConnection.reserve_window,
     protocol.AwaitRecall: ServerConnection.await_recall,
     protocol.CloseWindow: ServerConnection.close_window,
-    protocol.Progress: ServerConnection.progress,
+    protocol.AskProgress: ServerConnection.progress,
     protocol.FetchPiece: ServerConnection.fetch,
     protocol.PlacePiece: ServerConnection.place,
     protocol.Expose: ServerConnection.expose,
