@@ -140,11 +140,14 @@ def store(run, cache, keys):
     run.step(work, len(keys), frees=[kv])
 
 
-def load(run, cache, keys):
-    kv, ids = cache.groups[0].layout, range(len(keys))
+def load(run, cache, keys, owner=None):
+    """A shortage may cost a block its place in a tier, so the `owner` offers it again after a miss."""
+    kv, ids, tries = cache.groups[0].layout, range(len(keys)), []
 
     def work():
-        wipe(kv)
+        if tries:
+            store(run, owner or cache, keys)
+        tries.append(wipe(kv))
         count = released(cache.load(keys[: cache.match(keys, pin="r")], ids[: cache.match(keys)], pin="r"))
         assert holds(kv, keys[:count], ids[:count]), "a wrong block was served"
         return count
@@ -162,8 +165,7 @@ def tiers(run):
         for keys in (first, second):
             run.step(lambda: (store(run, cache, keys), cache.flush()))  # noqa: B023
         run.step(lambda: released(cache.prefetch(first)))  # noqa: B023
-        store(run, cache, first), load(run, cache, first)
-        store(run, cache, second), load(run, cache, second)
+        load(run, cache, first), load(run, cache, second)
         with run.stuck_copies():
             run.step(lambda: cache.load(second, [0, 1], timeout=0.02).wait(PATIENCE), 0)  # noqa: B023
         run.step(cache.check_integrity)
@@ -175,8 +177,8 @@ def peers(run):
     options = {"host": 4, "registry": run.path / "registry"}
     owner, reader = (run.open(partial(make_cache, run.step(make_kv), **options)) for _ in range(2))
     keys, more = keys_of(run, owner, 1), keys_of(run, owner, 2)
-    store(run, owner, keys), load(run, reader, keys), store(run, owner, more)
-    run.step(partial(reader.match, more), 2)
+    store(run, owner, keys), load(run, reader, keys, owner)
+    run.step(lambda: store(run, owner, more) or reader.match(more), 2)
     with run.stuck_copies():
         run.step(lambda: reader.load(more, [0, 1], timeout=0.02).wait(PATIENCE) in (0, 2), True)
     run.step(owner.check_integrity), run.step(reader.check_integrity)
