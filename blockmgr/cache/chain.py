@@ -211,7 +211,8 @@ class TierChain:
 
     def _announce(self, task: Task[Any], writes: list[TierTransfer]) -> Steps[None]:
         remote = self._remote()
-        if remote and (keys := [key for write in writes if write.state.result for key in write.keys]):
+        # Failed writes too: one may have placed its blocks, and a later store would skip them.
+        if remote and (keys := [key for write in writes for key in write.keys]):
             yield from task.wait([tier.announce(keys) for tier in remote], task.options.remaining)
 
     # Loads
