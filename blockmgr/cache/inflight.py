@@ -1,41 +1,41 @@
-"""The account of a chain's work in flight: its tasks, their bytes, and the blocks on their way to each tier."""
+"""Runs the transfers that the chain decides on, and keeps account of those in flight."""
 
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, TypeVar
 
 from blockmgr.cache import transfers
 from blockmgr.cache.tasks import Steps, Task, TaskOptions
-from blockmgr.cache.tiers.base import Rows, Tier, at
+from blockmgr.cache.tiers.base import Blocks, Rows, Tier, TierContext, at
 from blockmgr.cache.transfers import TierTransfer
-from blockmgr.errors import TransferTimeoutError
-from blockmgr.runtime.handle import RELEASE_SECONDS
-from blockmgr.runtime.timers import Timer
+from blockmgr.errors import ClosedError, StorageError, TransferCancelledError, TransferTimeoutError
+from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle
 from blockmgr.transfer.deadlines import deadline_for
 
 T = TypeVar("T")
 
+_FAILURES_TO_FORGET = 3  # Blocks whose read keeps failing lie on a bad spot.
+
 
 class InFlight:
-    """Owns the tasks until they are released, and the timer of their deadlines.
+    """Owns the tasks until they are released, their count of bytes, and the blocks on their way to each tier.
 
-    Any thread calls `patience`, `run` and `close`. The other methods need the cache's lock.
+    Any thread calls `patience`, `run`, `start` and `close`. The other methods need the cache's lock.
     """
 
-    def __init__(self, lock: threading.RLock) -> None:
+    def __init__(self, context: TierContext) -> None:
         self.tasks: set[Task[Any]] = set()
         self.writes: set[TierTransfer] = set()
         self.arriving: defaultdict[tuple[Tier, int], dict[bytes, TierTransfer]] = defaultdict(dict)
         self.queued_bytes = 0
         self._bytes = 0
         self._closed = False
-        self._lock, self._timer = lock, Timer("cache-deadlines")
+        self._context, self._lock, self._timer = context, context.lock, context.timer
         self._timer.start()  # Now, so that no store can fail to get its deadline.
 
     def patience(self, nbytes: int = 0) -> float:
@@ -44,11 +44,14 @@ class InFlight:
 
     def run(self, steps: Callable[[Task[T]], Steps[T]], options: TaskOptions | None = None) -> Task[T]:
         task: Task[T] = Task(self._lock, self._timer, options or TaskOptions(self.patience()))
+        self.start(task, steps(task))
+        return task
+
+    def start(self, task: Task[T], steps: Steps[T]) -> None:
         with self._lock:
             self._track(task, 0)
-            task.begin(steps(task))
+            task.begin(steps)
         task.start()
-        return task
 
     def transfer(
         self,
@@ -60,20 +63,45 @@ class InFlight:
         steps: Callable[[TierTransfer], Steps[Rows]],
     ) -> TierTransfer:
         """A transfer that `tier` answers for. With no options, it runs in the background and outlives its parent."""
-        own = options or TaskOptions(self.patience(len(keys) * tier.context.groups.block_bytes[group]), background=True)
-        transfer = TierTransfer(self._lock, self._timer, own, tier, group, keys)
-        self._track(transfer, len(keys) * transfer.block_bytes)
-        parent.adopt(transfer, steps(transfer), detached=options is None)
+        nbytes = len(keys) * self._context.groups.block_bytes[group]
+        transfer = TierTransfer(options or TaskOptions(self.patience(nbytes), background=True), tier, group, keys)
+        self._track(transfer, nbytes)
+        parent.adopt(transfer, self._guarded(transfer, steps(transfer)), detached=options is None)
         return transfer
 
-    @contextlib.contextmanager
-    def writing(self, write: TierTransfer, tier: Tier) -> Iterator[None]:
-        """Meanwhile, others who want these blocks in the tier join this write."""
+    def read(self, read: TierTransfer, into: Blocks, keys: list[bytes] | None = None) -> Steps[Rows]:
+        """Copy a transfer's keys, or some of them, out of its tier."""
+        tier, keys = read.tier, keys or read.keys
+        try:
+            rows = yield from tier.load(read, read.group, keys, into)
+        except StorageError:
+            if tier in self._context.usable() and tier.breaker.failures + 1 >= _FAILURES_TO_FORGET:
+                tier.discard(read.group, keys)
+            raise
+        read.record(tier, "load", rows)
+        return rows
+
+    def write(
+        self, write: TierTransfer, source: Blocks | Tier, tier: Tier, keys: list[bytes], rows: Rows
+    ) -> Steps[Rows]:
+        """Store some rows of a request's keys in a tier. Meanwhile, others who want them there join this write."""
+
+        def pull(rows: Rows, into: Blocks) -> Steps[Rows]:
+            if isinstance(source, Blocks):
+                arrived = yield from self._context.copy(write, source.take(rows), into)
+            elif source is write.tier:
+                arrived = yield from self.read(write, into, at(keys, rows))
+            else:
+                arrived = yield from source.load(write, write.group, at(keys, rows), into)
+            return () if write.epoch.over else arrived
+
+        if isinstance(source, Tier):
+            write.on_release(source.pin(write.group, write.keys).release)
         arriving = self.arriving[tier, write.group]
         arriving.update(dict.fromkeys(write.keys, write))
         self.writes.add(write)
         try:
-            yield
+            stored = yield from tier.store(write, write.group, keys, rows, pull)
         finally:
             self.writes.remove(write)
             if len(arriving) == len(write.keys):
@@ -81,6 +109,9 @@ class InFlight:
             else:
                 for key in write.keys:
                     del arriving[key]
+        tier.stats.counts["stored_blocks"] += len(stored)
+        write.record(tier, "store", stored)
+        return stored
 
     def lacking(self, tier: Tier, group: int, keys: list[bytes], rows: Rows) -> tuple[Rows, list[TierTransfer]]:
         """The rows that a tier lacks, one for each key; and for each that is on its way there, its transfer."""
@@ -93,10 +124,10 @@ class InFlight:
         joined = [arriving[key] for key in first if key in arriving]
         return sorted(row for key, row in first.items() if key not in arriving), joined
 
-    def prefetches(self, keys: Sequence[list[bytes]]) -> set[TierTransfer]:
+    def prefetches(self, keys: Sequence[list[bytes]]) -> list[TransferHandle[Rows]]:
         """The prefetches that are bringing some of a request's blocks."""
         writes = {write for (_, group), each in self.arriving.items() if each for write in map(each.get, keys[group])}
-        return {write for write in writes if write and not (write.options.background or write.options.offload)}
+        return [write.handle for write in writes if write and not (write.options.background or write.options.offload)]
 
     def check_integrity(self) -> None:
         arriving = {write for writes in self.arriving.values() for write in writes.values()}
@@ -114,6 +145,19 @@ class InFlight:
             with contextlib.suppress(TransferTimeoutError):
                 task.handle.wait_released(max(deadline - time.monotonic(), 0))
         self._timer.close(time.monotonic() + RELEASE_SECONDS)
+
+    def _guarded(self, transfer: TierTransfer, steps: Steps[Rows]) -> Steps[Rows]:
+        """Tell the tier's circuit breaker how its transfer went."""
+        try:
+            rows = yield from steps
+        except Exception as error:
+            if isinstance(error, TransferCancelledError | ClosedError) or transfer.epoch.over:
+                return ()
+            self._context.report_failure(transfer.tier, error)
+            raise
+        if rows:
+            transfer.tier.breaker.succeed()
+        return rows
 
     def _track(self, task: Task[Any], nbytes: int) -> None:
         queued = nbytes if task.options.offload else 0

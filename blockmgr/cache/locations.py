@@ -1,31 +1,51 @@
-"""The answer to a lookup: which tier has each block of a request."""
+"""A request, and the answer to its lookup: which tier has each block."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
 from blockmgr.cache.groups import Groups, Mask, Offers
-from blockmgr.cache.tiers.base import Rows, Tier
+from blockmgr.cache.tiers.base import Epoch, Rows, Tier
+
+
+class CacheRequest(NamedTuple):
+    """The keys of each layer group's blocks, for a request of `length` keys. It is void once its `epoch` is over."""
+
+    keys: list[list[bytes]]
+    length: int
+    epoch: Epoch
 
 
 class Locations:
     """Owns one request's masks, which one thread fills in and reads. `held` has, for each group, what any tier has."""
 
-    def __init__(self, groups: Groups, keys: list[list[bytes]]) -> None:
-        self._groups, self.keys = groups, keys
-        self.held = [np.zeros(len(listed), np.bool_) for listed in keys]
-        self._tiers: list[list[tuple[Tier, Mask]]] = [[] for _ in keys]
+    def __init__(self, groups: Groups, request: CacheRequest) -> None:
+        self._groups, self._request, self.keys = groups, request, request.keys
+        self.held = [np.zeros(len(listed), np.bool_) for listed in self.keys]
+        self._tiers: list[list[tuple[Tier, Mask]]] = [[] for _ in self.keys]
 
-    def lacks(self, group: int) -> bool:
-        return not (self._tiers[group] and self.held[group].all())
+    def search(self, tiers: Sequence[Tier], answers: Mapping[Tier, list[Mask] | None] = {}) -> Locations:
+        """Look in the tiers in turn, under the cache's lock. The remote ones have given `answers`."""
+        for group, keys in enumerate(() if self._request.epoch.over else self.keys):
+            for tier in tiers:
+                if self._tiers[group] and self.held[group].all():
+                    break
+                mask = answer[group] if (answer := answers.get(tier)) else tier.contains(group, keys)
+                self.held[group] |= mask
+                self._tiers[group].append((tier, mask))
+        return self
 
-    def add(self, tier: Tier, group: int, mask: Mask) -> None:
-        """Tiers are added in the chain's order."""
-        self.held[group] |= mask
-        self._tiers[group].append((tier, mask))
+    def accepted(self, ids: Sequence[Offers]) -> int:
+        """How many leading keys have every block that a store offered."""
+        count = self._request.length
+        for mask, offered, rule in zip(self.held, ids, self._groups.rules, strict=True):
+            lost = (row for row, block in enumerate(offered) if block is not None and not mask[row])
+            count = min(count, next(lost, count) * rule.stride)
+        return count
 
     def hit(self, ids: Sequence[Offers] = ()) -> int:
         """How many leading keys can be had. Given a load's `ids`, a block without one counts as missing."""

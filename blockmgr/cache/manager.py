@@ -6,21 +6,23 @@ import contextlib
 import logging
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from blockmgr.cache.chain import Answers, CacheRequest, TierChain
+from blockmgr.cache.chain import TierChain
 from blockmgr.cache.description import DescribedVersion, Description, describe
 from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups, LayerGroup
 from blockmgr.cache.keys import Field, KeySpace, Media, Tokens
-from blockmgr.cache.metrics import Scraper, Snapshot
+from blockmgr.cache.locations import CacheRequest, Locations
+from blockmgr.cache.metrics import Scraper, Snapshot, flatten
 from blockmgr.cache.naming import AnyKeys, Naming, Version, checked_pin, listed_keys
 from blockmgr.cache.ranks import check_still_alone, shard_of
 from blockmgr.cache.tasks import TaskOptions
-from blockmgr.cache.tiers.base import Selector, Tier, TierOptions
+from blockmgr.cache.tiers.base import Epoch, Selector, Tier, TierContext, TierOptions
 from blockmgr.cache.tiers.disk.tier import DiskTier
 from blockmgr.cache.tiers.host import HostTier
 from blockmgr.cache.tiers.peer.tier import PeerTier
@@ -38,6 +40,8 @@ from blockmgr.transfer.engine import TransferEngine, resources_of
 if TYPE_CHECKING:
     from prometheus_client.registry import Collector
     from torch.distributed import ProcessGroup
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -122,12 +126,13 @@ class BlockManager:
             if engine is None:
                 engine = TransferEngine()
                 parts.callback(engine.close, cancel=True)
-            self._engine = engine
             engine.warmup(*groups.layouts)
-            self._chain = TierChain(groups, options, engine, queue_bytes, EventQueue() if events else None)
+            self._context = TierContext(groups, options, engine, EventQueue() if events else None)
+            self._chain = TierChain(self._context, queue_bytes)
             parts.callback(self._chain.close)
             for kind in TIERS:
-                self._chain.open(kind)
+                if (tier := kind.open(self._context)) is not None:
+                    self._chain.tiers.append(tier)
             self._parts = parts.pop_all()
         _log.info("rank %d starts with these tiers: %s", rank, "; ".join(map(str, self._chain.tiers)) or "none")
         if self._naming.private:
@@ -165,7 +170,7 @@ class BlockManager:
     @entry_point
     def match(self, keys: AnyKeys, *, pin: str | None = None) -> int:
         """How many leading keys can be loaded. Under the name `pin`, they are kept until `load` or `unpin` names it."""
-        return self._match(keys, pin, count=True)
+        return _answer(self._match(keys, pin))
 
     @entry_point
     def match_ranks(self, keys: AnyKeys, group: ProcessGroup | None = None, *, pin: str | None = None) -> int:
@@ -176,7 +181,7 @@ class BlockManager:
         hit = self.match(bound, pin=pin)
         # With a window, a rank may lack a hit that is shorter than its own, so this can take several rounds.
         while len(hits := set(map(int, exchange(b"%d" % hit, group)))) > 1:
-            hit = self._match(bound[: min(hits)], pin, count=False)
+            hit = _answer(self._match(bound[: min(hits)], pin, counted=False))
         return hit
 
     @entry_point
@@ -187,10 +192,10 @@ class BlockManager:
     @entry_point
     def contains(self, keys: AnyKeys) -> list[bool]:
         """For each key alone, whether its blocks are held."""
-        request, count = self._request(keys)
-        found = np.ones(count, np.bool_)
-        held = self._chain.find(request, self._ask(request, prefix=False)).held
-        for mask, (stride, _) in zip(held, self._chain.groups.rules, strict=True):
+        request = self._request(keys)
+        found = np.ones(request.length, np.bool_)
+        held = _answer(self._chain.look_up(request, lambda where: where.held, prefix=False))
+        for mask, (stride, _) in zip(held, self._context.groups.rules, strict=True):
             found[stride - 1 :: stride] &= mask
         return list(map(bool, found))
 
@@ -201,9 +206,9 @@ class BlockManager:
         `block_ids` is one list, or one for each layer group; None stands for a block that is not offered. On a GPU the
         copy starts after the work queued on `stream` (the current one). The blocks are free once it is `released`.
         """
-        request, count = self._request(keys := listed_keys(keys))
-        ids = self._chain.groups.offers(block_ids, count, "source")
-        if count and self._hashes_may_be_stale and self._naming.are_hashes(keys):
+        request = self._request(keys := listed_keys(keys))
+        ids = self._context.groups.offers(block_ids, request.length, "source")
+        if keys and self._hashes_may_be_stale and self._naming.are_hashes(keys):
             if not self._warned_of_hashes:
                 _log.warning(
                     "since the weights have changed, blocks are not stored under an engine's own hashes, which may be "
@@ -211,7 +216,7 @@ class BlockManager:
                 )
             self._warned_of_hashes = True
             return finished(0)
-        return self._chain.store(request, ids, count, self._stream(stream))
+        return self._chain.store(request, ids, self._stream(stream))
 
     @entry_point(undo=withdraw)
     def load(
@@ -229,15 +234,15 @@ class BlockManager:
         A block that is corrupt, gone or later than `timeout` is a miss. `by_layer` finishes earlier layers first, for
         `wait_layer`, which raises if the load falls short. `pin` names what `match` pinned, which is let go.
         """
-        request, count = self._request(keys)
-        ids = self._chain.groups.offers(block_ids, count, "destination")
+        request = self._request(keys)
+        ids = self._context.groups.offers(block_ids, request.length, "destination")
         options = TaskOptions(self._limit(request, timeout), self._stream(stream), by_layer)
         return self._chain.load(request, ids, None if pin is None else checked_pin(pin), options)
 
     @entry_point(undo=withdraw)
     def prefetch(self, keys: AnyKeys, *, timeout: float | None = None) -> TransferHandle[int]:
         """Bring a hit from disk or peers into the host tier. The result is how many leading keys are there."""
-        request, _ = self._request(keys)
+        request = self._request(keys)
         return self._chain.prefetch(request, self._limit(request, timeout))
 
     @entry_point
@@ -279,7 +284,7 @@ class BlockManager:
 
     def stats(self) -> dict[str, float]:
         """The counters and gauges, by name."""
-        return self._snapshot().flat()
+        return flatten(*self._snapshot())
 
     def collector(self) -> Collector:
         """The same figures for `prometheus_client.REGISTRY.register`."""
@@ -288,7 +293,7 @@ class BlockManager:
     @entry_point
     def events(self) -> list[CacheEvent]:
         """What the local tiers stored and removed since the last call."""
-        if (events := self._chain.context.events) is None:
+        if (events := self._context.events) is None:
             raise ConfigError("events are not being kept; make the BlockManager with events=True")
         with self._chain.lock:
             taken, naming = events.take(), self._naming
@@ -301,7 +306,7 @@ class BlockManager:
 
         self._check_open()
         pins = self._chain.pins
-        served = ServedCache(self._lookup, self.unpin, pins.keys, self.clear, lambda: self._naming.common)
+        served = ServedCache(self._match, self.unpin, pins.keys, self.clear, lambda: self._naming.common)
         server = CacheServer(served, address)
         self._parts.callback(server.close)
         return server.address
@@ -309,7 +314,10 @@ class BlockManager:
     @entry_point
     def check_integrity(self) -> None:
         """Raise AssertionError if the bookkeeping contradicts itself. For an engine's tests: it visits every slot."""
-        self._chain.check_integrity()
+        with self._chain.lock:
+            for tier in self._chain.tiers:
+                tier.check_integrity()
+            self._chain.work.check_integrity()
 
     @entry_point(closes=True)
     def close(self) -> None:
@@ -339,37 +347,35 @@ class BlockManager:
     def _check_open(self) -> None:
         if self._closed:
             raise ClosedError("the BlockManager is closed; make a new one")
-        resources_of(self._engine).check_open()
+        resources_of(self._context.engine).check_open()
 
-    def _request(self, keys: AnyKeys) -> tuple[CacheRequest, int]:
+    def _request(self, keys: AnyKeys) -> CacheRequest:
         self._check_open()
         if self._assumed_alone:
             check_still_alone()
         self._in_use = True
-        epoch = self._chain.epoch  # Read first, so that an update during this call voids the request.
+        epoch = self._context.epoch  # Read first, so that an update during this call voids the request.
         own, current = self._naming.resolve(keys)
-        return CacheRequest(self._chain.groups.keys_by_group(own), epoch if current else -1), len(own)
+        return CacheRequest(self._context.groups.keys_by_group(own), len(own), epoch if current else Epoch(over=True))
 
-    def _ask(self, request: CacheRequest, *, prefix: bool = True) -> Answers:
-        answers = self._chain.ask(request, prefix=prefix)
-        for answer in answers.values():
-            with contextlib.suppress(BlockmgrError):
-                answer.wait()
-        return answers
+    def _match(
+        self, keys: AnyKeys, pin: str | None, counted: bool = True, patient: bool = False
+    ) -> TransferHandle[int]:
+        def read(found: Locations) -> int:
+            hit = found.hit()
+            if name is not None:
+                self._chain.pin(name, found, hit)
+            if counted:
+                self._context.counts["queried_blocks"] += request.length
+                self._context.counts["matched_blocks"] += hit
+            return hit
 
-    def _match(self, keys: AnyKeys, pin: str | None, *, count: bool) -> int:
-        (request, length), pin = self._request(keys), None if pin is None else checked_pin(pin)
-        return self._chain.match(request, self._ask(request), pin, length if count else 0)
-
-    def _lookup(self, keys: AnyKeys, pin: str | None, count: bool, patient: bool) -> TransferHandle[int]:
-        """`_match` for a caller that must not wait."""
-        request, length = self._request(keys)
-        return self._chain.match_later(request, pin, length if count else 0, patient)
+        request, name = self._request(keys), None if pin is None else checked_pin(pin)
+        return self._chain.look_up(request, read, patient=patient)
 
     def _limit(self, request: CacheRequest, timeout: float | None) -> float:
-        return (
-            self._chain.work.patience(self._chain.groups.nbytes(request.keys)) if timeout is None else seconds(timeout)
-        )
+        nbytes = self._context.groups.nbytes(request.keys)
+        return self._chain.work.patience(nbytes) if timeout is None else seconds(timeout)
 
     def _stream(self, stream: Any) -> Any:
         """A copy may start on another thread, where "the current stream" is another one."""
@@ -378,7 +384,20 @@ class BlockManager:
 
     @entry_point
     def _snapshot(self) -> Snapshot:
-        return self._chain.snapshot()
+        with self._chain.lock:
+            for tier in self._chain.tiers:
+                serving, used, capacity = tier.gauges()
+                available = int(serving and tier.breaker.usable)
+                tier.stats.counts.update(used_bytes=used, capacity_bytes=capacity, available=available)
+            tiers = {tier.name: deepcopy(tier.stats) for tier in self._chain.tiers}
+            return self._context.counts | {"queued_bytes": self._chain.work.queued_bytes}, tiers
+
+
+def _answer(lookup: TransferHandle[T]) -> T:
+    try:
+        return lookup.wait()
+    finally:
+        lookup.cancel()  # After Ctrl-C, it must not pin its hit later.
 
 
 def _check_options(disk_dir: object, disk_bytes: int, queue: int, engine: object) -> None:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
-from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -42,49 +40,30 @@ TIER_GAUGES = {
 }
 
 
-@dataclass
-class Latency:
-    """A histogram of seconds, which its `TierStats` owns."""
-
-    buckets: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
-    seconds: float = 0.0
-
-    def add(self, seconds: float) -> None:
-        self.buckets[bisect_left(BUCKET_SECONDS, seconds)] += 1
-        self.seconds += seconds
-
-
-@dataclass
 class TierStats:
-    """Owns one tier's figures. It is updated and read under the cache's lock."""
+    """Owns one tier's figures, with a histogram of loads and one of stores. It is used under the cache's lock."""
 
-    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_COUNTERS, 0))
-    latencies: dict[str, Latency] = field(default_factory=lambda: {"load": Latency(), "store": Latency()})
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys(TIER_COUNTERS | TIER_GAUGES, 0)
+        self.buckets = {kind: [0] * (len(BUCKET_SECONDS) + 1) for kind in ("load", "store")}
+        self.seconds = dict.fromkeys(self.buckets, 0.0)
 
     def record(self, kind: str, nbytes: int, began: float) -> None:
-        """A "load" or a "store" has ended."""
         self.counts["loaded_bytes" if kind == "load" else "stored_bytes"] += nbytes
-        self.latencies[kind].add(time.monotonic() - began)
-
-    def read(self, usable: bool, serving: bool, used_bytes: int, capacity_bytes: int) -> TierStats:
-        """A copy, with the gauges among its counts."""
-        gauges = {"used_bytes": used_bytes, "capacity_bytes": capacity_bytes, "available": int(usable and serving)}
-        return TierStats(self.counts | gauges, deepcopy(self.latencies))
+        self.buckets[kind][bisect_left(BUCKET_SECONDS, seconds := time.monotonic() - began)] += 1
+        self.seconds[kind] += seconds
 
 
-class Snapshot(NamedTuple):
-    """A copy of all figures at one moment."""
+Snapshot: TypeAlias = tuple[dict[str, int], dict[str, TierStats]]  # The cache's figures and each tier's, at one moment.
 
-    cache: Mapping[str, int]
-    tiers: dict[str, TierStats]
 
-    def flat(self) -> dict[str, float]:
-        figures: dict[str, float] = dict(self.cache)
-        for tier, tally in self.tiers.items():
-            figures |= {f"{tier}_{name}": count for name, count in tally.counts.items()}
-            for name, latency in tally.latencies.items():
-                figures |= {f"{tier}_{name}s": sum(latency.buckets), f"{tier}_{name}_seconds": latency.seconds}
-        return figures
+def flatten(cache: dict[str, int], tiers: dict[str, TierStats]) -> dict[str, float]:
+    figures: dict[str, float] = dict(cache)
+    for tier, stats in tiers.items():
+        figures |= {f"{tier}_{name}": count for name, count in stats.counts.items()}
+        for kind, buckets in stats.buckets.items():
+            figures |= {f"{tier}_{kind}s": sum(buckets), f"{tier}_{kind}_seconds": stats.seconds[kind]}
+    return figures
 
 
 class Scraper:
@@ -101,26 +80,25 @@ class Scraper:
     def collect(self) -> Iterator[Metric]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-        now, names, values = self._snapshot(), list(self._labels), list(self._labels.values())
+        (cache, tiers), names, values = self._snapshot(), list(self._labels), list(self._labels.values())
         for family, of_cache, of_tiers in (
             (CounterMetricFamily, CACHE_COUNTERS, TIER_COUNTERS),
             (GaugeMetricFamily, CACHE_GAUGES, TIER_GAUGES),
         ):
             for name, meaning in of_cache.items():
                 metric = family(f"blockmgr_{name}", meaning, labels=names)
-                metric.add_metric(values, now.cache[name])
+                metric.add_metric(values, cache[name])
                 yield metric
             for name, meaning in of_tiers.items():
                 metric = family(f"blockmgr_tier_{name}", meaning, labels=[*names, "tier"])
-                for tier, tally in now.tiers.items():
-                    metric.add_metric([*values, tier], tally.counts[name])
+                for tier, stats in tiers.items():
+                    metric.add_metric([*values, tier], stats.counts[name])
                 yield metric
         edges = [*map(str, BUCKET_SECONDS), "+Inf"]
         for name in ("load", "store"):
             meaning = f"The time of one {name}, with its wait in the queue."
             histogram = HistogramMetricFamily(f"blockmgr_tier_{name}_seconds", meaning, labels=[*names, "tier"])
-            for tier, tally in now.tiers.items():
-                latency = tally.latencies[name]
-                buckets = list(zip(edges, accumulate(latency.buckets), strict=True))
-                histogram.add_metric([*values, tier], buckets, latency.seconds)
+            for tier, stats in tiers.items():
+                buckets = list(zip(edges, accumulate(stats.buckets[name]), strict=True))
+                histogram.add_metric([*values, tier], buckets, stats.seconds[name])
             yield histogram

@@ -38,7 +38,7 @@ class BlockPool:
         self._index = BlockIndex(self.num_blocks, eviction)  # a reference is a pin there, and so is a transfer
         self._references: Counter[int] = Counter()
         self._parents: list[bytes | None] = [None] * self.num_blocks
-        self._epoch = cache._chain.epoch
+        self._epoch = cache._context.epoch
         self._lock = threading.RLock()  # Never held across a call to the manager, whose callbacks take it.
         self._waiters: list[Wakeup] = []
 
@@ -173,9 +173,9 @@ class BlockPool:
     def _follow_cache(self) -> None:
         """Forget the committed blocks if the weights have changed or the cache was cleared."""
         with self._lock:
-            if self._epoch != (epoch := self._cache._chain.epoch):
+            if self._epoch.over:
+                self._epoch = self._cache._context.epoch
                 self._index.clear()
-                self._epoch = epoch
 
     def _referenced(self, block_ids: Iterable[int]) -> list[int]:
         try:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from blockmgr.cache.tasks import Task, TaskOptions
-from blockmgr.cache.tiers.base import Copy, Rows, Tier
+from blockmgr.cache.tiers.base import Copy, Epoch, Rows, Tier
 from blockmgr.errors import (
     CapacityError,
     IntegrityError,
@@ -18,7 +17,6 @@ from blockmgr.errors import (
     TransferTimeoutError,
 )
 from blockmgr.runtime.handle import Completion, TransferHandle, completion_of, seconds
-from blockmgr.runtime.timers import Timer
 from blockmgr.transfer.job import TransferResult
 
 BASE_SECONDS = 30.0
@@ -32,17 +30,18 @@ class TierTransfer(Task[Rows]):
     Its result has one row for each key that arrived. `tier` answers for a failure or a delay.
     """
 
-    def __init__(
-        self, lock: threading.RLock, timer: Timer, options: TaskOptions, tier: Tier, group: int, keys: list[bytes]
-    ) -> None:
-        super().__init__(lock, timer, options)
-        self.tier, self.group, self.keys = tier, group, keys
-        self.block_bytes = tier.context.groups.block_bytes[group]
+    def __init__(self, options: TaskOptions, tier: Tier, group: int, keys: list[bytes]) -> None:
+        super().__init__(tier.context.lock, tier.context.timer, options)
+        self.tier, self.group, self.keys, self.epoch = tier, group, keys, tier.context.epoch
         self._suspect = False
 
     @property
     def whole(self) -> bool:
         return len(self.state.result or ()) == len(self.keys)
+
+    def record(self, tier: Tier, kind: str, rows: Rows) -> None:
+        if rows:
+            tier.stats.record(kind, len(rows) * tier.context.groups.block_bytes[self.group], self.options.began)
 
     def start(self) -> None:
         super().start()
@@ -70,37 +69,29 @@ class TierTransfer(Task[Rows]):
             self.tier.context.report_failure(self.tier, why)
 
 
-class LoadProgress:
-    """Owns the list of a load's copies into the engine's blocks. Whichever thread starts a copy adds it."""
-
-    def __init__(self) -> None:
-        self.copies: list[Copy] = []
-        self.all_started: Completion[bool] = Completion()
-        self._blocks = 0
-
-    def expect(self, blocks: int, whole: bool) -> None:
-        self._blocks = blocks
-        if not (blocks and whole):
-            self.all_started.end(whole)
-
-    def add(self, copy: Copy) -> None:
-        self.copies.append(copy)
-        if sum(len(ids) for ids, _ in self.copies) >= self._blocks:
-            self.all_started.end(True)
-
-
 class LoadHandle(TransferHandle[int]):
-    """A load's handle, for any thread. One that falls short has a result, but waiting for one of its layers raises."""
+    """A load's handle, for any thread. One that falls short has a result, but waiting for one of its layers raises.
 
-    __slots__ = ("_is_void", "_progress")
+    It owns the list of the copies into the engine's blocks. Whichever thread starts a copy adds it.
+    """
 
-    def __init__(
-        self, completion: Completion[int], layers: range, progress: LoadProgress, is_void: Callable[[], bool]
-    ) -> None:
+    def __init__(self, completion: Completion[int], layers: range, epoch: Epoch) -> None:
         super().__init__(completion)
         completion.layers = layers
-        self._progress = progress
-        self._is_void = is_void
+        self._epoch, self._blocks = epoch, 0
+        self._copies: list[Copy] = []
+        self._all_started: Completion[bool] = Completion()
+
+    def expect(self, needed: Sequence[range], keys: Sequence[list[bytes]]) -> None:
+        self._blocks = sum(map(len, needed))
+        whole = all(rows.stop == len(listed) for rows, listed in zip(needed, keys, strict=True))
+        if not (self._blocks and whole):
+            self._all_started.end(whole)
+
+    def add(self, copy: Copy) -> None:
+        self._copies.append(copy)
+        if sum(len(ids) for ids, _ in self._copies) >= self._blocks:
+            self._all_started.end(True)
 
     def wait_layer(self, layer: int, timeout: float | None = None) -> None:
         self._index(layer)
@@ -121,10 +112,12 @@ class LoadHandle(TransferHandle[int]):
         self, layer: int, timeout: float | None, wait: Callable[[TransferHandle[TransferResult], int], None]
     ) -> None:
         """Wait on each copy that has layers up to this one, for the last of them."""
-        if not TransferHandle(self._progress.all_started).wait(timeout):
+        if not self._all_started.ended:
+            self.add_done_callback(lambda _: self._all_started.end(False))
+        if not TransferHandle(self._all_started).wait(timeout):
             raise TransferError("some blocks of the load cannot be had; wait() says how many leading ones arrived")
         try:
-            for _, copy in self._progress.copies:
+            for _, copy in self._copies:
                 if (layers := completion_of(copy).layers).start <= layer:
                     wait(copy, min(layer, layers[-1]))
         except TransferCancelledError:
@@ -139,5 +132,5 @@ class LoadHandle(TransferHandle[int]):
         self._check_void()
 
     def _check_void(self) -> None:
-        if self._progress.copies and not self._completion.result and self._is_void():
+        if self._copies and not self._completion.result and self._epoch.over:
             raise TransferError("the weights changed or the cache was cleared during the load; recompute its blocks")

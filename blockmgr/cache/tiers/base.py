@@ -6,6 +6,7 @@ any layout, and `store` makes room and pulls from a source, which is the engine 
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,16 +14,18 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from blockmgr.cache.breaker import CircuitBreaker
 from blockmgr.cache.description import Description
 from blockmgr.cache.events import EventQueue
 from blockmgr.cache.groups import Groups, Mask
-from blockmgr.cache.metrics import TierStats
+from blockmgr.cache.metrics import CACHE_COUNTERS, CACHE_GAUGES, TierStats
 from blockmgr.cache.naming import Naming
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.errors import IntegrityError
 from blockmgr.layouts.file import StrPath
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.runtime.handle import TransferHandle, finished
+from blockmgr.runtime.timers import Timer
 from blockmgr.transfer.digests import BlockDigests
 from blockmgr.transfer.engine import TransferEngine
 from blockmgr.transfer.job import TransferResult
@@ -30,6 +33,8 @@ from blockmgr.transfer.plan import Parts
 from blockmgr.transfer.region import Region
 
 T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
 
 Rows: TypeAlias = Sequence[int]  # Positions in a list of keys or blocks, in rising order.
 Copy: TypeAlias = tuple[list[int], TransferHandle[TransferResult]]  # With the ids that it writes.
@@ -103,20 +108,35 @@ class TierOptions:
 
 
 @dataclass
-class TierContext:
-    """What the tiers of one manager share. `lock` guards all of their bookkeeping; a tier's own threads take it too."""
+class Epoch:
+    """The time until the next weight update or clear. Any thread reads whether it is `over`, which voids its work."""
 
-    groups: Groups
-    options: TierOptions
-    engine: TransferEngine
-    lock: threading.RLock
-    events: EventQueue | None
-    counts: dict[str, int]
-    """The figures of the whole cache."""
-    local_tiers: Callable[[], list[Tier]]
-    """The tiers of this process that are in use now, the fastest first."""
-    report_failure: Callable[[Tier, object], None]
-    """For a failure outside `load`, `store` and `flush`, which just raise theirs."""
+    over: bool = False
+
+
+class TierContext:
+    """Owns what the tiers of one manager share. `lock` guards all of their bookkeeping, on whichever thread."""
+
+    def __init__(self, groups: Groups, options: TierOptions, engine: TransferEngine, events: EventQueue | None) -> None:
+        self.groups, self.options, self.engine, self.events = groups, options, engine, events
+        self.lock, self.timer, self.epoch = threading.RLock(), Timer("cache-deadlines"), Epoch()
+        self.counts = dict.fromkeys(CACHE_COUNTERS | CACHE_GAUGES, 0)
+        self.tiers: list[Tier] = []  # The fastest first.
+
+    def usable(self, after: Tier | None = None) -> list[Tier]:
+        """The tiers whose circuit breaker is closed: all, or those below one."""
+        tiers = self.tiers if after not in self.tiers else self.tiers[self.tiers.index(after) + 1 :]
+        return [tier for tier in tiers if tier.breaker.usable]
+
+    def local_tiers(self) -> list[Tier]:
+        return [tier for tier in self.tiers if tier.breaker.usable and not tier.remote]
+
+    def report_failure(self, tier: Tier, why: object) -> None:
+        """A tier calls this only outside `load`, `store` and `flush`, which just raise."""
+        with self.lock:
+            tier.stats.counts["failures"] += 1
+            if (pause := tier.breaker.fail()) is not None:
+                _log.warning("the %s tier's circuit breaker is open for %g s: %s", tier.name, pause, why)
 
     def copy(self, task: Task[Any], source: Blocks, into: Blocks) -> Steps[Rows]:
         """Copy and verify. Gives the positions that arrived: the others are corrupt. Any other failure is raised."""
@@ -163,6 +183,7 @@ class Tier:
     def __init__(self, context: TierContext) -> None:
         self.context = context
         self.stats = TierStats()  # The tier counts evicted and corrupt blocks, and the chain the rest.
+        self.breaker = CircuitBreaker()  # Only the chain heeds it.
 
     @classmethod
     def open(cls, context: TierContext) -> Tier | None:

@@ -106,7 +106,7 @@ def tier_of(cache, name):
 
 
 def breaker_of(cache, name):
-    return cache._chain.breakers[tier_of(cache, name)]
+    return tier_of(cache, name).breaker
 
 
 def lose_blocks(cache):
