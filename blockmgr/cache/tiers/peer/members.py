@@ -89,9 +89,10 @@ class Fleet:
             with contextlib.suppress(BlockmgrError):
                 self.others[name] = Member(name, self._service.connect(contact), self._stats)
 
-    def take_listing(self, contacts: dict[str, bytes]) -> None:
+    def take_listing(self, contacts: dict[str, bytes], checked: set[str] | None) -> None:
         """One that still works must be missing twice, since a registry that has restarted takes a second to refill."""
-        for name, member in list(self.others.items()):
+        for name in [name for name in self.others if checked is None or name in checked]:
+            member = self.others[name]
             if name not in contacts and (not member.listed or member.breaker.failures):
                 if name in self.view.nodes:  # If it lives, it must not rely on announcements that will not come.
                     member.call(self.retraction)

@@ -8,6 +8,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple
 
 from blockmgr.cache.description import Description
@@ -38,15 +39,21 @@ class ManagerEntry(NamedTuple):
     description: Description
 
 
+class Listing(NamedTuple):
+    """The contacts of the managers that have an entry, of those that were `checked`, which is all if it is None."""
+
+    contacts: dict[str, bytes]
+    checked: set[str] | None
+
+
 class Membership:
     """Owns a manager's registry connection and entry. After `start`, only its own thread uses them.
 
-    `on_listed` gets the names and contacts of the managers with the same model, shape and shard, or None while the
-    registry is away. Names sort by age.
+    `on_listed` hears of the managers with the same model, shape and shard. Their names sort by age.
     """
 
     def __init__(
-        self, context: TierContext, url: StrPath, contact: bytes, on_listed: Callable[[dict[str, bytes] | None], object]
+        self, context: TierContext, url: StrPath, contact: bytes, on_listed: Callable[[Listing], object]
     ) -> None:
         self.name = f"{time.time_ns() // 10**6:012x}{secrets.token_hex(6)}"
         self._context, self._url, self._contact, self._on_listed = context, url, contact, on_listed
@@ -55,7 +62,6 @@ class Membership:
         self._kept: Description | None = None
         self._reported: set[tuple[str, ...]] = set()
         self._contacts: dict[str, bytes] = {}
-        self._watched: list[str] = []
         self._due = 0.0
         self._stop = Wakeup()
         self._thread: threading.Thread | None = None
@@ -86,24 +92,31 @@ class Membership:
             if own != self._kept:
                 registry.keep(self._prefix + self.name, rpc.encode(ManagerEntry(self._contact, own)))
                 self._kept = own
-            # Newcomers introduce themselves, so only the loss of one that keeps the directory is urgent.
-            if not joining and time.monotonic() < self._due and None not in registry.get_many(self._watched):
-                return
+            if not joining and time.monotonic() < self._due:
+                return self._check_oldest(registry)
             entries = registry.items(_ROOT)
         except (RegistryError, FormatError) as error:
             if not counts["registry_away"]:
                 _log.warning("the registry is away, so no new peers are found until it is back: %s", error)
             counts["registry_away"] = 1
-            self._on_listed(None)
             return
         entries.pop(self._prefix + self.name, None)
-        before, (self._contacts, sharing) = self._contacts, self._compare(own, entries)
-        self._watched = [self._prefix + name for name in sorted(before | self._contacts)[:DIRECTORY_NODES]]
+        self._contacts, sharing = self._compare(own, entries)
         counts["registry_away"], self._due = 0, time.monotonic() + _SECONDS_PER_ENTRY * len(entries)
         if joining:
             message = "found %d peers to share blocks with, of %d other managers in %s"
             _log.info(message, sharing, len(entries), registry.url)
-        self._on_listed(self._contacts)
+        self._on_listed(Listing(self._contacts, None))
+
+    def _check_oldest(self, registry: Registry) -> None:
+        """Newcomers introduce themselves, so only the loss of one that keeps the directory is urgent."""
+        left, checked, present = sorted(self._contacts), set(), {}
+        while names := left[: DIRECTORY_NODES - len(present)]:
+            entries = registry.get_many([self._prefix + name for name in names])
+            present |= {name: self._contacts[name] for name in compress(names, entries)}
+            checked.update(names)
+            del left[: len(names)]
+        self._on_listed(Listing(present, checked))
 
     def _compare(self, own: Description, entries: dict[str, bytes]) -> tuple[dict[str, bytes], int]:
         """The contacts under our prefix, and how many of those have our weights too."""

@@ -15,7 +15,7 @@ from blockmgr.cache.tiers.base import Blocks, Rows, Tier, TierContext, at
 from blockmgr.cache.tiers.peer.announcer import Announcer
 from blockmgr.cache.tiers.peer.lookup import PeerLookup
 from blockmgr.cache.tiers.peer.members import Fleet, Member
-from blockmgr.cache.tiers.peer.membership import Membership
+from blockmgr.cache.tiers.peer.membership import Listing, Membership
 from blockmgr.cache.tiers.peer.messages import (
     MAX_LEASED_KEYS,
     Announce,
@@ -199,11 +199,10 @@ class PeerTier(Tier):
             return finished(otherwise)
         return TransferHandle(completion)
 
-    def _take_listing(self, contacts: dict[str, bytes] | None) -> None:
-        if contacts is not None:
-            self._members.take_listing(contacts)
-        self._members.update_view()
-        self._announcer.greet()
+    def _take_listing(self, listing: Listing) -> None:
+        self._members.take_listing(*listing)
+        if self._members.update_view() or listing.checked is None:
+            self._announcer.greet()
 
     def _take_announcement(self, message: Announce, caller: rpc.Connection) -> bool:
         if message.owner not in self._members.others:
