@@ -1,4 +1,4 @@
-"""A cache among hundreds of peers: what a lookup and a store cost their caller."""
+"""A cache among hundreds of peers: what a miss, a load and a store cost their caller."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def run(bench: Bench) -> None:
             bench.compare(f"{name}, {_BLOCKS} keys, {peers} peers", contenders, target=target, repeats=50)
 
         case("match that misses", seeds, lambda: cache.match(keys), 0, Target(5, None))
-        case("match that hits at one peer", held, lambda: cache.match(keys), _BLOCKS, None)
+        case("load from one peer", held, lambda: cache.load(keys, range(_BLOCKS)).wait(), _BLOCKS, None)
         case("store and announce", seeds, lambda: cache.store(keys, range(_BLOCKS)).wait(), _BLOCKS, None)
 
 

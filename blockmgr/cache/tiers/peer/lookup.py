@@ -27,7 +27,7 @@ class PeerLookup:
         self.offers: dict[Member, list[Mask]] = {}
         self._members, self._keys = members, keys
         self._rows = [np.flatnonzero(mask)[: MAX_KEYS // len(wanted)] for mask in wanted]
-        self._patience = patience + _SECONDS_PER_KEY * sum(map(len, self._rows))
+        self._patience = patience + 2 * members.lag.seconds + _SECONDS_PER_KEY * sum(map(len, self._rows))
         self._asked: set[str] = {members.name}
 
     async def find_hit(self, groups: Groups) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
@@ -21,6 +22,25 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
+_MAX_LAG_SECONDS = 0.2
+_OUTLIER_SECONDS = 1.0
+_HALF_LIFE_SECONDS = 5.0
+
+
+class ReplyLag:
+    """How long the slowest replies have lately taken. It tells a busy fleet from a frozen peer, on the loop."""
+
+    def __init__(self) -> None:
+        self._worst = self._at = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._worst * math.pow(0.5, (time.monotonic() - self._at) / _HALF_LIFE_SECONDS)
+
+    def add(self, seconds: float) -> None:
+        if self.seconds < seconds < _OUTLIER_SECONDS:
+            self._worst, self._at = min(seconds, _MAX_LAG_SECONDS), time.monotonic()
+
 
 class Member:
     """Owns the health of one other manager. It belongs to the engine's loop; other threads only read it.
@@ -28,12 +48,12 @@ class Member:
     Calls have no deadline. A frozen manager is passed over while it is silent, and is back with its first reply.
     """
 
-    def __init__(self, name: str, peer: Peer, stats: TierStats) -> None:
+    def __init__(self, name: str, peer: Peer, stats: TierStats, lag: ReplyLag) -> None:
         self.name, self.peer = name, peer
         self.breaker = CircuitBreaker()
         self.listed = True
         self.overdue = False
-        self._stats = stats
+        self._stats, self._lag = stats, lag
         self._unanswered = 0
         self._heard = 0.0
 
@@ -46,14 +66,16 @@ class Member:
 
         def settle(reply: T | None, error: BlockmgrError | None) -> None:
             self._unanswered, self._heard, self.overdue = self._unanswered - 1, time.monotonic(), False
+            self._lag.add(self._heard - sent)
             if error is not None and isinstance(call, Announce):
                 self.breaker.fail()  # This is how a manager that has left shows, and no request is the worse for it.
             elif error is not None:
                 self.fail(error)
             future.set_result(reply)
 
+        sent = time.monotonic()
         if not self._unanswered:
-            self._heard = time.monotonic()
+            self._heard = sent
         self._unanswered += 1
         try:
             self.peer.connection().ask(call, self.name, settle)
@@ -81,13 +103,14 @@ class Fleet:
         self.others: dict[str, Member] = {}
         self.view = DirectoryView([name])
         self.directory = KeyDirectory()
+        self.lag = ReplyLag()
         self.retraction = Announce(name, self.contact, b"", b"", complete=False)  # No view has this name.
         self._service, self._stats = service, stats
 
     def meet(self, name: str, contact: bytes) -> None:
         if name not in self.others and name != self.name:
             with contextlib.suppress(BlockmgrError):
-                self.others[name] = Member(name, self._service.connect(contact), self._stats)
+                self.others[name] = Member(name, self._service.connect(contact), self._stats, self.lag)
 
     def take_listing(self, contacts: dict[str, bytes], checked: set[str] | None) -> None:
         """One that still works must be missing twice, since a registry that has restarted takes a second to refill."""

@@ -110,7 +110,7 @@ class Membership:
 
     def _check_oldest(self, registry: Registry) -> None:
         """Newcomers introduce themselves, so only the loss of one that keeps the directory is urgent."""
-        left, checked, present = sorted(self._contacts), set(), {}
+        left, checked, present = sorted(self._contacts), set(), dict[str, bytes]()
         while names := left[: DIRECTORY_NODES - len(present)]:
             entries = registry.get_many([self._prefix + name for name in names])
             present |= {name: self._contacts[name] for name in compress(names, entries)}

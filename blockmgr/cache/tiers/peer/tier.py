@@ -34,7 +34,7 @@ from blockmgr.transfer.backends.ucx import service_of
 
 T = TypeVar("T")
 
-# How long a peer may be silent before it is passed over, by who is waiting.
+# How long a peer may be silent before it is passed over, by who is waiting. Lookups add twice the `ReplyLag`.
 MATCH_SECONDS = 0.05
 STORE_SECONDS = 0.1
 LOOKUP_SECONDS = 0.5

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import redis
@@ -157,3 +158,13 @@ def test_every_block_of_200_peers_is_found_and_a_miss_asks_two(redis_server, ask
         assert Counter(late.match(late.keys(prompt(seed, 4))) for seed in range(200)) == {4: 200}
         assert [host.get(seed) for seed, host in enumerate(hosts)] == [4] * 5
         until(lambda: len(asked(lambda: [late.match(late.keys(prompt(seed, 4))) for seed in range(300, 400)])) == 200)
+
+
+def test_slow_replies_add_patience_for_a_while_and_a_thawed_peers_reply_does_not(monkeypatch):
+    lag, now = members.ReplyLag(), [100.0]
+    monkeypatch.setattr(members, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    for seconds in (0.001, 0.08, 0.002, 30):
+        lag.add(seconds)
+    assert lag.seconds == 0.08
+    now[0] += 10
+    assert lag.seconds == pytest.approx(0.02)
