@@ -1,10 +1,10 @@
 """Weight refit: from a sharded trainer to live inference workers, resharded, verified and all-or-nothing."""
 
-from blockmgr.weights.binding import LocalShard
 from blockmgr.weights.discovery import discover
-from blockmgr.weights.mapping import Source
-from blockmgr.weights.publisher import Manifest, Publication, Publisher
-from blockmgr.weights.receiver import Receiver, Update
+from blockmgr.weights.publish.publisher import Manifest, Publication, Publisher
+from blockmgr.weights.receive.mapping import Source
+from blockmgr.weights.receive.receiver import Receiver, Update
+from blockmgr.weights.state import LocalShard
 from blockmgr.weights.table import Rendezvous, Shard, ShardedTensor, ShardTable, shard_region
 
 __all__ = [

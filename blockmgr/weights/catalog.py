@@ -11,16 +11,16 @@ import numpy as np
 from blockmgr.errors import RefitError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.plan import Moves, Parts
-from blockmgr.weights import boxes
+from blockmgr.weights import slices
 from blockmgr.weights.table import DTYPES, ShardTable
 
 
 class Catalog:
     """One row for each shard, owner by owner, in the order of each owner's table.
 
-    Shards with the same box are replicas. `replicas` lists the rows of each distinct, non-empty box together, and the
-    boxes of each tensor together: box b is `replicas[box_starts[b]:box_starts[b + 1]]`, and tensor t has the boxes
-    `tensor_starts[t]` up to `tensor_starts[t + 1]`.
+    Shards of the same slice are replicas. `replicas` lists the rows of each distinct, non-empty slice together, and
+    the slices of each tensor together: slice s is `replicas[slice_starts[s]:slice_starts[s + 1]]`, and tensor t has the
+    slices `tensor_starts[t]` up to `tensor_starts[t + 1]`. It never changes, so any thread may read it.
     """
 
     def __init__(self, tables: Iterable[ShardTable], owners: Sequence[str]) -> None:
@@ -45,10 +45,10 @@ class Catalog:
             counts.append(len(tensor))
         self.names = list(self.index)
         self.axes = max([1, *(len(shape) for _, shape in self.kinds)])
-        self.full_shape = boxes.padded([shape for _, shape in self.kinds], self.axes, 1)
+        self.full_shape = slices.padded([shape for _, shape in self.kinds], self.axes, 1)
         self.itemsize = np.array([DTYPES[dtype].itemsize for dtype, _ in self.kinds], np.int64)
         self.tensor, self.device, self.addr = (np.array(column, np.int64) for column in (tensor, device, addr))
-        self.offset, self.shape = boxes.padded(offsets, self.axes, 0), boxes.padded(shapes, self.axes, 1)
+        self.offset, self.shape = slices.padded(offsets, self.axes, 0), slices.padded(shapes, self.axes, 1)
         self.owner_starts = np.array(counts, np.int64)
         self.owner = np.repeat(np.arange(len(counts) - 1), np.diff(counts))
         self._group()
@@ -60,7 +60,7 @@ class Catalog:
     def originals(self) -> dict[str, str]:
         """One name for all tensors that were published from the same memory, such as a tied head and its embedding."""
         places = np.concatenate([np.stack([self.owner, self.device, self.addr], axis=1), self.offset], axis=1)
-        places, starts = places[self.replicas], self.box_starts[self.tensor_starts].tolist()
+        places, starts = places[self.replicas], self.slice_starts[self.tensor_starts].tolist()
         first: dict[object, str] = {}
         return {
             name: first.setdefault((self.kinds[at], places[starts[at] : starts[at + 1]].tobytes()), name)
@@ -68,20 +68,20 @@ class Catalog:
         }
 
     def moves(self, shard: Ints, offset: Ints, shape: Ints) -> Moves:
-        """Boxes of these shards, at `offset` in their full tensors, with the source repeated as the destination."""
+        """Slices of these shards, at `offset` in their full tensors, with the source repeated as the destination."""
         itemsize = self.itemsize[self.tensor[shard]]
-        strides = boxes.dense_strides(self.shape[shard], itemsize)
+        strides = slices.dense_strides(self.shape[shard], itemsize)
         src = self.addr[shard] + ((offset - self.offset[shard]) * strides).sum(axis=1)
-        positions = boxes.dense_strides(self.full_shape[self.tensor[shard]], itemsize)
+        positions = slices.dense_strides(self.full_shape[self.tensor[shard]], itemsize)
         return Moves(shape, itemsize, src, strides, src, strides, (offset * positions).sum(axis=1), positions)
 
     def check_cover(self) -> None:
-        rows = self.replicas[self.box_starts[:-1]]
+        rows = self.replicas[self.slice_starts[:-1]]
         prints, volumes = np.zeros(len(self.names), np.uint64), np.zeros(len(self.names), np.int64)
-        np.add.at(prints, self.tensor[rows], boxes.fingerprints(self.offset[rows], self.shape[rows]))
+        np.add.at(prints, self.tensor[rows], slices.fingerprints(self.offset[rows], self.shape[rows]))
         np.add.at(volumes, self.tensor[rows], self.shape[rows].prod(axis=1))
         needed = self.full_shape.prod(axis=1)
-        wrong = (volumes != needed) | (prints != boxes.fingerprints(0 * self.full_shape, self.full_shape))
+        wrong = (volumes != needed) | (prints != slices.fingerprints(0 * self.full_shape, self.full_shape))
         for tensor in np.flatnonzero(wrong)[:1]:
             held, whole = volumes[tensor], needed[tensor]
             fault = "leave a gap" if held < whole else "overlap" if held > whole else "overlap and leave a gap"
@@ -91,7 +91,7 @@ class Catalog:
             )
 
     def check_replicas(self, digests: Parts) -> None:
-        first = np.repeat(self.replicas[self.box_starts[:-1]], np.diff(self.box_starts))
+        first = np.repeat(self.replicas[self.slice_starts[:-1]], np.diff(self.slice_starts))
         for at in np.flatnonzero((digests[self.replicas] != digests[first]).any(axis=1))[:1]:
             one, other = first[at], self.replicas[at]
             raise RefitError(
@@ -102,7 +102,7 @@ class Catalog:
     def total(self, name: str, digests: Parts) -> Parts:
         """The digest of a full tensor, from those of all shards."""
         tensor = self.index[name]
-        starts = self.box_starts[self.tensor_starts[tensor] : self.tensor_starts[tensor + 1]]
+        starts = self.slice_starts[self.tensor_starts[tensor] : self.tensor_starts[tensor + 1]]
         return np.asarray(digests[self.replicas[starts]].sum(axis=0), np.uint64)
 
     def _enter(self, table: ShardTable, owner: int) -> list[int]:
@@ -134,5 +134,5 @@ class Catalog:
         keys = keys[order]
         fresh = np.ones(len(rows), np.bool_)
         fresh[1:] = (keys[1:] != keys[:-1]).any(axis=1)
-        self.box_starts: Ints = np.append(np.flatnonzero(fresh), len(rows))
+        self.slice_starts: Ints = np.append(np.flatnonzero(fresh), len(rows))
         self.tensor_starts: Ints = np.searchsorted(keys[fresh, 0], np.arange(len(self.names) + 1))

@@ -66,7 +66,7 @@ class Reader(NamedTuple):
     closed: bool = False
 
 
-class Twin(NamedTuple):
+class RelayOffer(NamedTuple):
     """Where a receiver serves its pieces to others. `digests` is None until it holds the version `key`."""
 
     key: str
@@ -77,8 +77,8 @@ class Twin(NamedTuple):
     digests: bytes | None
 
 
-class Board:
-    """One model's corner of a registry."""
+class ModelDirectory:
+    """The entries of one model. It owns a Registry, which its maker closes. Any thread may call it."""
 
     def __init__(self, url: str | os.PathLike[str], model: str) -> None:
         if not isinstance(model, str) or not 0 < len(model) <= _MAX_NAME or not model.isprintable():
@@ -132,11 +132,11 @@ class Board:
 
 
 class Presence:
-    """A receiver's entry, by which a trainer knows whom to wait for."""
+    """A receiver's entry, by which a trainer knows whom to wait for. It owns that entry; the Receiver calls it."""
 
-    def __init__(self, board: Board, slot: str) -> None:
+    def __init__(self, directory: ModelDirectory, slot: str) -> None:
         self.id = secrets.token_hex(8)
-        self._registry, self._name = board.registry, f"{board.readers_prefix}{self.id}"
+        self._registry, self._name = directory.registry, f"{directory.readers_prefix}{self.id}"
         self._state = Reader(f"{slot} on {socket.gethostname()}")
         self._told: Reader | None = None
         self.tell()
@@ -156,13 +156,13 @@ class Presence:
 
 def discover(url: str | os.PathLike[str], *, model: str, timeout: float = 60.0) -> ShardTable:
     """The shards of all ranks for the newest version of a model, with their digests. It waits `timeout` for one."""
-    board = Board(url, model)
-    with board.registry:
-        head = board.registry.wait_until(board.head, prefix=board.head_name, timeout=seconds(timeout))
+    directory = ModelDirectory(url, model)
+    with directory.registry:
+        head = directory.registry.wait_until(directory.head, prefix=directory.head_name, timeout=seconds(timeout))
         if head is None:
-            raise TransferTimeoutError(f"nobody published {model!r} at {board.registry.url} within {timeout} s")
+            raise TransferTimeoutError(f"nobody published {model!r} at {directory.registry.url} within {timeout} s")
         merged: dict[str, ShardedTensor] = {}
-        for rendezvous, packed in zip(board.rendezvous(head.run, head.slots), head.digests, strict=True):
+        for rendezvous, packed in zip(directory.rendezvous(head.run, head.slots), head.digests, strict=True):
             for entry in signed(rendezvous.table, packed).tensors:
                 earlier = merged[entry.name].shards if entry.name in merged else ()
                 merged[entry.name] = entry._replace(shards=earlier + entry.shards)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from blockmgr.runtime import rpc
-from blockmgr.weights.snapshot import SnapshotTicket
+from blockmgr.weights.shared import SharedTicket
+
+CHANGED = "was changed after it was published in place; call wait_for_readers() before the optimizer step"
 
 
 def service(run: str, slot: str) -> str:
@@ -19,29 +21,28 @@ class OpenedVersion:
     """The rank leaves the version alone until `lease` ends.
 
     `exports` pairs each device with the export of its shards. `packed` is an export and an address, and `delta` also
-    a size.
+    a size. `ticket` lets a reader on this machine map the shards.
     """
 
     lease: int
     in_place: bool
     exports: list[tuple[int, int]]
-    snapshot: SnapshotTicket | None
+    ticket: SharedTicket | None
     digests: bytes | None
     packed: tuple[int, int] | None
     delta: tuple[int, int, int] | None
 
 
 @dataclass(frozen=True)
-class OpenVersion(rpc.Call[OpenedVersion | Literal["gone", "unknown"]]):
-    """The `order` is "unknown" to a rank that has not been sent its `boxes`."""
+class OpenVersion(rpc.Call[OpenedVersion | Literal["gone"]]):
+    """Asks for a lease on the version `key`, and for the digests of the encoded `slices`."""
 
     key: str
     reader: str
     base: str | None
     keeps_base: bool
     seconds: float
-    order: str
-    boxes: bytes | None
+    slices: bytes
 
 
 @dataclass(frozen=True)

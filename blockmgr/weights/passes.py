@@ -15,8 +15,9 @@ from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.memory import allocate_host
 from blockmgr.transfer.kernels.host import HostKernel
 from blockmgr.transfer.plan import Mode, Moves, Parts, plan_tensors
-from blockmgr.weights import boxes
-from blockmgr.weights.binding import Local
+from blockmgr.weights import slices
+from blockmgr.weights.slices import select
+from blockmgr.weights.state import LocalTensor
 from blockmgr.weights.table import HOST
 
 
@@ -24,7 +25,7 @@ from blockmgr.weights.table import HOST
 class Destination:
     """The pieces `rows` of a plan, bound to memory: `moves.dst` are addresses on `devices`, which `keep` keeps alive.
 
-    A feed may leave its planned work in `compiled`, to use again for the next version.
+    A source may leave its planned work in `compiled`, to use again for the next version.
     """
 
     rows: Ints
@@ -34,15 +35,18 @@ class Destination:
     compiled: dict[str, Any] = field(default_factory=dict)
 
 
-class Feed(Protocol):
-    """A trainer's ranks, a checkpoint, or a landing buffer that was filled from one of them."""
+class SliceSource(Protocol):
+    """A trainer's ranks, a checkpoint, or a receive buffer that was filled from one of them."""
 
     def pull(self, destination: Destination) -> Parts:
         """Copy the pieces, check them as far as possible, and return their digests. No write follows its end."""
 
 
 class Pass:
-    """Moves, planned once. `devices[i]` is the GPU that move i touches, or HOST; `source` is one that all read."""
+    """Moves, planned once. `devices[i]` is the GPU that move i touches, or HOST; `source` is one that all read.
+
+    It owns the plans but not the memory. One thread at a time runs it.
+    """
 
     def __init__(self, moves: Moves, devices: Ints, mode: Mode, source: int = HOST) -> None:
         self._count, self._mode = len(devices), mode
@@ -69,35 +73,31 @@ class Pass:
         return digests
 
 
-def select(moves: Moves, rows: Ints | slice) -> Moves:
-    return Moves(*(column[rows] for column in moves))
-
-
 def in_place(moves: Moves) -> Moves:
     """For digesting what the moves have written."""
     return moves._replace(src=moves.dst, src_strides=moves.dst_strides)
 
 
-def moves_of(entries: Sequence[Local]) -> Moves:
+def moves_of(entries: Sequence[LocalTensor]) -> Moves:
     """Each entry whole, with itself as the destination."""
     tensors = [entry.tensor for entry in entries]
     axes = max([1, *(tensor.dim() for tensor in tensors)])
     itemsize = np.array([tensor.element_size() for tensor in tensors], np.int64)
     address = np.array([tensor.data_ptr() for tensor in tensors], np.int64)
-    strides = boxes.padded([tensor.stride() for tensor in tensors], axes, 0) * itemsize[:, None]
-    positions = boxes.dense_strides(boxes.padded([entry.full_shape for entry in entries], axes, 1), itemsize)
-    pos = (boxes.padded([entry.offset for entry in entries], axes, 0) * positions).sum(axis=1)
-    shape = boxes.padded([tensor.shape for tensor in tensors], axes, 1)
+    strides = slices.padded([tensor.stride() for tensor in tensors], axes, 0) * itemsize[:, None]
+    positions = slices.dense_strides(slices.padded([entry.full_shape for entry in entries], axes, 1), itemsize)
+    pos = (slices.padded([entry.offset for entry in entries], axes, 0) * positions).sum(axis=1)
+    shape = slices.padded([tensor.shape for tensor in tensors], axes, 1)
     return Moves(shape, itemsize, address, strides, address, strides, pos, positions)
 
 
-def devices_of(entries: Sequence[Local]) -> Ints:
+def devices_of(entries: Sequence[LocalTensor]) -> Ints:
     return np.array([entry.device for entry in entries], np.int64)
 
 
 def allocate(nbytes: int, device: int, *, for_gpu: int = HOST) -> Tensor:
     """Zeroed bytes on a device. Host memory is page-locked if it is `for_gpu`."""
-    nbytes = max(nbytes, boxes.ALIGNMENT)
+    nbytes = max(nbytes, slices.ALIGNMENT)
     with torch.inference_mode(False):  # The buffer outlives the caller's mode.
         if device != HOST:
             buffer = gpus.allocate(nbytes, device)

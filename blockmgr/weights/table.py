@@ -29,9 +29,9 @@ _ELSIZES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 
 
 class Shard(NamedTuple):
-    """The box of `shape` at `shard_offset` of a tensor, which the agent `agent_name` holds contiguously at `addr`.
+    """The slice of `shape` at `shard_offset` of a tensor, which the agent `agent_name` holds contiguously at `addr`.
 
-    `device_id` is a GPU's index, or -1 for the host. `digest` is taken at the box's place in the full tensor.
+    `device_id` is a GPU's index, or -1 for the host. `digest` is taken at the slice's place in the full tensor.
     """
 
     agent_name: str
@@ -130,7 +130,7 @@ def with_digests(table: ShardTable, digests: Iterable[Digest | None]) -> ShardTa
 def shard_region(
     buffer: Tensor, full_shape: Sequence[int], shard_offset: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
-    """A shard's box, as a view of a flat buffer that holds the full tensor's elements in order."""
+    """A shard's slice, as a view of a flat buffer that holds the full tensor's elements in order."""
     try:
         whole, start, size = (tuple(map(operator.index, sizes)) for sizes in (full_shape, shard_offset, shape))
     except TypeError:
@@ -145,12 +145,12 @@ def shard_region(
 
 
 def misfit(full_shape: tuple[int, ...], offset: tuple[int, ...], shape: tuple[int, ...]) -> str | None:
-    """Why this is not a box of the full tensor, if it is not."""
+    """Why this is not a slice of the full tensor, if it is not."""
     if not len(full_shape) == len(offset) == len(shape):
         return f"rank mismatch: full_shape {full_shape}, offset {offset} and shape {shape} need the same length"
     for limit, at, size in zip(full_shape, offset, shape, strict=True):
         if at < 0 or size < 0 or at + size > limit:
-            return f"a box of shape {shape} at offset {offset} does not fit in full_shape {full_shape}"
+            return f"a slice of shape {shape} at offset {offset} does not fit in full_shape {full_shape}"
     return None
 
 
@@ -219,9 +219,9 @@ def _read_table(document: dict[str, Any]) -> ShardTable:
         if math.prod(max(size, 1) for size in full_shape) * elsize > MAX_TENSOR_BYTES:
             raise FormatError(f"a tensor of shape {full_shape} is over the limit of {MAX_TENSOR_BYTES:,} bytes")
     owners = [index for index, group in enumerate(groups) for _ in group]
-    boxes = zip(map(full_shapes.__getitem__, owners), offsets, shapes, strict=True)
-    for box, owner in dict(zip(boxes, owners, strict=True)).items():
-        if problem := misfit(*box):
+    slices = zip(map(full_shapes.__getitem__, owners), offsets, shapes, strict=True)
+    for slice, owner in dict(zip(slices, owners, strict=True)).items():
+        if problem := misfit(*slice):
             raise FormatError(f"in a shard of {names[owner]!r:.200}, {problem}")
     shards = map(Shard._make, zip(agents, devices, addresses, offsets, shapes, digests, strict=True))
     grouped = [tuple(islice(shards, len(group))) for group in groups]

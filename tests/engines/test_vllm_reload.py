@@ -132,7 +132,7 @@ def most_tensors_held(engine, new, staging):
 
     with (
         mock.patch.object(engine.model, "load_weights", lambda weights: load(watched(weights))),
-        mock.patch("blockmgr.weights.installer.SCRATCH_BYTES", 1),
+        mock.patch("blockmgr.weights.receive.installer.SCRATCH_BYTES", 1),
     ):
         engine.refit(new, staging=staging)
     return max(held)

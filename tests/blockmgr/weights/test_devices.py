@@ -27,10 +27,10 @@ def test_gpu_weights_are_refitted_through_every_staging(gpu, tmp_path):  # noqa:
         return {**tensors, "embed": tensors["embed"][:, 4:], "proj": tensors["proj"].T, "norm": tensors["norm"].float()}
 
     with TransferEngine() as ours, TransferEngine() as theirs:
-        for sending, landing in itertools.product(STAGINGS, STAGINGS):
+        for sending, buffer in itertools.product(STAGINGS, STAGINGS):
             tensors, live = on(gpu, weights()), on(gpu, blank(cut(weights())))
             live["embed"] = LocalShard(live["embed"], (0, 4), (50, 16))
-            options = {"tensors": live, "mapping": {"proj": Source("proj").transpose()}, "staging": landing}
+            options = {"tensors": live, "mapping": {"proj": Source("proj").transpose()}, "staging": buffer}
             with (
                 Publisher(tmp_path, model="m", staging=sending, payload="delta", engine=ours) as publisher,
                 Receiver(tmp_path, model="m", engine=theirs, **options) as receiver,
@@ -41,7 +41,7 @@ def test_gpu_weights_are_refitted_through_every_staging(gpu, tmp_path):  # noqa:
                     origin = receiver.update().origin
                     assert_same(back(live), cut(back(tensors)))
                 assert shard.device_id == (-1 if sending == "host" else 0)
-                assert origin == ("trainer" if landing == "in_place" else "delta")
+                assert origin == ("trainer" if buffer == "in_place" else "delta")
                 save_file(weights(3), tmp_path / "model.safetensors")
                 receiver.load(tmp_path)
                 assert_same(back(live), cut(weights(3)))

@@ -43,7 +43,7 @@ class Server:
         return update
 
     def maps(self):
-        return any(reply.snapshot for reply in self.receiver._fetcher._route.trainer._replies.values())
+        return any(reply.ticket for reply in self.receiver._fetcher._subscription.client._replies.values())
 
     def close(self):
         self.receiver.close()
@@ -102,7 +102,7 @@ def test_closing_a_receiver_ends_its_wait_for_a_frozen_trainer(job):
         trainer.freeze()
 
         def close():
-            while all(handle.done() for handle in receiver._fetcher._route.trainer._running):
+            while all(handle.done() for handle in receiver._fetcher._subscription.client._running):
                 time.sleep(0.005)
             receiver.close()
 

@@ -11,17 +11,17 @@ import pytest
 import torch
 
 from blockmgr import ClosedError, Publisher, Receiver, TransferEngine
-from tests.interrupting import at_every_step, needs_whole_locks
+from tests.interrupting import at_every_step
 from tests.processes import Child
 from tests.weights import assert_same, blank, outcomes, parts, weights
 
 
-@needs_whole_locks
 @pytest.mark.parametrize(
     ("staging", "module"),
     [
-        *(("host", module) for module in ("publisher", "outlet", "fetcher", "relay", "landing")),
-        *(("in_place", module) for module in ("receiver", "trainer")),
+        *(("host", f"publish/{module}") for module in ("publisher", "server")),
+        *(("host", f"receive/{module}") for module in ("fetcher", "relay", "buffer")),
+        *(("in_place", f"receive/{module}") for module in ("receiver", "client")),
     ],
 )
 def test_ctrl_c_leaves_whole_weights_or_says_so_and_holds_nobody_up(job, monkeypatch, staging, module):

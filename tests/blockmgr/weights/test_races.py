@@ -8,22 +8,22 @@ import pytest
 
 from blockmgr import TransferTimeoutError
 from blockmgr.runtime.handle import Completion, TransferHandle
-from blockmgr.weights.outlet import Outlet
-from blockmgr.weights.trainer import settle
+from blockmgr.weights.publish.server import ShardServer
+from blockmgr.weights.receive.client import settle
 from tests.weights import blank, weights
 
 
 def test_a_version_that_is_lent_after_its_reader_gave_up_holds_up_no_later_version(job, monkeypatch):
-    lend, gave_up, leases = Outlet._lend, threading.Event(), queue.Queue()
+    lend, gave_up, leases = ShardServer._lend, threading.Event(), queue.Queue()
 
-    def late(outlet, message, caller):
+    def late(server, message, caller):
         gave_up.wait(60)
-        reply = lend(outlet, dataclasses.replace(message, seconds=600), caller)
-        leases.put(outlet._leases[reply.lease][0])
+        reply = lend(server, dataclasses.replace(message, seconds=600), caller)
+        leases.put(server._leases[reply.lease][0])
         return reply
 
-    monkeypatch.setattr(Outlet, "_lend", late)
-    monkeypatch.setattr("blockmgr.weights.trainer.Clock.FLOOR", 0.2)
+    monkeypatch.setattr(ShardServer, "_lend", late)
+    monkeypatch.setattr("blockmgr.weights.receive.client.Deadline.FLOOR", 0.2)
     job.publisher().publish(weights(), version=1)
     with pytest.raises(TransferTimeoutError):
         job.receiver(blank(weights())).update(timeout=0)

@@ -47,7 +47,7 @@ def update(rank, receiver):
     st.integers(1, 4),
     st.sampled_from(["host", "in_place"]),
     st.sampled_from(["full", "delta"]),
-    st.sampled_from([None, "staging.snapshot", "snapshot.attach"]),
+    st.sampled_from([None, "shared.create", "shared.attach"]),
 )
 def test_any_ranks_refit_any_ranks(new_job, trainers, axis, servers, staging, payload, refused):
     """Also where the system gives the trainer no shared memory, or keeps a receiver from mapping it."""
@@ -159,7 +159,7 @@ def test_a_failure_on_one_rank_fails_the_update_on_all(job, staging):
         for live, mapping, group in zip(lives, mappings, groups(2), strict=True)
     ]
     job.publisher().publish(weights(2), version=2)
-    assert "receiver:global-rank:1: MemoryError('no room')" in str(common_error(update, receivers))
+    assert "receiver:global-rank:1: the process is out of memory" in str(common_error(update, receivers))
     for live, receiver in zip(lives, receivers, strict=True):
         assert receiver.usable == (staging == "host")
         if receiver.usable:
@@ -214,12 +214,12 @@ def test_a_rank_that_has_closed_serves_for_as_long_as_another_is_open(job):
 def test_a_rank_that_closes_first_serves_until_the_others_close(job):
     publishers, live = trainer(job, 2), blank(weights())
     publish(publishers, weights(), 1)
-    receiver, quorum = job.receiver(live), publishers[1]._quorum
+    receiver, agreement = job.receiver(live), publishers[1]._agreement
 
     def finish(rank, publisher):
         with publisher:
             if rank == 0:
-                while quorum._read([1])[0].step != "close":
+                while agreement._read([1])[0].step != "close":
                     time.sleep(0.005)
                 receiver.update(timeout=5)
 

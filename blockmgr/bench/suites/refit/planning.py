@@ -9,8 +9,8 @@ from blockmgr.bench.results import Target
 from blockmgr.errors import IntegrityError
 from blockmgr.weights import LocalShard, Rendezvous, Shard, ShardedTensor, ShardTable
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.live import LiveWeights
-from blockmgr.weights.planner import RefitPlan, plan_refit
+from blockmgr.weights.receive.live import LiveWeights
+from blockmgr.weights.receive.planner import RefitPlan, plan_refit
 
 _ROWS, _COLUMNS, _SERVERS = 4, 64, 8
 

@@ -22,9 +22,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from blockmgr.errors import IntegrityError
 from blockmgr.transfer.backends.nixl import Agent, bindings
 from blockmgr.transfer.engine import TransferEngine
-from blockmgr.weights import Publisher, Receiver, fetcher
+from blockmgr.weights import Publisher, Receiver
 from blockmgr.weights.passes import allocate
-from blockmgr.weights.staging import Staging
+from blockmgr.weights.receive import fetcher
+from blockmgr.weights.state import Staging
 from blockmgr.weights.table import HOST
 
 TRAINERS, SERVERS = [0, 1], [2, 3, 4]

@@ -5,14 +5,15 @@ import pytest
 import torch
 
 from blockmgr import ClosedError, ConfigError, IntegrityError, RefitError, TransferTimeoutError
-from blockmgr.weights import Source, delta, installer
+from blockmgr.weights import Source, delta
+from blockmgr.weights.receive import installer
 from tests.weights import assert_same, blank, parts, together, weights
 
 both_ways = pytest.mark.parametrize("staging", ["host", "in_place"])
 
 
 def until_waiting(publisher):
-    while not any(reader.wants is not None for reader in publisher._board.readers()):
+    while not any(reader.wants is not None for reader in publisher._directory.readers()):
         time.sleep(0.005)
 
 
@@ -143,7 +144,7 @@ def test_an_adapters_identity_depends_on_its_base_and_not_on_the_versions_before
 
 
 def test_a_trainer_refuses_a_mapping_that_takes_its_tensors_over_and_over(job, monkeypatch):
-    monkeypatch.setattr("blockmgr.weights.orders._FREE_BYTES", 0)
+    monkeypatch.setattr("blockmgr.weights.publish.slice_cache._FREE_BYTES", 0)
     trained = {"w": torch.randn(4, 6)}
     job.publisher().publish(trained, version=1)
     greedy, modest = ({f"copy{at}": torch.zeros(4, 6) for at in range(count)} for count in (17, 16))
@@ -303,7 +304,7 @@ def test_damage_in_a_receivers_buffer_reaches_no_live_weights_unnoticed(job):
     lives = [blank(weights()) for _ in range(2)]
     first, second = map(job.receiver, lives)
     first.prepare()
-    first._fetcher._route.landing.buffer[5] ^= 1
+    first._fetcher._subscription.buffer.memory[5] ^= 1
     assert second.update().origin == "trainer"
     with pytest.raises(IntegrityError, match="'embed' was damaged"):
         first.commit()
@@ -341,11 +342,13 @@ def test_a_replaced_trainer_that_is_still_open_does_not_roll_the_weights_back(jo
     live = blank(weights())
     stuck, receiver = job.publisher(), job.receiver(live)
     stuck.publish(weights(1), version=1)
-    board = stuck._board
+    directory = stuck._directory
     with job.publisher() as successor:
         successor.publish(weights(2), version=2)
         receiver.update()
-    assert board.registry.wait_until(lambda: board.registry.get(board.head_name), prefix=board.head_name, timeout=30)
+    assert directory.registry.wait_until(
+        lambda: directory.registry.get(directory.head_name), prefix=directory.head_name, timeout=30
+    )
     assert receiver.poll() is None
     stuck.publish(weights(3), version=3)
     assert receiver.update().version == 3

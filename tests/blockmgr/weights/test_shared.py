@@ -8,7 +8,7 @@ import pytest
 
 from blockmgr import ConfigError, IntegrityError
 from blockmgr.transfer.backends.ucx import Peer
-from blockmgr.weights import snapshot
+from blockmgr.weights import shared
 from tests.weights import assert_same, blank, parts, weights
 
 
@@ -19,7 +19,7 @@ def test_on_one_machine_a_receiver_maps_the_staged_shards_and_keeps_nothing_of_t
     monkeypatch.delattr(Peer, "read")
     with job.publisher() as publisher:
         publisher.publish(weights(), version=1).ready.wait(30)
-        name = publisher._outlet.stage.snapshot.ticket.file.name
+        name = publisher._server.stage.shared.ticket.file.name
         assert receiver.update().verified
         assert Path("/proc/self/maps").read_text().count(name) == 1
     assert_same(live, parts(weights(), 1, 0, 2))
@@ -28,13 +28,13 @@ def test_on_one_machine_a_receiver_maps_the_staged_shards_and_keeps_nothing_of_t
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_damage_in_a_mapped_snapshot_is_caught(job, ranks):
+def test_damage_in_a_mapped_shared_buffer_is_caught(job, ranks):
     live = parts(weights(1), 1, 0, ranks)
     publisher, receiver = job.publisher(), job.receiver(live)
     publisher.publish(weights(1), version=1)
     receiver.update()
     assert publisher.publish(weights(2), version=2).ready.wait(30)
-    publisher._outlet.stage.snapshot.buffer[5] ^= 1
+    publisher._server.stage.shared.buffer[5] ^= 1
     with pytest.raises(IntegrityError, match=r"'embed' from publisher:global-rank:0 differs .* damaged"):
         receiver.update()
     assert_same(live, parts(weights(1), 1, 0, ranks))
@@ -42,53 +42,54 @@ def test_damage_in_a_mapped_snapshot_is_caught(job, ranks):
 
 @pytest.mark.parametrize("digests", ["0", "1"])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_snapshot_that_is_overwritten_while_mapped_is_not_taken_for_the_old_version(job, monkeypatch, digests, ranks):
+def test_a_shared_buffer_that_is_overwritten_while_mapped_is_not_taken_for_the_old_version(
+    job, monkeypatch, digests, ranks
+):
     monkeypatch.setenv("BLOCKMGR_WEIGHT_DIGESTS", digests)
-    live, attach = parts(blank(weights()), 1, 0, ranks), snapshot.attach
+    live, attach = parts(blank(weights()), 1, 0, ranks), shared.attach
     publisher = job.publisher(timeout=0.02)
     publisher.publish(weights(1), version=1)
 
     def overtaken(*arguments):
-        monkeypatch.setattr(snapshot, "attach", attach)
+        monkeypatch.setattr(shared, "attach", attach)
         mapped = attach(*arguments)
         assert mapped
         publisher.publish(weights(2), version=2)
         return mapped
 
-    monkeypatch.setattr(snapshot, "attach", overtaken)
+    monkeypatch.setattr(shared, "attach", overtaken)
     assert job.receiver(live).update().version == 2
     assert_same(live, parts(weights(2), 1, 0, ranks))
 
 
-def test_a_table_with_an_address_outside_the_snapshot_does_not_crash_the_receiver(job):
+def test_a_table_with_an_address_outside_the_shared_buffer_does_not_crash_the_receiver(job):
     publisher, live = job.publisher(), weights(5)
     document = json.loads(publisher.publish(weights(), version=1).manifest.rendezvous.encode())
     document["tensors"][0]["shards"][0]["addr"] ^= 1 << 40
-    board = publisher._board
-    board.registry.keep(board.table_name(board.head().run, 0), json.dumps(document).encode())
+    directory = publisher._directory
+    directory.registry.keep(directory.table_name(directory.head().run, 0), json.dumps(document).encode())
     with pytest.raises(ConfigError, match="outside"):
         job.receiver(live).update()
     assert_same(live, weights(5))
 
 
-def test_a_ticket_leads_to_its_own_snapshot_or_to_nothing():
-    first = snapshot.snapshot(100, -1)
+def test_a_ticket_leads_to_its_own_shared_buffer_or_to_nothing():
+    first = shared.create(100, -1)
     first.buffer[7] = 9
     ticket, start = first.ticket, first.buffer.data_ptr()
     end = start + first.buffer.nbytes
-    array, shift = snapshot.attach(ticket, start, end)
+    array, shift = shared.attach(ticket, start, end)
     assert (array[7], first.buffer.data_ptr() + shift) == (9, array.ctypes.data)
-    assert snapshot.attach(ticket, start - 1, end) is None
-    assert snapshot.attach(ticket, start, end + 1) is None
+    assert shared.attach(ticket, start - 1, end) is None
+    assert shared.attach(ticket, start, end + 1) is None
     assert (
-        snapshot.attach(ticket._replace(file=ticket.file._replace(nbytes=2 * ticket.file.nbytes)), start, end + 1)
-        is None
+        shared.attach(ticket._replace(file=ticket.file._replace(nbytes=2 * ticket.file.nbytes)), start, end + 1) is None
     )
-    second = snapshot.snapshot(100, -1)
+    second = shared.create(100, -1)
     reused = second.ticket.file.descriptor
-    assert snapshot.attach(ticket._replace(file=ticket.file._replace(descriptor=reused)), start, end) is None
+    assert shared.attach(ticket._replace(file=ticket.file._replace(descriptor=reused)), start, end) is None
     del first
-    assert snapshot.attach(ticket, start, end) is None
+    assert shared.attach(ticket, start, end) is None
     assert array[7] == 9
 
 

@@ -17,50 +17,11 @@ import torch.distributed as dist
 
 from blockmgr import errors
 from blockmgr.errors import BlockmgrError, ConfigError, PeerError, RefitError, TransferTimeoutError
-from blockmgr.weights.discovery import Board, pack, unpack
+from blockmgr.runtime.entry import shortage
+from blockmgr.weights.discovery import ModelDirectory, pack, unpack
 
 _TTL = 3600.0
 _LEAVING = "close"
-
-
-class Members(NamedTuple):
-    """Global ranks, this process's position among them, and a name that no other launch has."""
-
-    name: str
-    ranks: Sequence[int]
-    position: int
-
-
-def find_members(purpose: str, group: dist.ProcessGroup | None, ranks: Sequence[int] | None) -> Members:
-    """The ranks of `group`, or else these global `ranks`, or else all that there are. It waits for nobody."""
-    if ranks is None and dist.is_initialized():
-        ranks = range(dist.get_world_size())
-    name = secrets.token_hex(8)
-    if group is not None:
-        if not isinstance(group, dist.ProcessGroup):
-            raise ConfigError(f"group is {group!r:.80}; pass a process group that this rank belongs to")
-        index = group.rank()
-        try:
-            ranks = dist.get_process_group_ranks(group)
-        except (KeyError, ValueError):  # A group that was not made by new_group has only its own ranks.
-            ranks = range(group.size())
-    elif ranks is None:
-        return Members(name, [0], 0)
-    elif dist.get_rank() in ranks:
-        group, index = dist.group.WORLD, ranks.index(dist.get_rank())
-    else:
-        raise ConfigError(f"rank {dist.get_rank()} is outside the device mesh of these tensors; pass group=")
-    if len(ranks) > 1:
-        assert group is not None
-        scope = repr((purpose, list(ranks), os.environ.get("TORCHELASTIC_RESTART_COUNT")))
-        key = f"blockmgr/{hashlib.sha256(scope.encode()).hexdigest()[:16]}"
-        store = group.get_group_store()
-        try:
-            # The nth call on each rank gets the name that the first of them to arrive proposed.
-            name = store.compare_set(f"{key}/{store.add(f'{key}/calls/{index}', 1)}", "", name).decode()
-        except RuntimeError as error:
-            raise PeerError(f"the process group's store cannot be reached; restart the group: {error}") from error
-    return Members(name, ranks, index)
 
 
 class Vote(NamedTuple):
@@ -70,17 +31,37 @@ class Vote(NamedTuple):
     error: Sequence[str] | None  # Its type's name and its message.
 
 
-class Quorum:
-    def __init__(self, board: Board, members: Members, role: str) -> None:
-        self.members = members
-        self.slots = [f"{role}:global-rank:{rank}" for rank in members.ranks]
-        self.slot = self.slots[members.position]
-        self._registry = board.registry
-        self._prefix = f"{board.prefix}votes/{members.name}/"
+class RankAgreement:
+    """Owns this rank's vote. The ranks are those of `group`, or else these global `ranks`, or else all that there are.
+
+    `name` is the same on all of them, and no other launch has it. Making it waits for nobody. One thread at a time
+    calls it, under the lock of its Publisher or Receiver.
+    """
+
+    def __init__(
+        self,
+        directory: ModelDirectory,
+        role: str,
+        group: dist.ProcessGroup | None,
+        ranks: Sequence[int] | None,
+        timeout: Callable[[], float],
+    ) -> None:
+        ranks, self.position = _members(group, ranks)
+        self.name = secrets.token_hex(8)
+        if len(ranks) > 1:
+            self.name = _first_proposal(self.name, (role, directory.model, list(ranks)), group, self.position)
+        self.slots = [f"{role}:global-rank:{rank}" for rank in ranks]
+        self.slot = self.slots[self.position]
+        self._registry, self._timeout = directory.registry, timeout
+        self._prefix = f"{directory.prefix}votes/{self.name}/"
         self._round = 0
 
     def agree(
-        self, step: str, work: Callable[[], Any], judge: Callable[[list[Any]], Any], timeout: Callable[[], float]
+        self,
+        step: str,
+        work: Callable[[], Any],
+        judge: Callable[[list[Any]], Any],
+        timeout: Callable[[], float] | None = None,
     ) -> Any:
         """Run `work` on every rank and `judge` on its results. All ranks get the judgement, or the same error."""
         if len(self.slots) == 1:
@@ -91,7 +72,7 @@ class Quorum:
         except Exception as error:
             cause = error
         vote = self._cast(step, value, None if cause is None else _describe(cause, f"{self.slot}: "))
-        verdict = self._await(vote, judge, timeout())
+        verdict = self._await(vote, judge, (timeout or self._timeout)())
         if verdict is None:
             votes = zip(self.slots, self._read(range(len(self.slots))), strict=True)
             absent = [slot for slot, seen in votes if not seen or seen.round != vote.round]
@@ -118,11 +99,11 @@ class Quorum:
         last = self._read(["verdict"])[0]
         self._round = max(self._round, last.round if last else 0) + 1
         vote = Vote(self._round, step, value, error)
-        self._write(self.members.position, vote)
+        self._write(self.position, vote)
         return vote
 
     def _await(self, mine: Vote, judge: Callable[[list[Any]], Any], timeout: float) -> Vote | None:
-        leads = self.members.position == 0
+        leads = self.position == 0
         votes: dict[int, Vote] = {}
 
         def look() -> Vote | None:
@@ -186,6 +167,34 @@ class Quorum:
         return [None if data is None else unpack(Vote, data) for data in found]
 
 
+def _members(group: dist.ProcessGroup | None, ranks: Sequence[int] | None) -> tuple[Sequence[int], int]:
+    """Global ranks, and this process's position among them."""
+    if group is not None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise ConfigError(f"group is {group!r:.80}; pass a process group that this rank belongs to")
+        try:
+            return dist.get_process_group_ranks(group), group.rank()
+        except (KeyError, ValueError):  # A group that was not made by new_group has only its own ranks.
+            return range(group.size()), group.rank()
+    if not dist.is_initialized():
+        return [0], 0
+    if dist.get_rank() not in (ranks := ranks or range(dist.get_world_size())):
+        raise ConfigError(f"rank {dist.get_rank()} is outside the device mesh of these tensors; pass group=")
+    return ranks, ranks.index(dist.get_rank())
+
+
+def _first_proposal(name: str, purpose: object, group: dist.ProcessGroup | None, position: int) -> str:
+    """The nth call on each rank gets the name that the first of them to arrive proposed."""
+    scope = repr((purpose, os.environ.get("TORCHELASTIC_RESTART_COUNT")))
+    key = f"blockmgr/{hashlib.sha256(scope.encode()).hexdigest()[:16]}"
+    members: Any = dist.group.WORLD if group is None else group
+    store = members.get_group_store()
+    try:
+        return str(store.compare_set(f"{key}/{store.add(f'{key}/calls/{position}', 1)}", "", name).decode())
+    except RuntimeError as error:
+        raise PeerError(f"the process group's store cannot be reached; restart the group: {error}") from error
+
+
 def _late(slots: Sequence[str], step: str) -> tuple[str, str]:
     named = ", ".join(slots[:8]) + (f" and {len(slots) - 8} more" if len(slots) > 8 else "")
     return (
@@ -195,6 +204,7 @@ def _late(slots: Sequence[str], step: str) -> tuple[str, str]:
 
 
 def _describe(error: Exception, prefix: str) -> tuple[str, str]:
+    error = shortage(error) or error
     kind = type(error)
     if kind is TypeError or getattr(errors, kind.__name__, None) is kind:
         return kind.__name__, f"{prefix}{error}"

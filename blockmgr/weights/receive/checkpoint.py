@@ -25,12 +25,14 @@ from torch import Tensor
 from blockmgr.errors import FormatError, RefitError, StorageError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.paths import local_path
+from blockmgr.runtime.signals import check_signals
 from blockmgr.transfer.plan import Mode, Moves, Parts
-from blockmgr.weights import boxes
+from blockmgr.weights import slices
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.coverage import short_hash
-from blockmgr.weights.passes import Destination, Pass, allocate, differing, select
-from blockmgr.weights.pretrained import Conversion, Translation
+from blockmgr.weights.passes import Destination, Pass, allocate, differing
+from blockmgr.weights.receive.coverage import short_hash
+from blockmgr.weights.receive.pretrained import Conversion, Translation
+from blockmgr.weights.slices import select
 from blockmgr.weights.table import DTYPES, HOST, MAX_AXES, MAX_TENSOR_BYTES, Shard, ShardedTensor, ShardTable
 
 MAX_INDEX_BYTES = 100 << 20  # Also for a file's header.
@@ -131,13 +133,14 @@ class Checkpoint:
         digests = np.zeros((len(devices), 2), np.uint64)
         origin, moves = _cut(whole)
         spans, files = _spans(moves), np.searchsorted(self._starts, moves.src, "right") - 1
-        ends = boxes.end_to_end(spans)
+        ends = slices.end_to_end(spans)
         if (gpu := int(devices.max(initial=HOST))) not in self._buffers:
             # The reads of a batch all start within one chunk, so they fit in two.
             self._buffers[gpu] = allocate(2 * CHUNK_BYTES, HOST, for_gpu=gpu)
         buffer = self._buffers[gpu]
         batches = np.flatnonzero(np.diff(ends[:-1] // CHUNK_BYTES) | np.diff(files)) + 1
         for at in np.split(np.arange(len(spans)), batches) if len(spans) else ():
+            check_signals()
             places, file = ends[at] - ends[at[0]], int(files[at[0]])
             with self._reader(file) as read:
                 offsets = moves.src[at] - self._starts[file]
@@ -244,7 +247,7 @@ def _bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
 
 def _spans(moves: Moves, axis: int = 0) -> Ints:
     """From the first source byte of each move to its last, over the axes from `axis` on."""
-    return boxes.spans(moves.shape[:, axis:], moves.itemsize, moves.src_strides[:, axis:])
+    return slices.spans(moves.shape[:, axis:], moves.itemsize, moves.src_strides[:, axis:])
 
 
 def _cut(moves: Moves) -> tuple[Ints, Moves]:
@@ -253,7 +256,7 @@ def _cut(moves: Moves) -> tuple[Ints, Moves]:
     for axis in range(moves.shape.shape[1]):
         stride = moves.src_strides[:, axis]
         step = np.where(stride - _spans(moves, axis + 1) > _GAP_BYTES, 1, np.maximum(CHUNK_BYTES // stride, 1))
-        rows, nth = boxes.repeats(-(-moves.shape[:, axis] // step))
+        rows, nth = slices.repeats(-(-moves.shape[:, axis] // step))
         origin, moves, skipped = origin[rows], select(moves, rows), nth * step[rows]
         moves.shape[:, axis] = np.minimum(step[rows], moves.shape[:, axis] - skipped)
         moves = moves._replace(

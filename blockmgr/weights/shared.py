@@ -23,15 +23,18 @@ from blockmgr.weights.table import HOST
 log = logging.getLogger(__name__)
 
 
-class SnapshotTicket(NamedTuple):
+class SharedTicket(NamedTuple):
     """The file, and where its owner has mapped it."""
 
     file: memfd.Ticket
     address: int
 
 
-class Snapshot:
-    """Zeroed host bytes, page-locked if they are `for_gpu`. `ticket` is what `attach` takes while this object lives."""
+class SharedBuffer:
+    """Owns a memory file of zeroed bytes, page-locked if they are `for_gpu`. Any thread may use it.
+
+    `ticket` is what `attach` takes while this object lives.
+    """
 
     def __init__(self, nbytes: int, for_gpu: int) -> None:
         nbytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -51,23 +54,23 @@ class Snapshot:
             make_huge(address, nbytes - nbytes % HUGE_PAGE)
             os.posix_fallocate(file, 0, nbytes)
         self.buffer = torch.from_numpy(array)
-        self.ticket = SnapshotTicket(ticket, address)
+        self.ticket = SharedTicket(ticket, address)
 
 
-def snapshot(nbytes: int, for_gpu: int) -> Snapshot | None:
+def create(nbytes: int, for_gpu: int) -> SharedBuffer | None:
     """None where the system refuses shared memory of this size."""
     try:
         with torch.inference_mode(False):
-            return Snapshot(nbytes, for_gpu)
+            return SharedBuffer(nbytes, for_gpu)
     except OSError as error:
         log.info("receivers on this machine will not map the staged weights: %s", error)
         return None
 
 
-def attach(ticket: SnapshotTicket | None, start: int, end: int) -> tuple[NDArray[np.uint8], int] | None:
+def attach(ticket: SharedTicket | None, start: int, end: int) -> tuple[NDArray[np.uint8], int] | None:
     """A read-only mapping, and what to add to the owner's addresses.
 
-    None if the snapshot is out of reach, or lacks any of the owner's addresses from `start` to `end`.
+    None if the buffer is out of reach, or lacks any of the owner's addresses from `start` to `end`.
     """
     inside = ticket is not None and ticket.address <= start and end - ticket.address <= ticket.file.nbytes
     if inside and ticket is not None and (file := memfd.attach(ticket.file)) is not None:

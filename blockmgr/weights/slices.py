@@ -1,4 +1,4 @@
-"""Arithmetic on many boxes at once. Coordinates are arrays [box, axis], padded at the end to one number of axes."""
+"""Arithmetic on many slices at once. Coordinates are arrays [slice, axis], padded at the end to one number of axes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.layouts.geometry import Ints
+from blockmgr.transfer.plan import Moves
 
 ALIGNMENT = 64
 
@@ -21,7 +22,7 @@ def padded(rows: Sequence[Sequence[int]], axes: int, fill: int) -> Ints:
 
 
 def dense_strides(shape: Ints, itemsize: Ints) -> Ints:
-    """In bytes, for row-major boxes without gaps."""
+    """In bytes, for row-major slices without gaps."""
     strides = np.empty_like(shape)
     strides[:, -1] = itemsize
     for axis in range(shape.shape[1] - 2, -1, -1):
@@ -34,7 +35,7 @@ def nbytes_of(shape: Ints, itemsize: Ints) -> Ints:
 
 
 def spans(shape: Ints, itemsize: Ints, strides: Ints) -> Ints:
-    """From the first byte of each box to one past its last."""
+    """From the first byte of each slice to one past its last."""
     return np.asarray(((shape - 1) * strides).sum(axis=1) + itemsize, np.int64)
 
 
@@ -47,6 +48,25 @@ def end_to_end(nbytes: Ints) -> Ints:
     return np.concatenate([[0], np.cumsum(-(-nbytes // ALIGNMENT) * ALIGNMENT)]).astype(np.int64)
 
 
+def select(moves: Moves, rows: Ints | slice) -> Moves:
+    return Moves(*(column[rows] for column in moves))
+
+
+def strided(moves: Moves) -> Ints:
+    """The moves whose source has gaps."""
+    return np.flatnonzero(has_gaps(moves.shape, moves.itemsize, moves.src_strides))
+
+
+def packed(moves: Moves) -> tuple[Moves, Ints]:
+    """The moves with their destinations end to end from address 0, and `end_to_end` of them."""
+    starts = end_to_end(nbytes_of(moves.shape, moves.itemsize))
+    return moves._replace(dst=starts[:-1], dst_strides=dense_strides(moves.shape, moves.itemsize)), starts
+
+
+def encode(shard: Ints, offset: Ints, shape: Ints) -> bytes:
+    return np.concatenate([shard[:, None], offset, shape], axis=1).tobytes()
+
+
 def repeats(counts: Ints) -> tuple[Ints, Ints]:
     """Every (i, j) with j < counts[i]."""
     owner = np.repeat(np.arange(len(counts)), counts)
@@ -54,10 +74,10 @@ def repeats(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def fingerprints(offset: Ints, shape: Ints) -> NDArray[np.uint64]:
-    """A hash of each box that adds: boxes tile a larger one exactly when their hashes sum to its hash.
+    """A hash of each slice that adds: slices tile a larger one exactly when their hashes sum to its hash.
 
-    Each element has a pseudo-random weight that is a product over the axes, so a box's total is a product of
-    differences of running sums. That finds gaps and overlaps without comparing pairs of boxes.
+    Each element has a pseudo-random weight that is a product over the axes, so a slice's total is a product of
+    differences of running sums. That finds gaps and overlaps without comparing pairs of slices.
     """
 
     def running(at: Ints) -> NDArray[np.uint64]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from blockmgr.errors import RefitError
+from blockmgr.runtime.entry import shortage
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,8 @@ def _skeleton(folder: Path, module: Module | None) -> Any:
             with torch.device("meta"):
                 return transformers.AutoModelForCausalLM.from_config(config) if kind is None else kind(config)
         except Exception as error:  # Any model's constructor runs here. Tensors that then do not fit are refused.
+            if shortage(error) is not None:
+                raise
             log.info("transformers does not know the model in %s: %s", folder, error)
     return module if is_pretrained else None
 

@@ -1,4 +1,4 @@
-"""The boxes that receivers have asked one rank for, with their digests and deltas for the current version."""
+"""The slices that receivers have asked one rank for, with their digests and deltas for the current version."""
 
 from __future__ import annotations
 
@@ -10,49 +10,34 @@ from numpy.typing import NDArray
 from blockmgr.errors import FormatError, RefitError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.plan import Mode, Moves, Parts
-from blockmgr.weights import boxes, delta
+from blockmgr.weights import delta, slices
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.passes import Pass, allocate, differing, select
+from blockmgr.weights.passes import Pass, allocate, differing
+from blockmgr.weights.slices import select
 from blockmgr.weights.table import HOST
 
 if TYPE_CHECKING:
     from blockmgr.transfer.backends.ucx import PeerService
 
-OrderKind = Literal["plain", "packed", "delta"]
+SliceKind = Literal["plain", "packed", "delta"]
 
 _DELTA_SHARE = 4  # A delta over a quarter of the full size is not worth its decoding.
 _MIN_DELTA_ROOM = 4096
-_MAX_REPEATS = 16  # A mapping may take a box several times, but each costs the trainer memory or time.
+_MAX_REPEATS = 16  # A mapping may take a slice several times, but each costs the trainer memory or time.
 _FREE_BYTES = 256 << 20
 
 
-def pack_boxes(shard: Ints, offset: Ints, shape: Ints) -> bytes:
-    return np.concatenate([shard[:, None], offset, shape], axis=1).tobytes()
-
-
-def packing(moves: Moves, rows: Ints) -> tuple[Moves, int]:
-    """These of the moves, put end to end from address 0, and the room that they need."""
-    moves = select(moves, rows)
-    starts = boxes.end_to_end(boxes.nbytes_of(moves.shape, moves.itemsize))
-    return moves._replace(dst=starts[:-1], dst_strides=boxes.dense_strides(moves.shape, moves.itemsize)), int(
-        starts[-1]
-    )
-
-
-def strided(moves: Moves) -> Ints:
-    return np.flatnonzero(boxes.has_gaps(moves.shape, moves.itemsize, moves.src_strides))
-
-
-class Order:
-    """One receiver's boxes. Receivers that ask for the same ones share it.
+class SliceSet:
+    """One receiver's slices. Receivers that ask for the same ones share it.
 
     The pass that digests them can copy them too. For "packed", it puts the strided ones end to end in `shared`, so that
     they travel as one run. For "delta", it keeps them all, and `shared` gets their delta against the version before.
+    It owns those copies and their export. Its SliceCache calls it.
     """
 
-    def __init__(self, catalog: Catalog, asked: bytes, peers: PeerService, kind: OrderKind) -> None:
+    def __init__(self, catalog: Catalog, asked: bytes, peers: PeerService, kind: SliceKind) -> None:
         self.kind = kind
-        self.shard, offset, shape = _unpack_boxes(catalog, asked)
+        self.shard, offset, shape = _unpack_slices(catalog, asked)
         moves, devices = catalog.moves(self.shard, offset, shape), catalog.device[self.shard]
         _check_size(catalog, moves)
         self.cut = np.flatnonzero((shape != catalog.shape[self.shard]).any(axis=1))
@@ -61,9 +46,10 @@ class Order:
         self.idle = 0
         self.base: str | None = None
         self.delta_bytes: int | None = None
-        self._copied = {"plain": self.cut[:0], "packed": strided(moves), "delta": np.arange(len(shape))}[kind]
+        self._copied = {"plain": self.cut[:0], "packed": slices.strided(moves), "delta": np.arange(len(shape))}[kind]
         self._rest = np.setdiff1d(self.cut, self._copied)
-        copies, size = packing(moves, self._copied)
+        copies, starts = slices.packed(select(moves, self._copied))
+        size = int(starts[-1])
         self._copy = Pass(copies, devices[self._copied], Mode.COPY_AND_DIGEST)
         self._digest = Pass(select(moves, self._rest), devices[self._rest], Mode.DIGEST)
         self._old, self._new = (
@@ -86,54 +72,50 @@ class Order:
         self.key = key
 
 
-class Orders:
-    """Not thread-safe."""
+class SliceCache:
+    """Owns a SliceSet for each distinct request. The ShardServer locks it."""
 
     def __init__(self, catalog: Catalog, peers: PeerService) -> None:
         self._catalog, self._peers = catalog, peers
-        self._orders: dict[tuple[str, OrderKind], Order] = {}
+        self._sets: dict[tuple[bytes, SliceKind], SliceSet] = {}
         self._recheck: tuple[bytes, Pass] | None = None
 
-    def find(self, name: str, kind: OrderKind, asked: bytes | None) -> Order | None:
-        """None if it is not known, and the boxes were not sent along."""
-        if (name, kind) not in self._orders:
-            if asked is None:
-                return None
-            self._orders[name, kind] = Order(self._catalog, asked, self._peers, kind)
-        order = self._orders[name, kind]
-        order.idle = 0
-        return order
+    def find(self, asked: bytes, kind: SliceKind) -> SliceSet:
+        if (wanted := self._sets.get((asked, kind))) is None:
+            wanted = self._sets[asked, kind] = SliceSet(self._catalog, asked, self._peers, kind)
+        wanted.idle = 0
+        return wanted
 
     def drop_idle(self, versions: int) -> None:
-        """Count one more version, and drop the orders that nobody opened for more than so many."""
-        for name, order in list(self._orders.items()):
-            order.idle += 1
-            if order.idle > versions:
-                del self._orders[name]
-                if order.export is not None:
-                    order.export.revoke()
+        """Count one more version, and drop the sets that nobody opened for more than so many."""
+        for name, wanted in list(self._sets.items()):
+            wanted.idle += 1
+            if wanted.idle > versions:
+                del self._sets[name]
+                if wanted.export is not None:
+                    wanted.export.revoke()
 
     def refresh(self, key: str, published: Parts | None) -> str | None:
-        """Bring every order to this version. Returns the name of a tensor that no longer is as it was published."""
-        stale = [order for order in self._orders.values() if order.key != key]
-        for order in stale:
-            order.refresh(key, published)
+        """Bring every set to this version. Returns the name of a tensor that no longer is as it was published."""
+        stale = [wanted for wanted in self._sets.values() if wanted.key != key]
+        for wanted in stale:
+            wanted.refresh(key, published)
         if published is None or not stale:
             return None
-        # A box's digest is taken later than its shard's, and must be shown to be of the same bytes. Where the boxes
+        # A slice's digest is taken later than its shard's, and must be shown to be of the same bytes. Where the slices
         # tile the shard, their sum shows it for nothing. Any other shard is digested again.
         sums, touched = np.zeros_like(published), np.zeros(len(published), np.bool_)
-        for order in self._orders.values():
-            assert order.digests is not None
-            np.add.at(sums, order.shard[order.cut], order.digests[order.cut])
-        for order in stale:
-            touched[order.shard[order.cut]] = True
+        for wanted in self._sets.values():
+            assert wanted.digests is not None
+            np.add.at(sums, wanted.shard[wanted.cut], wanted.digests[wanted.cut])
+        for wanted in stale:
+            touched[wanted.shard[wanted.cut]] = True
         doubted = np.flatnonzero(touched & (sums != published).any(axis=1))
         changed = doubted[differing(self._digest(doubted), published[doubted])]
         if not len(changed):
             return None
-        for order in stale:
-            order.key = None
+        for wanted in stale:
+            wanted.key = None
         return self._catalog.names[int(self._catalog.tensor[changed[0]])]
 
     def _digest(self, shards: Ints) -> Parts:
@@ -145,8 +127,8 @@ class Orders:
 
 
 def _check_size(catalog: Catalog, moves: Moves) -> None:
-    held = int(boxes.nbytes_of(catalog.shape, catalog.itemsize[catalog.tensor]).sum())
-    asked = boxes.nbytes_of(moves.shape, moves.itemsize).sum(dtype=np.float64)
+    held = int(slices.nbytes_of(catalog.shape, catalog.itemsize[catalog.tensor]).sum())
+    asked = slices.nbytes_of(moves.shape, moves.itemsize).sum(dtype=np.float64)
     if asked > max(_MAX_REPEATS * held, _FREE_BYTES):
         raise RefitError(
             f"a receiver asks for {asked:,.0f} bytes of {catalog.owners[0]}, over {_MAX_REPEATS} times the {held:,} "
@@ -154,14 +136,14 @@ def _check_size(catalog: Catalog, moves: Moves) -> None:
         )
 
 
-def _unpack_boxes(catalog: Catalog, packed: bytes) -> tuple[Ints, Ints, Ints]:
+def _unpack_slices(catalog: Catalog, packed: bytes) -> tuple[Ints, Ints, Ints]:
     width = 1 + 2 * catalog.axes
     if not packed or len(packed) % (8 * width):
-        raise FormatError(f"an order of {len(packed)} bytes is not a list of boxes with {catalog.axes} axes")
+        raise FormatError(f"a request of {len(packed)} bytes is not a list of slices with {catalog.axes} axes")
     rows: NDArray[np.int64] = np.frombuffer(packed, np.int64).reshape(-1, width)
     shard, offset, shape = rows[:, 0], rows[:, 1 : 1 + catalog.axes], rows[:, 1 + catalog.axes :]
     if rows.min() >= 0 and shard.max() < len(catalog.addr):
         inside = offset - catalog.offset[shard]
         if inside.min() >= 0 and shape.min() > 0 and (shape <= catalog.shape[shard] - inside).all():
             return shard, offset, shape
-    raise FormatError("an order has a box outside this rank's shards")
+    raise FormatError("a request has a slice outside this rank's shards")

@@ -1,4 +1,4 @@
-"""Read a state dict as boxes of full tensors. Nothing here communicates or gathers."""
+"""Read a state dict as slices of full tensors. Nothing here communicates or gathers."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import operator
 import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from blockmgr.errors import RefitError
+from blockmgr.errors import ConfigError, RefitError
 from blockmgr.layouts.device import device_of
 from blockmgr.weights.table import HOST, MAX_AXES, misfit
 
 
 class LocalShard(NamedTuple):
-    """A rank's part of a tensor that is sharded without DTensor: `tensor` is the box at `offset` of `full_shape`."""
+    """A rank's part of a tensor that is sharded without DTensor: `tensor` is the slice at `offset` of `full_shape`."""
 
     tensor: Tensor
     offset: Sequence[int]
@@ -27,9 +27,10 @@ class LocalShard(NamedTuple):
 
 
 StateDict: TypeAlias = Mapping[str, Tensor | LocalShard]
+Staging: TypeAlias = Literal["in_place", "device", "host"]
 
 
-class Local(NamedTuple):
+class LocalTensor(NamedTuple):
     """One checked entry of a state dict."""
 
     tensor: Tensor
@@ -48,7 +49,13 @@ class Local(NamedTuple):
         return self.place == place and _has_memory(self.tensor)
 
 
-def read_state_dict(state_dict: StateDict) -> dict[str, Local]:
+def checked_staging(staging: Staging) -> Staging:
+    if staging not in get_args(Staging):
+        raise ConfigError(f"staging is {staging!r:.80}; choose from {', '.join(map(repr, get_args(Staging)))}")
+    return staging
+
+
+def read_state_dict(state_dict: StateDict) -> dict[str, LocalTensor]:
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"expected a state dict, not a {type(state_dict).__name__}; pass model.state_dict()")
     entries = {name: _local(name, value) for name, value in state_dict.items()}
@@ -57,7 +64,7 @@ def read_state_dict(state_dict: StateDict) -> dict[str, Local]:
     return entries
 
 
-def ties(entries: Mapping[str, Local]) -> dict[str, str]:
+def ties(entries: Mapping[str, LocalTensor]) -> dict[str, str]:
     """For each tensor that is the same memory as an earlier one, the name of that one."""
     first: dict[tuple[Any, ...], str] = {}
     pairs = ((name, first.setdefault(entry.place, name)) for name, entry in entries.items() if entry.tensor.numel())
@@ -86,7 +93,7 @@ def _has_memory(tensor: Tensor) -> bool:
     return bool(tensor.data_ptr()) and (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
 
 
-def _local(name: object, value: Any) -> Local:
+def _local(name: object, value: Any) -> LocalTensor:
     if not isinstance(name, str) or not isinstance(value, Tensor | LocalShard):
         raise TypeError(f"a state dict maps names to tensors, but {name!r:.200} is a {type(value).__name__}; remove it")
     if _is_dtensor(value):
@@ -111,7 +118,7 @@ def _local(name: object, value: Any) -> Local:
             raise RefitError(f"the offset and full_shape of {name!r} must be lists of whole numbers") from None
         if problem := misfit(full_shape, offset, shape):
             raise RefitError(f"in {name!r}, {problem}")
-    return Local(tensor, offset, full_shape, HOST if device is None else device)
+    return LocalTensor(tensor, offset, full_shape, HOST if device is None else device)
 
 
 def _from_dtensor(name: str, value: Any) -> LocalShard:
@@ -131,7 +138,7 @@ def _from_dtensor(name: str, value: Any) -> LocalShard:
     for size, held, steps in zip(shape, local.shape, cuts, strict=True):
         span = _span(size, tuple(steps))
         if span is None:
-            raise RefitError(f"this rank's part of {name!r} is interleaved, not one box; redistribute it to Shard")
+            raise RefitError(f"this rank's part of {name!r} is interleaved, not one slice; redistribute it to Shard")
         if span[1] != held:
             fault = "leave a gap" if held < span[1] else "overlap"
             raise RefitError(

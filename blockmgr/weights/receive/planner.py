@@ -1,4 +1,4 @@
-"""Work out which boxes of which shards make a receiver's tensors. Pure: no I/O and no addresses of the receiver's."""
+"""Work out which slices of which shards make a receiver's tensors. Pure: no I/O and no addresses of the receiver's."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 from blockmgr.errors import RefitError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.plan import Moves, Parts, logical_strides
-from blockmgr.weights import boxes
+from blockmgr.weights import slices
 from blockmgr.weights.casts import check_casts, is_wide_float, scales_of
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.coverage import Slice, covers
-from blockmgr.weights.live import LiveWeights
-from blockmgr.weights.mapping import DROPPED, Hook, View
+from blockmgr.weights.receive.coverage import Slice, covers
+from blockmgr.weights.receive.live import LiveWeights
+from blockmgr.weights.receive.mapping import DROPPED, Hook, View
 from blockmgr.weights.table import DTYPES
 
 
@@ -43,7 +43,7 @@ class Assembly(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RefitPlan:
-    """Pieces, in the order of their owners. Piece i is the box at `offset[i]` of the catalog's shard `shard[i]`.
+    """Pieces, in the order of their owners. Piece i is the slice at `offset[i]` of the catalog's shard `shard[i]`.
 
     It goes to `targets[target[i]]`, where `moves.dst` counts from. A target is a tensor's name, or an Assembly.
     `untaken` has the published tensors that it does not take whole, each with the slices that it does take.
@@ -65,7 +65,7 @@ class RefitPlan:
 
     @cached_property
     def sizes(self) -> Ints:
-        return boxes.nbytes_of(self.moves.shape, self.moves.itemsize)
+        return slices.nbytes_of(self.moves.shape, self.moves.itemsize)
 
     @property
     def nbytes(self) -> int:
@@ -83,8 +83,7 @@ class RefitPlan:
     @cached_property
     def key(self) -> str:
         """Equal for receivers that take the same pieces."""
-        pieces = np.concatenate([self.shard[:, None], self.offset, self.moves.shape], axis=1)
-        return hashlib.sha256(pieces.tobytes()).hexdigest()[:24]
+        return hashlib.sha256(slices.encode(self.shard, self.offset, self.moves.shape)).hexdigest()[:24]
 
     def name_of(self, piece: int) -> str:
         """The published tensor that a piece is of."""
@@ -119,7 +118,7 @@ class RefitPlan:
 
 @dataclass
 class _Wants:
-    """Boxes of published tensors, and where each goes in its target. Destinations count elements.
+    """Slices of published tensors, and where each goes in its target. Destinations count elements.
 
     `whole` and `parts` are what this rank answers for: with a shard, that includes the other ranks' shards.
     """
@@ -152,12 +151,12 @@ def plan_everything(catalog: Catalog, skipped: Collection[str]) -> RefitPlan:
 def plan_refit(catalog: Catalog, live: LiveWeights, partial: bool) -> RefitPlan:
     wants, recipes = _Wants(), live.recipes
     by_hooks = {name for recipe in recipes.values() for name in recipe.also}
-    planned = {live.ties.get(name, name): name for name in by_hooks}  # The name that each memory is written under.
+    planned = {live.memory(name): name for name in by_hooks}  # The name that each memory is written under.
     missing: dict[str, tuple[str, str]] = {}
     for name in live.entries:
         if name in by_hooks:
             continue
-        memory, sources = live.ties.get(name, name), live.sources(name)
+        memory, sources = live.memory(name), live.sources(name)
         if absent := [source for source in sources if source not in catalog.index]:
             if not partial or len(absent) < len(sources):
                 missing[memory] = (name, absent[0])
@@ -240,10 +239,10 @@ def _tie(wants: _Wants, catalog: Catalog, live: LiveWeights, first: str, twin: s
 
 def _check_scales(live: LiveWeights, planned: Collection[str]) -> None:
     for pair in scales_of({name: entry.tensor for name, entry in live.entries.items()}):
-        kept, written = sorted(pair, key=lambda name: live.ties.get(name, name) in planned)
+        kept, written = sorted(pair, key=lambda name: live.memory(name) in planned)
         # A hook may quantise to a fixed scale, and the scale of a layer's input does not follow from its weight.
         is_free = (written in live.recipes and live.recipes[written].hook) or "input_" in pair[1].rpartition(".")[2]
-        if live.ties.get(written, written) in planned and live.ties.get(kept, kept) not in planned and not is_free:
+        if live.memory(written) in planned and live.memory(kept) not in planned and not is_free:
             raise RefitError(
                 f"{written!r} was published without {kept!r}; a quantised weight and its scales change together"
             )
@@ -255,8 +254,8 @@ def _untaken(catalog: Catalog, wants: _Wants) -> dict[str, list[Slice]]:
         return {}
     originals, parts = catalog.originals, defaultdict[str, list[Slice]](list)
     whole = {originals[name] for name in wants.whole}
-    for name, slices in wants.parts.items():
-        parts[originals[name]] += slices
+    for name, taken in wants.parts.items():
+        parts[originals[name]] += taken
     return {
         name: parts[originals[name]]
         for name in rest
@@ -282,23 +281,23 @@ def _unpublished(catalog: Catalog, lacking: list[tuple[str, str]], partial: bool
 def _intersect(catalog: Catalog, wants: _Wants) -> RefitPlan:
     columns = list(zip(*wants.rows, strict=True)) or [()] * 6
     target, tensor, start = (np.array(columns[at], np.int64) for at in (0, 1, 4))
-    low, size, steps = (boxes.padded(columns[at], catalog.axes, fill) for at, fill in ((2, 0), (3, 1), (5, 0)))
+    low, size, steps = (slices.padded(columns[at], catalog.axes, fill) for at, fill in ((2, 0), (3, 1), (5, 0)))
 
-    want, nth = boxes.repeats(np.diff(catalog.tensor_starts)[tensor])
-    box = catalog.tensor_starts[tensor][want] + nth
-    first = catalog.replicas[catalog.box_starts[box]]
+    want, nth = slices.repeats(np.diff(catalog.tensor_starts)[tensor])
+    part = catalog.tensor_starts[tensor][want] + nth
+    first = catalog.replicas[catalog.slice_starts[part]]
     for axis in range(catalog.axes):  # One axis at a time, so that pairs that do not meet are dropped early.
         at, own = catalog.offset[first, axis], low[want, axis]
         meets = np.maximum(at, own) < np.minimum(at + catalog.shape[first, axis], own + size[want, axis])
-        want, box, first = want[meets], box[meets], first[meets]
+        want, part, first = want[meets], part[meets], first[meets]
     offset = np.maximum(catalog.offset[first], low[want])
     shape = np.minimum(catalog.offset[first] + catalog.shape[first], (low + size)[want]) - offset
     itemsize = catalog.itemsize[tensor[want]]
 
     # Dealing pieces out from the largest down gives every replica about the same number of bytes.
     turn = np.empty(len(want), np.int64)
-    turn[np.lexsort((-boxes.nbytes_of(shape, itemsize), catalog.owner[first]))] = np.arange(len(want))
-    shard = catalog.replicas[catalog.box_starts[box] + turn % np.diff(catalog.box_starts)[box]]
+    turn[np.lexsort((-slices.nbytes_of(shape, itemsize), catalog.owner[first]))] = np.arange(len(want))
+    shard = catalog.replicas[catalog.slice_starts[part] + turn % np.diff(catalog.slice_starts)[part]]
 
     order = np.argsort(shard, kind="stable")
     want, shard, offset, shape, itemsize = want[order], shard[order], offset[order], shape[order], itemsize[order]

@@ -7,14 +7,15 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.nn import Module
 
+from blockmgr.cache import BlockManager
 from blockmgr.errors import (
     ClosedError,
     ConfigError,
@@ -24,23 +25,22 @@ from blockmgr.errors import (
     TransferCancelledError,
     TransferTimeoutError,
 )
+from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import seconds
+from blockmgr.runtime.signals import locked
 from blockmgr.transfer.engine import TransferEngine, resources_of
-from blockmgr.weights.binding import StateDict, mesh_ranks
-from blockmgr.weights.coverage import check_taken, short_hash
-from blockmgr.weights.discovery import Board, Head, Presence, Version, checked_version
-from blockmgr.weights.fetcher import Fetched, Fetcher, Origin
-from blockmgr.weights.installer import Loader
-from blockmgr.weights.live import LiveWeights, NameMapping
-from blockmgr.weights.loading import load_together
-from blockmgr.weights.modules import state_of
-from blockmgr.weights.planner import RefitPlan
-from blockmgr.weights.quorum import Quorum, find_members
-from blockmgr.weights.staging import Staging, checked_staging
-from blockmgr.weights.trainer import Clock
-
-if TYPE_CHECKING:
-    from blockmgr.cache import BlockManager
+from blockmgr.weights.agreement import RankAgreement
+from blockmgr.weights.discovery import Head, ModelDirectory, Presence, Version, checked_version
+from blockmgr.weights.receive.client import Deadline
+from blockmgr.weights.receive.fetcher import Fetched, Fetcher, Origin
+from blockmgr.weights.receive.identity import Identity, IdentityTracker
+from blockmgr.weights.receive.installer import Loader
+from blockmgr.weights.receive.live import LiveWeights, NameMapping
+from blockmgr.weights.receive.loading import load_together
+from blockmgr.weights.receive.modules import state_of
+from blockmgr.weights.receive.planner import RefitPlan
+from blockmgr.weights.receive.review import Review, review
+from blockmgr.weights.state import Staging, StateDict, checked_staging, mesh_ranks
 
 log = logging.getLogger(__name__)
 
@@ -69,33 +69,11 @@ class Update:
     """The published tensors that this rank takes nothing of."""
 
 
-class _Outcome(NamedTuple):
-    """What a plan does to the engine. `variant` tells engines apart that make different weights of one version."""
-
-    plan: RefitPlan
-    variant: str
-    is_partial: bool
-    written: tuple[str, ...]
-    left: tuple[str, ...]
-    skipped: tuple[str, ...]
-
-
-class _Overlay(NamedTuple):
-    """The last update, if it was partial. The next of the same run replaces it, and so lies on the same base."""
-
-    run: str
-    name: str
-    base: str
-
-
 class _Prepared(NamedTuple):
-    """`name` is that of the new tensors alone. A partial update lies on what this rank calls `base`."""
-
     fetched: Fetched
     update: Update
-    name: str
-    base: str | None
-    layout: int
+    identity: Identity
+    layout: int  # Of the live tensors, when it was planned.
 
 
 class Receiver:
@@ -111,8 +89,11 @@ class Receiver:
     the tensors' device mesh, or else all ranks, unless this one holds a whole model. `cache` is a BlockManager, which
     is told each new identity. `timeout` bounds each wait for another process. `engine` is a TransferEngine to use in
     place of one of its own.
+
+    It owns the staging buffer, and works on the thread that calls it. `prepare` may run beside the engine's own.
     """
 
+    @entry_point
     def __init__(
         self,
         url: str | os.PathLike[str],
@@ -138,14 +119,12 @@ class Receiver:
         self._live = None if tensors is None else LiveWeights(tensors, mapping)
         target = self._live or loader
         assert target is not None
-        self._cache, self._timeout = cache, seconds(timeout)
+        self._timeout = seconds(timeout)
         self._in_place = checked_staging(staging) == "in_place"
         self._installed: Update | None = None
         self._seen: str | None = None  # The key of the last publication that was installed.
         self._prepared: _Prepared | None = None
-        self._outcome: _Outcome | None = None
-        self._under: _Overlay | None = None
-        self._identity: str | None = None  # Of the live weights, while they are known to be as installed.
+        self._review: Review | None = None  # Of the plan for the trainer's present run.
         ranks = None if tensors is None else mesh_ranks(state_of(tensors))
         # Tensors that look like a whole model are shown to be one by a full update, which leaves nothing untaken.
         self._looks_whole = self._live is not None and not (self._live.has_shards or patterns)
@@ -154,15 +133,18 @@ class Receiver:
             ranks = [dist.get_rank()]
         self._broken: set[str] = set()
         self._verified = False
-        self._lock, self._pid, self._closed = threading.RLock(), os.getpid(), False
+        self._lock, self._closed = threading.RLock(), False
         self._writing = threading.RLock()  # Apart from `_lock`, so that `verify` does not wait for a `prepare`.
         with ExitStack() as stack:
-            self._board = Board(url, model)
-            stack.enter_context(self._board.registry)
+            self._directory = ModelDirectory(url, model)
+            stack.enter_context(self._directory.registry)
             self._engine = engine = engine or stack.enter_context(TransferEngine())
-            self._quorum = Quorum(self._board, find_members(f"receive {model}", group, ranks), "receiver")
-            self._presence = Presence(self._board, self._quorum.slot)
-            self._fetcher = Fetcher(self._board, engine, target, patterns, staging, self._presence.id, self._timeout)
+            self._agreement = RankAgreement(self._directory, "receiver", group, ranks, lambda: self._timeout)
+            self._identities = IdentityTracker(self._agreement, cache)
+            self._presence = Presence(self._directory, self._agreement.slot)
+            self._fetcher = Fetcher(
+                self._directory, engine, target, patterns, staging, self._presence.id, self._timeout
+            )
             self._resources = stack.pop_all()
 
     @property
@@ -175,28 +157,34 @@ class Receiver:
         """False while some weights are half written or found damaged. Do not serve until an update has succeeded."""
         return not self._broken
 
+    @entry_point
     def poll(self, timeout: float = 0.0) -> Version | None:
         """The version that `update` would take, if there is one within `timeout` seconds. Other ranks take no part."""
 
         def newer() -> Head | None:
-            head = self._board.head()
+            head = self._directory.head()
             return head if head is not None and (head.key != self._seen or self._broken) else None
 
         head = newer()
         if head is None and seconds(timeout):
-            head = self._board.registry.wait_until(newer, prefix=self._board.head_name, timeout=seconds(timeout))
+            head = self._directory.registry.wait_until(
+                newer, prefix=self._directory.head_name, timeout=seconds(timeout)
+            )
         return None if head is None else head.version
 
+    @entry_point
     def update(self, timeout: float | None = None, *, version: Version | None = None, partial: bool = False) -> Update:
         """`prepare`, then `commit`: install all of a newer version, or none of it."""
         return self._update(timeout, version, partial, None)
 
+    @entry_point
     def load(
         self, checkpoint: str | os.PathLike[str], *, version: Version | None = None, partial: bool = False
     ) -> Update:
         """Install a safetensors checkpoint, given by `file://` or a path, and call it `version`."""
         return self._update(None, version, partial, checkpoint)
 
+    @entry_point
     def prepare(
         self,
         timeout: float | None = None,
@@ -212,41 +200,40 @@ class Receiver:
         """
         return self._prepare(timeout, version, bool(partial), checkpoint, follow=False)
 
+    @entry_point
     def commit(self) -> Update:
         """Install what every rank has prepared. Call it between the engine's steps."""
-        with self._guard(), self._writing:
-            self._agree("commit", self._check_prepared, functools.partial(self._quorum.same, what="the version"))
+        with locked(self._lock), locked(self._writing):
+            self._check_open()
+            same = functools.partial(self._agreement.same, what="the version")
+            self._agreement.agree("commit", self._check_prepared, same)
             assert self._prepared is not None
-            (fetched, update, name, base, _), start = self._prepared, time.perf_counter()
+            (fetched, update, identity, _), start = self._prepared, time.perf_counter()
             try:
                 self._broken.update(update.written)
-                self._agree("commit, after writing,", fetched.install, len)
+                self._agreement.agree("commit, after writing,", fetched.install, len)
             finally:
                 self._drop_prepared()
             if self._in_place:
                 update = replace(update, transfer_seconds=time.perf_counter() - start)
             self._verified = update.verified and (not update.left or self._verified or self._installed is None)
-            self._installed, self._identity = update, update.identity
-            replaced = self._under.name if self._under and self._under.run == _run_of(fetched.key) else None
-            self._may_be_a_rank &= not (self._looks_whole and base is None)
-            self._under = None if base is None else _Overlay(_run_of(fetched.key), name, base)
-            if self._cache is not None and base is None:
-                self._cache.set_weight_version(name)
-            elif self._cache is not None:
-                self._cache.set_weight_version(name, partial=True, replaces=replaced)
+            self._may_be_a_rank &= not (self._looks_whole and identity.base is None)
+            self._installed = update
+            self._identities.install(identity)
             self._broken.difference_update(update.written)
             if fetched.origin != "checkpoint":
                 self._presence.tell(has=fetched.key)
                 self._seen = fetched.key
             return update
 
+    @entry_point
     def verify(self) -> bool:
         """Digest the live weights again, and raise IntegrityError if any differs from what was installed.
 
         Returns whether what was installed had itself been verified against a publisher's digests.
         """
-        self._guard()
-        with self._writing:
+        with locked(self._writing):
+            self._check_open()
             if self._live is None or self._installed is None:
                 why = "no version has been installed" if self._live else "a loader keeps its tensors to itself"
                 raise RefitError(f"there is nothing to verify: {why}")
@@ -260,32 +247,37 @@ class Receiver:
                 )
             return self._verified
 
+    @entry_point
     def rebind(self, tensors: StateDict | Module) -> None:
         """Follow tensors that the engine has moved, as after sleep and wake.
 
         If they lost their values on the way, the model is not `usable`, and `update` takes the current version again.
         """
-        with self._guard(), self._writing:
+        with locked(self._lock), locked(self._writing):
+            self._check_open()
             if self._live is None:
                 raise RefitError("this Receiver has a loader, and so no tensors to rebind")
             self._live.rebind(tensors)
-            self._identity = self._under = None
+            self._identities.forget()
             self._drop_prepared()
             self._fetcher.rebind()
             self._broken.update(self._live.damaged())
 
+    @entry_point(closes=True)
     def close(self) -> None:
         """Stop following the trainer. A `prepare` that is waiting on another thread ends with ClosedError."""
-        if self._pid != os.getpid() or self._closed:
+        if self._closed:
             return
         with ExitStack() as stack:  # Last in, first out, and all of it even after Ctrl-C.
             stack.callback(self._free)
             stack.callback(self._fetcher.interrupt)
-            stack.callback(self._board.registry.close)
+            stack.callback(self._directory.registry.close)
             self._closed = True
             try:
                 self._presence.leave()
-                self._quorum.leave(f"{self._quorum.slot} has closed its Receiver; restart all ranks of the engine", 0)
+                self._agreement.leave(
+                    f"{self._agreement.slot} has closed its Receiver; restart all ranks of the engine", 0
+                )
             except RegistryError as error:
                 log.warning("the Receiver closes without telling its peers: %s", error)
 
@@ -295,22 +287,15 @@ class Receiver:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _guard(self) -> threading.RLock:
-        """The lock itself: Ctrl-C inside a context manager of ours could leave it held."""
-        if self._pid != os.getpid():
-            raise ClosedError("this Receiver belongs to the process that this one was forked from; make another")
+    def _check_open(self) -> None:
         if self._closed:
             raise ClosedError("this Receiver is closed")
         resources_of(self._engine).check_open()
-        return self._lock
-
-    def _agree(self, step: str, work: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
-        return self._quorum.agree(step, work, judge, lambda: self._timeout)
 
     def _update(
         self, timeout: float | None, version: Version | None, partial: bool, checkpoint: str | os.PathLike[str] | None
     ) -> Update:
-        with self._guard():
+        with locked(self._lock):
             try:
                 self._prepare(timeout, version, bool(partial), checkpoint, follow=True)
                 return self.commit()
@@ -328,58 +313,55 @@ class Receiver:
         follow: bool,
     ) -> Update:
         """Only `follow` looks at a module, which another thread may be running during a bare `prepare`."""
-        clock = Clock(self._timeout if timeout is None else seconds(timeout))
+        deadline = Deadline(self._timeout if timeout is None else seconds(timeout))
         wanted = None if version is None else checked_version(version)
-        with self._guard():
+        with locked(self._lock):
+            self._check_open()
             try:
                 self._drop_prepared()
                 if checkpoint is None:
                     self._presence.tell(wants="" if wanted is None else str(wanted))
-                is_damaged = self._begin([wanted, partial, checkpoint is not None], follow, clock)
+                is_damaged = self._begin([wanted, partial, checkpoint is not None], follow, deadline)
                 layout = self._live.layout if self._live else 0
                 if checkpoint is None:
-                    mine, is_new = self._fetch(is_damaged, wanted, partial, clock)
-                    outcome = self._review(mine.plan, ()) if is_new or self._outcome is None else self._outcome
-                    self._outcome, label = outcome, mine.version
+                    mine, reviewed = self._fetch(is_damaged, wanted, partial, deadline)
                 else:
                     mine, unused = load_together(
-                        checkpoint, wanted, partial, self._live, self._fetcher, self._quorum, clock
+                        checkpoint, wanted, partial, self._live, self._fetcher, self._agreement
                     )
-                    outcome, label = self._review(mine.plan, unused), "checkpoint"
-                is_partial = outcome.is_partial or (partial and self._live is None)
-                base, suffix = self._base(mine.key, outcome) if is_partial else (None, "")
+                    reviewed = self._check_plan(mine.plan, unused)
+                identity = self._identify(mine, reviewed, partial)
                 self._presence.tell(has=None if self._in_place or checkpoint is not None else mine.key)
             except BaseException as error:
                 self._fetcher.release()
                 if isinstance(error, TransferCancelledError) and self._closed:
-                    self._guard()
+                    self._check_open()
                 self._presence.tell()
                 raise
-            name = f"{label}@{mine.key}{outcome.variant}"
             how = mine.verified, mine.origin, mine.nbytes, mine.seconds
-            update = Update(mine.version, name + suffix, *how, outcome.written, outcome.left, outcome.skipped)
-            self._prepared = _Prepared(mine, update, name, base, layout)
+            update = Update(mine.version, identity.whole, *how, reviewed.written, reviewed.left, reviewed.skipped)
+            self._prepared = _Prepared(mine, update, identity, layout)
             return update
 
     def _free(self) -> None:
         with self._lock, self._resources:
-            self._prepared = None
+            self._prepared = self._review = None
             self._fetcher.close()
 
     def _follow(self) -> bool:
         """Whether the module has other tensors than before. If those hold other values, it is not usable."""
         if (live := self._live) is None:
             return False
-        with self._writing:
+        with locked(self._writing):
             layout = live.layout
             if not live.follow():
                 return False
             self._broken = {name for name in (*self._broken, *live.damaged()) if name in live.entries}
             self._verified &= live.layout == layout
-            self._identity = self._under = None
+            self._identities.forget()
             return True
 
-    def _begin(self, wish: list[Any], follow: bool, clock: Clock) -> bool:
+    def _begin(self, wish: list[Any], follow: bool, deadline: Deadline) -> bool:
         """Agree on what to prepare. Returns whether any rank has lost its weights."""
 
         def vote() -> list[Any]:
@@ -390,10 +372,10 @@ class Receiver:
             return [wish, bool(self._broken)]
 
         def judge(votes: list[Any]) -> bool:
-            self._quorum.same([vote[0] for vote in votes], "the version, partial= and whether to load a checkpoint")
+            self._agreement.same([vote[0] for vote in votes], "the version, partial= and whether to load a checkpoint")
             return any(vote[1] for vote in votes)
 
-        return bool(self._quorum.agree("prepare", vote, judge, clock.allowance))
+        return bool(self._agreement.agree("prepare", vote, judge, deadline.allowance))
 
     def _check_alone(self, *, partial: bool) -> None:
         if not self._looks_whole:
@@ -403,82 +385,53 @@ class Receiver:
                 "a partial update cannot show that this rank holds a whole model; pass the engine's ranks as group="
             )
 
-    def _fetch(self, again: bool, version: Version | None, partial: bool, clock: Clock) -> tuple[Fetched, bool]:
-        """This rank's share of a publication that all ranks have fetched, and whether any has a new plan for it."""
+    def _fetch(self, again: bool, version: Version | None, partial: bool, deadline: Deadline) -> tuple[Fetched, Review]:
+        """This rank's share of a publication that all ranks have fetched."""
         unlike = None if again or version is not None else self._seen
         mine: list[Fetched] = []
 
         def fetch() -> tuple[str, bool]:
             mine.clear()
-            mine.append(self._fetcher.from_trainer(unlike, version, partial, clock))
-            return mine[0].key, self._outcome is None or self._outcome.plan is not mine[0].plan
+            mine.append(self._fetcher.from_trainer(unlike, version, partial, deadline))
+            return mine[0].key, self._review is None or self._review.plan is not mine[0].plan
 
         def judge(votes: list[Any]) -> tuple[bool, bool]:
             keys, are_new = zip(*votes, strict=True)
-            if len(set(keys)) > 1 and clock.left() <= 0:
+            if len(set(keys)) > 1 and deadline.left() <= 0:
                 raise TransferTimeoutError("the trainer published faster than all ranks could fetch one version")
             return len(set(keys)) == 1, any(are_new)
 
-        while True:
-            step, patience = "prepare, after fetching,", lambda: clock.allowance() + Clock.FLOOR
-            agreed, is_new = self._quorum.agree(step, fetch, judge, patience)
-            if agreed:
-                return mine[0], is_new
+        agreed = False
+        while not agreed:
+            agreed, is_new = self._agreement.agree(
+                "prepare, after fetching,", fetch, judge, lambda: deadline.allowance() + Deadline.FLOOR
+            )
+        if is_new or self._review is None:  # One rank's new plan may leave out what the others relied on it to take.
+            self._review = None
+            self._review = self._check_plan(mine[0].plan, ())
+        return mine[0], self._review
 
-    def _review(self, plan: RefitPlan, unused: Iterable[str]) -> _Outcome:
-        """Refuse a plan that, with those of the other ranks, leaves something published untaken."""
-        live, self._outcome = self._live, None
-        skip, unused = self._fetcher.skipped(plan.catalog) & plan.untaken.keys(), set(unused)
-        written, left, making = tuple(sorted(plan.names)), tuple[str, ...](), set[str]()
-        if live is not None:
-            memories = {live.ties.get(name, name) for name in plan.names}
-            written = tuple(name for name in live.entries if live.ties.get(name, name) in memories)
-            left = tuple(name for name in live.entries if live.ties.get(name, name) not in memories)
-            making = plan.conversions(live)
-        untaken = {name: slices for name, slices in plan.untaken.items() if name not in skip and name not in unused}
+    def _check_plan(self, plan: RefitPlan, unused: Collection[str]) -> Review:
+        return review(plan, self._live, self._fetcher.skipped(plan.catalog), unused, self._agreement)
 
-        def judge(votes: list[Any]) -> tuple[str, bool]:
-            ranks, variants, writes, leaves = zip(*votes, strict=True)
-            if not any(writes):
-                raise RefitError(
-                    f"the partial update sets no tensor: it has names like {plan.catalog.names[0]!r}"
-                    + (f", and this receiver names like {left[0]!r}; pass mapping= to rename them" if left else "")
-                )
-            check_taken(plan.catalog, ranks)
-            marks = sorted(set().union(*variants))
-            return f"~{short_hash(marks)}" if marks else "", any(leaves)
+    def _identify(self, fetched: Fetched, reviewed: Review, partial: bool) -> Identity:
+        def describe_base() -> str:
+            if self._live is None:  # What a loader started with is unknown, so no other engine may have its name.
+                return self._agreement.name
+            with locked(self._writing):
+                return self._live.fingerprint(reviewed.left)
 
-        vote = [untaken, sorted(skip | making), bool(written), bool(left)]
-        variant, is_partial = self._agree("prepare, after planning,", lambda: vote, judge)
-        skipped = tuple(name for name, slices in plan.untaken.items() if not slices)
-        return _Outcome(plan, variant, is_partial, written, left, skipped)
-
-    def _base(self, key: str, outcome: _Outcome) -> tuple[str, str]:
-        """This rank's name and the engine's for what a partial update lies on. Those of one run lie on one base."""
-        mine = self._identity
-
-        def describe() -> str:
-            nonlocal mine
-            if self._under is not None and self._under.run == _run_of(key):
-                mine = self._under.base
-            elif mine is None and self._live is None:
-                mine = self._quorum.members.name  # What a loader started with is unknown, so no other engine has this.
-            elif mine is None and self._live is not None:
-                with self._writing:
-                    dtypes = [self._live.entries[name].tensor.dtype for name in outcome.left]
-                    mine = short_hash((outcome.left, dtypes, self._live.digests(outcome.left).tobytes()))
-            return str(mine)
-
-        engines = self._agree(
-            "prepare, after naming the base,", describe, lambda names: short_hash([*dict.fromkeys(names)])
-        )
-        return str(mine), f"+{engines}"
+        label = "checkpoint" if fetched.origin == "checkpoint" else fetched.version
+        run, own = fetched.key.partition(".")[0], f"{label}@{fetched.key}{reviewed.variant}"
+        if reviewed.is_partial or (partial and self._live is None):
+            return self._identities.partial(run, own, describe_base)
+        return Identity(run, own, own)
 
     def _check_prepared(self) -> str:
         if (prepared := self._prepared) is None:
             raise RefitError("nothing is prepared; call prepare() before commit(), or update() for both")
         if self._live is not None:
-            if (self._follow() and prepared.base is not None) or self._live.layout != prepared.layout:
+            if (self._follow() and prepared.identity.base is not None) or self._live.layout != prepared.layout:
                 self._drop_prepared()
                 raise RefitError("the module's tensors changed after this version was planned; prepare it again")
             self._live.check_unmoved()
@@ -487,7 +440,3 @@ class Receiver:
     def _drop_prepared(self) -> None:
         self._prepared = None
         self._fetcher.release()
-
-
-def _run_of(key: str) -> str:
-    return key.partition(".")[0]

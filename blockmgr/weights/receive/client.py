@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,29 +13,28 @@ from numpy.typing import NDArray
 from blockmgr.errors import ClosedError, IntegrityError, PeerError, TransferError, TransferTimeoutError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.runtime.handle import TransferHandle, completion_of
-from blockmgr.runtime.signals import uninterrupted
+from blockmgr.runtime.signals import shielded
 from blockmgr.transfer.backends.ucx import Peer, PeerService, TensorRead
 from blockmgr.transfer.plan import Mode, Moves, Parts
-from blockmgr.weights import boxes, snapshot
+from blockmgr.weights import shared, slices
 from blockmgr.weights.discovery import Head, unpack_digests
-from blockmgr.weights.messages import CloseVersion, OpenedVersion, OpenVersion, service
-from blockmgr.weights.orders import pack_boxes, packing, strided
-from blockmgr.weights.passes import Destination, Pass, allocate, differing, select
-from blockmgr.weights.planner import RefitPlan
-from blockmgr.weights.staging import CHANGED
+from blockmgr.weights.messages import CHANGED, CloseVersion, OpenedVersion, OpenVersion, service
+from blockmgr.weights.passes import Destination, Pass, allocate, differing
+from blockmgr.weights.receive.planner import RefitPlan
+from blockmgr.weights.slices import select
 from blockmgr.weights.table import HOST
 
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 2.0
-_PACKED = HOST - 1  # In place of a device: the buffer that an owner has packed our strided boxes in.
+_PACKED = HOST - 1  # In place of a device: the buffer that an owner has packed our strided slices in.
 
 
 class Superseded(Exception):
     """The trainer has moved on from this version. The receiver waits for the next."""
 
 
-class Clock:
+class Deadline:
     """A deadline that still gives each step a little time, so that a short wait for a version does not cut its read."""
 
     FLOOR = 2.0
@@ -52,11 +50,10 @@ class Clock:
         return max(self.left(), self.FLOOR)
 
 
-class _Rank(NamedTuple):
+class _RankLink(NamedTuple):
     slot: str
     peer: Peer
-    order: str
-    boxes: bytes
+    slices: bytes
     span: tuple[int, int]  # Of its addresses, all that are read.
 
 
@@ -70,10 +67,11 @@ class _Step(NamedTuple):
     work: TensorRead | Pass
 
 
-class Trainer:
-    """The ranks that one plan reads from. They lend one version at a time, from `borrow` to `give_back`.
+class ShardClient:
+    """The ranks that one plan reads from. They lend one version at a time, from `acquire` to `release`.
 
     Meanwhile `expected` holds each piece's digest, where there are digests, and `nbytes` counts what was read.
+    It owns the leases and the reads in flight. The Receiver's caller calls it, and any thread may `interrupt`.
     """
 
     def __init__(
@@ -87,35 +85,27 @@ class Trainer:
         threads: int,
     ) -> None:
         self._plan, self._reader, self._keeps_base, self._threads = plan, reader, keeps_base, threads
-        self._ranks: dict[int, _Rank] = {}
-        ends = plan.moves.src + boxes.spans(plan.moves.shape, plan.moves.itemsize, plan.moves.src_strides)
+        self._ranks: dict[int, _RankLink] = {}
+        ends = plan.moves.src + slices.spans(plan.moves.shape, plan.moves.itemsize, plan.moves.src_strides)
         for owner, rows in plan.by_owner.items():
             shards = plan.shard[rows] - plan.catalog.owner_starts[owner]
-            packed = pack_boxes(shards, plan.offset[rows], plan.moves.shape[rows])
-            order = hashlib.sha256(packed).hexdigest()[:24]
+            wanted = slices.encode(shards, plan.offset[rows], plan.moves.shape[rows])
             span = int(plan.moves.src[rows].min()), int(ends[rows].max())
-            self._ranks[owner] = _Rank(plan.catalog.owners[owner], peers.connect(agents[owner]), order, packed, span)
-        self._told = False
-        self._opened: list[tuple[_Rank, TransferHandle[Any]]] = []
+            self._ranks[owner] = _RankLink(plan.catalog.owners[owner], peers.connect(agents[owner]), wanted, span)
+        self._opened: list[tuple[_RankLink, TransferHandle[Any]]] = []
         self._replies: dict[int, OpenedVersion] = {}
         self._running: list[TransferHandle[Any]] = []
 
-    def borrow(self, head: Head, base: str | None, clock: Clock, hold: float = 0.0) -> None:
+    def acquire(self, head: Head, base: str | None, deadline: Deadline, hold: float = 0.0) -> None:
         """The caller gives it back, also after an error. A delta is offered if it is against the version `base`."""
-        self.give_back()
-        self.clock, self.nbytes, self._head = clock, 0, head
-        seconds = clock.allowance() + hold + Clock.FLOOR
-        asked = self._ranks
-        states: dict[int, Any] = {}
-        for with_boxes in (not self._told, True):
-            with self._handles() as handles:
-                for rank in asked.values():
-                    sent = rank.boxes if with_boxes else None
-                    message = OpenVersion(head.key, self._reader, base, self._keeps_base, seconds, rank.order, sent)
-                    handles.append(self._open(rank, message))
-                states.update(zip(asked, map(self._wait, asked, handles), strict=True))
-            asked = {owner: rank for owner, rank in asked.items() if states[owner] == "unknown"}
-        self._told = True
+        self.release()
+        self.deadline, self.nbytes, self._head = deadline, 0, head
+        seconds = deadline.allowance() + hold + Deadline.FLOOR
+        with self._handles() as handles:
+            for rank in self._ranks.values():
+                message = OpenVersion(head.key, self._reader, base, self._keeps_base, seconds, rank.slices)
+                handles.append(self._open(rank, message))
+            states = dict(zip(self._ranks, map(self._wait, self._ranks, handles), strict=True))
         if not all(isinstance(reply, OpenedVersion) for reply in states.values()):
             raise Superseded
         self._replies = states
@@ -126,7 +116,7 @@ class Trainer:
 
     def pull(self, destination: Destination) -> Parts:
         # Mapped for one pull only, so that a receiver never keeps a dead trainer's memory.
-        maps = {at: snapshot.attach(self._replies[at].snapshot, *rank.span) for at, rank in self._ranks.items()}
+        maps = {at: shared.attach(self._replies[at].ticket, *rank.span) for at, rank in self._ranks.items()}
         ways = [(reply.packed, maps[owner] is None) for owner, reply in self._replies.items()]
         if destination.compiled.get("ways") != ways:
             mapped = {owner for owner, found in maps.items() if found}
@@ -144,7 +134,7 @@ class Trainer:
                         expect=None if self.expected is None else self.expected[rows[at]],
                         device=None if device == HOST else device,
                         keep=destination.keep,
-                        timeout=self.clock.allowance(),
+                        timeout=self.deadline.allowance(),
                         patient=True,
                     )
                     handles.append(handle)
@@ -174,7 +164,9 @@ class Trainer:
                     fields = ([size], 1, address, [1], buffer.data_ptr(), [1], 0, [1])
                     read = TensorRead(Moves(*(np.array([field], np.int64) for field in fields)))
                     peer = self._ranks[owner].peer
-                    handles.append(peer.read(export, read, keep=[buffer], timeout=self.clock.allowance(), patient=True))
+                    handles.append(
+                        peer.read(export, read, keep=[buffer], timeout=self.deadline.allowance(), patient=True)
+                    )
             for owner, handle in zip(list(buffers), handles, strict=True):
                 self.nbytes += len(buffers[owner])
                 try:
@@ -185,10 +177,10 @@ class Trainer:
 
     def finish(self) -> None:
         """Give the version back after reading it. Without digests, only the ranks' word shows that it stayed still."""
-        if not self.give_back(wait=self.expected is None):
+        if not self.release(wait=self.expected is None):
             raise Superseded
 
-    def give_back(self, *, wait: bool = False) -> bool:
+    def release(self, *, wait: bool = False) -> bool:
         """Whether, as far as is known, every rank kept the version until now."""
         handles = []
         with suppress(ClosedError):
@@ -217,15 +209,14 @@ class Trainer:
         finally:
             settle(handles)
 
-    @uninterrupted
-    def _open(self, rank: _Rank, message: OpenVersion) -> TransferHandle[Any]:
+    def _open(self, rank: _RankLink, message: OpenVersion) -> TransferHandle[Any]:
         def on_late(reply: object) -> None:
             if isinstance(reply, OpenedVersion):
                 with suppress(ClosedError):
                     rank.peer.release(reply.lease)
 
         name = service(self._head.run, rank.slot)
-        opening = rank.peer.call(message, name, timeout=self.clock.allowance(), on_late=on_late)
+        opening = rank.peer.call(message, name, timeout=self.deadline.allowance(), on_late=on_late)
         self._opened.append((rank, opening))
         return opening
 
@@ -235,13 +226,13 @@ class Trainer:
         for owner, reply in self._replies.items():
             if reply.packed is not None:
                 own = plan.by_owner[owner]
-                at = own.start + strided(select(plan.moves, own))
-                packed, _ = packing(plan.moves, at)
+                at = own.start + slices.strided(select(plan.moves, own))
+                packed, _ = slices.packed(select(plan.moves, at))
                 src[at], src_strides[at], memory[at] = reply.packed[1] + packed.dst, packed.dst_strides, _PACKED
         moves = destination.moves._replace(src=src[rows], src_strides=src_strides[rows])
         routes = np.stack([plan.catalog.owner[plan.shard[rows]], memory[rows], destination.devices], axis=1)
         # Long runs are read in place and short ones go through a window, so each kind is kept together.
-        gaps = [boxes.has_gaps(moves.shape, moves.itemsize, side) for side in (moves.src_strides, moves.dst_strides)]
+        gaps = [slices.has_gaps(moves.shape, moves.itemsize, side) for side in (moves.src_strides, moves.dst_strides)]
         order = np.lexsort((gaps[0] | gaps[1], *routes.T[::-1]))
         for at in np.split(order, np.flatnonzero(np.diff(routes[order], axis=0).any(axis=1)) + 1):
             if len(at):
@@ -263,7 +254,7 @@ class Trainer:
             ) from error
 
     def _mismatch(self, owner: int, piece: int) -> NoReturn:
-        if not self.give_back(wait=True):
+        if not self.release(wait=True):
             raise Superseded
         fault = CHANGED if self._replies[owner].in_place else "was damaged in memory or on the way; try again"
         raise IntegrityError(
@@ -272,6 +263,7 @@ class Trainer:
         )
 
 
+@shielded()
 def settle(handles: Sequence[TransferHandle[Any]]) -> None:
     """Stop whichever reads still run, and wait until none can write any more."""
     for handle in handles:

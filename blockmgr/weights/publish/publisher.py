@@ -23,23 +23,25 @@ from blockmgr.errors import (
     RegistryError,
     TransferTimeoutError,
 )
+from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import seconds
+from blockmgr.runtime.signals import locked
 from blockmgr.runtime.threads import start_thread
 from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
 from blockmgr.weights import delta
-from blockmgr.weights.binding import Local, StateDict, mesh_ranks, read_state_dict
+from blockmgr.weights.agreement import RankAgreement
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.discovery import Board, Head, Version, checked_version, signed
-from blockmgr.weights.outlet import Outlet
-from blockmgr.weights.quorum import Quorum, find_members
-from blockmgr.weights.staging import Stage, Staging, checked_staging
+from blockmgr.weights.discovery import Head, ModelDirectory, Version, checked_version, signed
+from blockmgr.weights.publish.last_version import LastVersion
+from blockmgr.weights.publish.server import ShardServer
+from blockmgr.weights.publish.staging import StagedShards
+from blockmgr.weights.state import LocalTensor, Staging, StateDict, checked_staging, mesh_ranks, read_state_dict
 from blockmgr.weights.table import Rendezvous, ShardTable
 
 log = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 10.0  # How long a closing rank stays to learn whether the others close too.
-_AFTERLIFE_SECONDS = 600.0  # How long a closed rank goes on serving while others are still open.
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,11 @@ class Publisher:
     that holds the version before reads only a compressed difference. `group` is the trainer's process group: by default
     the ranks of the tensors' device mesh, or else all ranks. `timeout` bounds each wait for another process. `engine`
     is a TransferEngine to use in place of one of its own.
+
+    It owns the staged shards, and serves them on the transfer engine's threads. Any thread may call it.
     """
 
+    @entry_point
     def __init__(
         self,
         url: str | os.PathLike[str],
@@ -107,87 +112,94 @@ class Publisher:
         ):
             raise ConfigError(f"dtype is {dtype!r:.80}; pass a torch float type of 16 bits or more, such as bfloat16")
         self._payload, self._dtype, self._group, self._timeout = payload, dtype, group, seconds(timeout)
-        self._quorum: Quorum | None = None
-        self._outlet: Outlet | None = None
+        self._agreement: RankAgreement | None = None
+        self._server: ShardServer | None = None
         self._catalog: Catalog | None = None
-        self._latest: tuple[str, Version] | None = None
+        self._latest: LastVersion | None = None
         self._owns_engine = engine is None
         self._serial = self._published = 0
-        self._lock, self._pid, self._closed = threading.RLock(), os.getpid(), False
+        self._lock, self._closed = threading.RLock(), False
         with ExitStack() as stack:
-            self._board = Board(url, model)
-            stack.enter_context(self._board.registry)
+            self._directory = ModelDirectory(url, model)
+            stack.enter_context(self._directory.registry)
             self._engine = engine or stack.enter_context(TransferEngine())
             self._peers = service_of(self._engine.peers)
             self._resources = stack.pop_all()
 
+    @entry_point
     def bind(self, state_dict: StateDict) -> str:
         """Allocate and register memory for these tensors now, not at the first `publish`. Returns this rank's slot."""
-        with self._guard():
-            quorum = self._join(state_dict)
-            self._bind(quorum, state_dict)
-            return quorum.slot
+        with locked(self._lock):
+            self._check_open()
+            agreement = self._join(state_dict)
+            self._bind(agreement, state_dict)
+            return agreement.slot
 
+    @entry_point
     def publish(self, state_dict: StateDict, *, version: Version) -> Publication:
         """Make these weights the newest version. It returns when every rank has, or raises the same error on all.
 
         It first waits for receivers that are in the middle of reading the version before.
         """
-        with self._guard():
-            quorum = self._join(state_dict)
-            entries: dict[str, Local] = {}
+        with locked(self._lock):
+            self._check_open()
+            agreement = self._join(state_dict)
+            entries: dict[str, LocalTensor] = {}
 
             def propose() -> tuple[Version, bool]:
-                entries.update(self._bind(quorum, state_dict))
-                assert self._outlet is not None
-                self._outlet.stage.check_values(entries)
+                entries.update(self._bind(agreement, state_dict))
+                assert self._server is not None
+                self._server.stage.check_values(entries)
                 return checked_version(version), env.WEIGHT_DIGESTS.switch(True)
 
             try:
-                serial, version, digests = quorum.agree("publish", propose, self._admit, lambda: self._timeout)
+                serial, version, digests = agreement.agree("publish", propose, self._admit)
             except Exception:
                 if not self._published:  # Nothing is settled until all ranks have accepted it.
                     self._catalog = None
                     if entries:
                         self._unbind()
                 raise
-            outlet, key, packed, self._latest = self._outlet, f"{quorum.members.name}.{serial}", None, None
-            assert outlet is not None
+            server, key, packed, self._latest = self._server, f"{agreement.name}.{serial}", None, None
+            assert server is not None
 
             def stage() -> bytes | None:
                 nonlocal packed
-                packed = outlet.renew(key, entries, digests, self._timeout / 2)
+                packed = server.renew(key, entries, digests, self._timeout / 2)
                 return packed
 
-            quorum.agree("publish, after staging,", stage, partial(self._announce, version), lambda: self._timeout)
-            self._latest = (key, version)
+            agreement.agree("publish, after staging,", stage, partial(self._announce, version))
+            self._latest = LastVersion(key, version, self._directory, agreement, self._engine)
             self._published += 1
-            return Publication(version, self._manifest, outlet.warm(), packed)
+            return Publication(version, self._manifest, server.warm(), packed)
 
+    @entry_point
     def wait_for_readers(self, *, at_least: int = 0, timeout: float | None = None) -> int:
         """Wait until every open Receiver, and `at_least` so many, has fetched the newest version. Returns how many."""
         limit = self._timeout if timeout is None else seconds(timeout)
         if type(at_least) is not int or at_least < 0:
             raise ConfigError(f"at_least is {at_least!r:.80}; pass a number of receivers, counting every rank")
-        with self._guard():
-            if self._latest is None or self._outlet is None:
+        with locked(self._lock):
+            self._check_open()
+            if self._latest is None or self._server is None:
                 raise RefitError("no version is on offer; call publish first")
-            (key, version), outlet = self._latest, self._outlet
+            key, version, server = self._latest.key, self._latest.version, self._server
         done, behind = 0, list[str]()
 
         def all_done() -> bool:
             nonlocal done, behind
-            readers = self._board.readers()
+            readers = self._directory.readers()
             done = sum(reader.has == key for reader in readers)
             behind = sorted(reader.label for reader in readers if reader.has != key and not reader.closed)
             return not behind and done >= at_least
 
-        if not self._board.registry.wait_until(all_done, prefix=self._board.readers_prefix, timeout=limit):
+        if not self._directory.registry.wait_until(all_done, prefix=self._directory.readers_prefix, timeout=limit):
             who = f"{', '.join(behind[:8])} did not fetch it" if behind else f"only {done} of {at_least} fetched it"
             raise TransferTimeoutError(f"version {version!r} still has readers to wait for after {limit:g} s: {who}")
-        outlet.moved_on = True
+        server.moved_on = True
         return done
 
+    @entry_point(closes=True)
     def close(self) -> None:
         """Let receivers that are waiting or reading finish, then withdraw the weights.
 
@@ -201,143 +213,104 @@ class Publisher:
     def __enter__(self) -> Publisher:
         return self
 
+    @entry_point(closes=True)
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._close(failed=kind is not None)
 
-    def _guard(self) -> threading.RLock:
-        """The lock itself: Ctrl-C inside a context manager of ours could leave it held."""
-        if self._pid != os.getpid():
-            raise ClosedError("this Publisher belongs to the process that this one was forked from; make another")
+    def _check_open(self) -> None:
         if self._closed:
             raise ClosedError("this Publisher is closed")
         resources_of(self._engine).check_open()  # Or it would announce a version that nobody can read.
-        return self._lock
 
-    def _join(self, state_dict: object) -> Quorum:
-        if self._quorum is None:
-            members = find_members(f"publish {self._board.model}", self._group, mesh_ranks(state_dict))
-            self._quorum = Quorum(self._board, members, "publisher")
-        return self._quorum
+    def _join(self, state_dict: object) -> RankAgreement:
+        if self._agreement is None:
+            ranks = mesh_ranks(state_dict)
+            self._agreement = RankAgreement(self._directory, "publisher", self._group, ranks, lambda: self._timeout)
+        return self._agreement
 
-    def _bind(self, quorum: Quorum, state_dict: StateDict) -> dict[str, Local]:
+    def _bind(self, agreement: RankAgreement, state_dict: StateDict) -> dict[str, LocalTensor]:
         entries = read_state_dict(state_dict)
-        if len(quorum.slots) == 1 and not dist.is_initialized():
+        if len(agreement.slots) == 1 and not dist.is_initialized():
             for name, entry in entries.items():
                 if entry.tensor.shape != entry.full_shape:
                     raise RefitError(f"{name!r} is a shard, but there is no distributed process group; pass group=")
-        self._guard()  # It may have been closed while this call waited for the lock.
-        if self._outlet is not None:
-            self._outlet.stage.check(entries, self.staging)
+        if self._server is not None:
+            self._server.stage.check(entries, self.staging)
             return entries
-        board, peers, (run, _, position) = self._board, self._peers, quorum.members
-        stage = Stage(entries, checked_staging(self.staging), self._dtype)
-        self._outlet = Outlet(peers, stage, run, quorum.slot, deltas=self._payload == "delta")
+        directory, peers, run = self._directory, self._peers, agreement.name
+        stage = StagedShards(entries, checked_staging(self.staging), self._dtype)
+        self._server = ShardServer(peers, stage, run, agreement.slot, deltas=self._payload == "delta")
         try:
-            rendezvous = Rendezvous(peers.name, peers.metadata, peers.endpoint, self._outlet.table)
+            rendezvous = Rendezvous(peers.name, peers.metadata, peers.endpoint, self._server.table)
             self._manifest = Manifest(len(entries), stage.nbytes, "NIXL", rendezvous)
-            board.registry.keep(board.table_name(run, position), rendezvous.encode())
+            directory.registry.keep(directory.table_name(run, agreement.position), rendezvous.encode())
         except BaseException:
             self._unbind()
             raise
         return entries
 
     def _unbind(self) -> None:
-        outlet, self._outlet, self._catalog = self._outlet, None, None
-        if outlet is not None:
-            outlet.close()
+        server, self._server, self._catalog = self._server, None, None
+        if server is not None:
+            server.close()
 
     def _admit(self, proposals: list[Any]) -> tuple[int, Version, bool]:
         """On the first rank: may this version be staged?"""
-        assert self._quorum is not None
+        assert self._agreement is not None
         versions, switches = zip(*proposals, strict=True)
-        self._quorum.same(versions, "the version")
-        self._quorum.same(switches, env.WEIGHT_DIGESTS.name)
+        self._agreement.same(versions, "the version")
+        self._agreement.same(switches, env.WEIGHT_DIGESTS.name)
         if self._catalog is None:
-            self._catalog, _ = self._board.catalog(self._quorum.members.name, self._quorum.slots)
+            self._catalog, _ = self._directory.catalog(self._agreement.name, self._agreement.slots)
         self._serial += 1
         return self._serial, versions[0], switches[0]
 
     def _announce(self, version: Version, digests: list[bytes | None]) -> None:
         """On the first rank: every rank has staged, so the version becomes visible."""
-        assert self._quorum is not None and self._catalog is not None
-        run, slots = self._quorum.members.name, self._quorum.slots
+        assert self._agreement is not None and self._catalog is not None
+        run, slots = self._agreement.name, self._agreement.slots
         head = Head(run, self._serial, version, slots, digests, self._payload == "delta")
         if (parts := head.shard_digests) is not None:
             self._catalog.check_replicas(parts)
-        self._board.announce(head)
-
-    def _nobody_waits(self) -> bool:
-        assert self._latest is not None
-        key, version = self._latest
-        return all(each.has == key or each.wants not in ("", str(version)) for each in self._board.readers())
+        self._directory.announce(head)
 
     def _close(self, *, failed: bool) -> None:
-        if self._pid != os.getpid():
-            return
-        with self._lock:
+        with locked(self._lock), ExitStack() as stack:
             if self._closed:
                 return
             self._closed = True
-            with ExitStack() as stack:
-                stack.enter_context(self._resources)
-                stack.callback(self._unbind)
-                try:
-                    self._leave(failed)
-                    if failed or self._latest is None:
-                        return
-                    if self.staging == "in_place" or (self._ranks_are_done() and self._readers_are_done()):
-                        self._withdraw()
-                    else:
-                        log.info("version %r stays on offer for other ranks or receivers", self._latest[1])
-                        start_thread("weights-last", self._serve_on, daemon=False)
-                        stack.pop_all()
-                except (RegistryError, PeerError) as error:
-                    log.warning("the Publisher closes without telling its peers: %s", error)
+            stack.enter_context(self._resources)
+            stack.callback(self._unbind)
+            try:
+                self._leave(failed)
+                if failed or (last := self._latest) is None or (server := self._server) is None:
+                    return
+                last.wait_for_fetches(self._timeout)
+                if self.staging == "in_place" or not last.is_needed():
+                    server.withdraw(self._timeout)
+                else:
+                    log.info("version %r stays on offer for other ranks or receivers", last.version)
+                    start_thread("weights-last", self._serve_on, last, server, daemon=False)
+                    stack.pop_all()
+            except (RegistryError, PeerError) as error:
+                log.warning("the Publisher closes without telling its peers: %s", error)
 
     def _leave(self, failed: bool) -> None:
-        quorum, count = self._join(None), f"{self._published} publication{'s' * (self._published != 1)}"
+        agreement, count = self._join(None), f"{self._published} publication{'s' * (self._published != 1)}"
         if failed:
-            quorum.leave(f"{quorum.slot} stopped with an error after {count}; see its log", 0)
+            agreement.leave(f"{agreement.slot} stopped with an error after {count}; see its log", 0)
             return
         # A version is lost with any one rank. After `close`, the caller may free its tensors or close its engine.
         can_serve_on = self._owns_engine and self.staging != "in_place"
         linger = min(self._timeout, _LINGER_SECONDS) if can_serve_on else self._timeout
-        quorum.leave(
-            f"uneven shards: {quorum.slot} closed after {count} while other ranks went on; give every rank the "
+        agreement.leave(
+            f"uneven shards: {agreement.slot} closed after {count} while other ranks went on; give every rank the "
             "same number of steps",
             linger if self._published else 0,
         )
-        if self._latest is not None:
-            self._board.registry.wait_until(
-                self._nobody_waits, prefix=self._board.readers_prefix, timeout=self._timeout
-            )
 
-    def _serve_on(self) -> None:
-        registry = self._board.registry
+    def _serve_on(self, last: LastVersion, server: ShardServer) -> None:
         with self._resources, ExitStack() as stack, suppress(BlockmgrError):
             stack.callback(self._unbind)
-            patience = max(self._timeout, _AFTERLIFE_SECONDS)
-            registry.wait_until(self._ranks_are_done, prefix=self._board.prefix, timeout=patience)
-            registry.wait_until(self._readers_are_done, prefix=self._board.prefix, timeout=self._timeout)
-            self._withdraw()
-
-    def _withdraw(self) -> None:
-        assert self._outlet is not None
-        self._outlet.withdraw(self._timeout)
-
-    def _is_lost(self) -> bool:
-        """Whether nobody can read the last version any more: a rank has gone, or another trainer has taken over."""
-        assert self._quorum is not None and self._latest is not None
-        with suppress(ClosedError):
-            resources_of(self._engine).check_open()
-            head, run = self._board.head(), self._quorum.members.name
-            return head is None or head.key != self._latest[0] or not self._board.has_ranks(run, len(head.slots))
-        return True
-
-    def _ranks_are_done(self) -> bool:
-        assert self._quorum is not None
-        return self._quorum.all_left() or self._is_lost()
-
-    def _readers_are_done(self) -> bool:
-        assert self._latest is not None
-        return all(each.closed or each.has == self._latest[0] for each in self._board.readers()) or self._is_lost()
+            last.wait_while_needed(self._timeout)
+            server.withdraw(self._timeout)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from blockmgr.errors import RefitError
-from blockmgr.weights.binding import Local, StateDict
+from blockmgr.weights.state import LocalTensor, StateDict
 
 
 def state_of(tensors: StateDict | Module) -> StateDict:
@@ -38,7 +38,7 @@ class ModuleWatch:
     It owns weak references to the modules that used the tensors when it was made. The Receiver's caller calls it.
     """
 
-    def __init__(self, entries: Mapping[str, Local]) -> None:
+    def __init__(self, entries: Mapping[str, LocalTensor]) -> None:
         names = {_storage(entry.tensor): name for name, entry in entries.items() if _may_be_in_a_module(entry.tensor)}
         modules = _all_modules() if names else []
         parents = {id(child): (module, key) for module in modules for key, child in _members(module, "_modules")}

@@ -1,8 +1,8 @@
-"""The tensors that an engine serves from, and a ledger of what was written to them."""
+"""The tensors that an engine serves from, and a record of what was written to them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,18 +14,20 @@ from blockmgr.errors import ConfigError, IntegrityError, RefitError
 from blockmgr.layouts import device as gpus
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.plan import Mode, Moves, Parts
-from blockmgr.weights import boxes
-from blockmgr.weights.binding import Local, StateDict, read_state_dict, ties
-from blockmgr.weights.mapping import Recipe, Source, recipe_of
-from blockmgr.weights.modules import ModuleWatch, state_of
-from blockmgr.weights.passes import Destination, Pass, devices_of, differing, in_place, moves_of, select
+from blockmgr.weights import slices
+from blockmgr.weights.passes import Destination, Pass, devices_of, differing, in_place, moves_of
+from blockmgr.weights.receive.coverage import short_hash
+from blockmgr.weights.receive.mapping import Recipe, Source, recipe_of
+from blockmgr.weights.receive.modules import ModuleWatch, state_of
+from blockmgr.weights.slices import select
+from blockmgr.weights.state import LocalTensor, StateDict, read_state_dict, ties
 from blockmgr.weights.table import HOST
 
 NameMapping: TypeAlias = Mapping[str, Source | str] | Callable[[str], Source | str | None]
 
 
 class _Record(NamedTuple):
-    """Boxes of the tensors `tensor`, with `moves.dst` counted from each one's start, and the digests they must have."""
+    """Slices of the tensors `tensor`, with `moves.dst` counted from each one's start, and their right digests."""
 
     tensor: Ints
     moves: Moves
@@ -40,10 +42,10 @@ class LiveWeights:
 
     def __init__(self, tensors: StateDict | Module, mapping: NameMapping | None) -> None:
         self._mapping, self.layout = mapping, 0
-        self.entries: dict[str, Local]
+        self.entries: dict[str, LocalTensor]
         self.devices: Ints
         self._places: list[tuple[Any, ...]]
-        self._ledger: list[_Record]
+        self._records: list[_Record]
         self._start_over(tensors, read_state_dict(state_of(tensors)))
 
     @property
@@ -54,6 +56,10 @@ class LiveWeights:
     def has_shards(self) -> bool:
         is_cut = any(recipe.cuts for recipe in self.recipes.values())
         return is_cut or any(entry.tensor.shape != entry.full_shape for entry in self.entries.values())
+
+    def memory(self, name: str) -> str:
+        """The first name of this tensor's memory, which tied tensors share."""
+        return self.ties.get(name, name)
 
     def sources(self, name: str) -> tuple[str, ...]:
         """The published tensors that this one is made of."""
@@ -88,11 +94,12 @@ class LiveWeights:
         if isinstance(self._source, ModuleWatch):
             self._source.check()
 
-    def digests(self, names: Iterable[str]) -> Parts:
-        """Of what these tensors hold now."""
+    def fingerprint(self, names: Sequence[str]) -> str:
+        """A hash of what these tensors hold now."""
         self.check_unmoved()
         entries = [self.entries[name] for name in names]
-        return Pass(moves_of(entries), devices_of(entries), Mode.DIGEST).run()
+        digests = Pass(moves_of(entries), devices_of(entries), Mode.DIGEST).run()
+        return short_hash((names, [entry.tensor.dtype for entry in entries], digests.tobytes()))
 
     def destination(self, rows: Ints, tensor: Ints, moves: Moves) -> Destination:
         """For moves whose `dst` counts from the start of the tensors with these numbers."""
@@ -102,15 +109,15 @@ class LiveWeights:
 
     def forget(self, tensor: Ints) -> None:
         """These tensors are about to be written."""
-        kept = ((record, np.flatnonzero(~np.isin(record.tensor, tensor))) for record in self._ledger)
-        self._ledger = [
+        kept = ((record, np.flatnonzero(~np.isin(record.tensor, tensor))) for record in self._records)
+        self._records = [
             _Record(record.tensor[rows], select(record.moves, rows), record.digests[rows])
             for record, rows in kept
             if len(rows)
         ]
 
     def record(self, tensor: Ints, moves: Moves, digests: Parts) -> None:
-        self._ledger.append(_Record(tensor, moves, digests))
+        self._records.append(_Record(tensor, moves, digests))
 
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """Write tensors that were computed here, and check that they arrived."""
@@ -128,16 +135,16 @@ class LiveWeights:
         record = _Record(self.numbers(values), moves._replace(dst=0 * moves.dst), digests)
         if damaged := self._damaged([record]):
             raise IntegrityError(f"{damaged[0]!r} differs from the value that was just copied to it; update again")
-        self._ledger.append(record)
+        self._records.append(record)
 
     def numbers(self, names: Iterable[str]) -> Ints:
         """Tied tensors have one number."""
-        return np.array([self.number[self.ties.get(name, name)] for name in names], np.int64)
+        return np.array([self.number[self.memory(name)] for name in names], np.int64)
 
     def damaged(self) -> list[str]:
         """The tensors that differ from what was last written to them."""
         self.check_unmoved()
-        return self._damaged(self._ledger)
+        return self._damaged(self._records)
 
     def synchronize(self) -> None:
         """Wait for the engine's queued work, which may still read the old weights."""
@@ -153,7 +160,7 @@ class LiveWeights:
             )
         return [names[at] for at in sorted(found)]
 
-    def _change(self, entries: Mapping[str, Local]) -> str | None:
+    def _change(self, entries: Mapping[str, LocalTensor]) -> str | None:
         if odd := entries.keys() ^ self.entries.keys():
             return f"{min(odd)!r} is new or missing"
         tied = ties({name: entries[name] for name in self.entries})
@@ -162,14 +169,14 @@ class LiveWeights:
                 return f"the shape, strides, dtype or ties of {name!r} changed"
         return None
 
-    def _start_over(self, tensors: StateDict | Module, entries: dict[str, Local]) -> None:
+    def _start_over(self, tensors: StateDict | Module, entries: dict[str, LocalTensor]) -> None:
         recipes = _recipes(entries, self._mapping)
         self._adopt(tensors, entries)
         self.recipes, self.number = recipes, {name: at for at, name in enumerate(entries)}
-        self._ledger = []
+        self._records = []
         self.layout += 1
 
-    def _adopt(self, tensors: StateDict | Module, entries: dict[str, Local]) -> None:
+    def _adopt(self, tensors: StateDict | Module, entries: dict[str, LocalTensor]) -> None:
         tied = ties(entries)
         _check_writable({name: entry for name, entry in entries.items() if name not in tied and entry.tensor.numel()})
         self._source = tensors if isinstance(tensors, Module) else ModuleWatch(entries)
@@ -180,13 +187,13 @@ class LiveWeights:
         self._keep = [entry.tensor.detach() for entry in entries.values()]
 
 
-def _check_writable(entries: Mapping[str, Local]) -> None:
+def _check_writable(entries: Mapping[str, LocalTensor]) -> None:
     """Refuse tensors of which one element is also another, since the last write would win."""
     names, moves, devices = list(entries), moves_of(list(entries.values())), devices_of(list(entries.values()))
     for at in np.flatnonzero(((moves.shape > 1) & (moves.dst_strides == 0)).any(axis=1))[:1]:
         raise RefitError(f"{names[at]!r} is an expanded view, which cannot be written; give it memory of its own")
-    spans = boxes.spans(moves.shape, moves.itemsize, moves.dst_strides)
-    is_dense = spans == boxes.nbytes_of(moves.shape, moves.itemsize)
+    spans = slices.spans(moves.shape, moves.itemsize, moves.dst_strides)
+    is_dense = spans == slices.nbytes_of(moves.shape, moves.itemsize)
     order = np.lexsort((-spans, moves.dst, devices))
     one, other = order[:-1], order[1:]
     overlap = is_dense[one] & (devices[one] == devices[other]) & (moves.dst[other] < (moves.dst + spans)[one])

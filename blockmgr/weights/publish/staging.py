@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from blockmgr.errors import ConfigError, RefitError
+from blockmgr.errors import RefitError
 from blockmgr.layouts import device as gpus
 from blockmgr.transfer.plan import Mode, Parts
-from blockmgr.weights import boxes
-from blockmgr.weights.binding import Local, ties
+from blockmgr.weights import shared, slices
 from blockmgr.weights.casts import check_casts, is_wide_float, scales_of
 from blockmgr.weights.passes import Pass, allocate, devices_of, moves_of
-from blockmgr.weights.snapshot import Snapshot, snapshot
+from blockmgr.weights.state import LocalTensor, Staging, ties
 from blockmgr.weights.table import HOST, Shard, ShardedTensor, ShardTable
 
-Staging: TypeAlias = Literal["in_place", "device", "host"]
-CHANGED = "was changed after it was published in place; call wait_for_readers() before the optimizer step"
 _COPY = 'use staging="device" or "host", which copy'
 _ANEW = "close this Publisher and make a new one"
 
 
-def checked_staging(staging: Staging) -> Staging:
-    if staging not in get_args(Staging):
-        raise ConfigError(f"staging is {staging!r:.80}; choose from {', '.join(map(repr, get_args(Staging)))}")
-    return staging
+class StagedShards:
+    """Shards at fixed addresses, contiguous and in the wire dtype. Tied tensors share one.
 
+    It owns the staging buffers. The Publisher's caller fills them, once the ShardServer has ended all leases.
+    """
 
-class Stage:
-    """Shards at fixed addresses, contiguous and in the wire dtype. Tied tensors share one."""
-
-    def __init__(self, entries: Mapping[str, Local], staging: Staging, dtype: torch.dtype | None) -> None:
+    def __init__(self, entries: Mapping[str, LocalTensor], staging: Staging, dtype: torch.dtype | None) -> None:
         self.staging, self._dtype = staging, dtype
         self._ties = ties(entries)
         # Quantised weights travel as they are, and rounding their scales would change every value.
@@ -51,7 +45,7 @@ class Stage:
         self._staged = sources
         self.check(entries, staging)
         self.buffers: dict[int, list[Tensor]] = {}
-        self.snapshot: Snapshot | None = None  # Where all of the shards are staged on the host.
+        self.shared: shared.SharedBuffer | None = None  # Where all of the shards are staged on the host.
         if staging == "in_place":
             # Detached, so that the storage stays alive for readers even if a parameter is given another.
             self._staged = [entry._replace(tensor=entry.tensor.detach()) for entry in sources]
@@ -66,14 +60,14 @@ class Stage:
         self._passes: tuple[object, list[int], Pass, list[int], Pass] | None = None
 
     def table(self, agent_name: str) -> ShardTable:
-        def describe(name: str, entry: Local) -> ShardedTensor:
+        def describe(name: str, entry: LocalTensor) -> ShardedTensor:
             tensor = entry.tensor
             shard = Shard(agent_name, entry.device, tensor.data_ptr(), entry.offset, tuple(tensor.shape))
             return ShardedTensor(name, str(tensor.dtype), tensor.element_size(), entry.full_shape, (shard,))
 
         return ShardTable(tuple(describe(name, self._staged[row]) for name, row in self._rows.items()))
 
-    def check(self, entries: Mapping[str, Local], staging: Staging) -> None:
+    def check(self, entries: Mapping[str, LocalTensor], staging: Staging) -> None:
         """Refuse a state dict that is not the bound one with new values."""
         if staging != self.staging:
             raise RefitError(
@@ -100,7 +94,7 @@ class Stage:
         if (lost := self.moved()) is not None:
             raise RefitError(f"the storage of {lost!r} moved since it was registered in place; {_COPY}, or {_ANEW}")
 
-    def check_values(self, entries: Mapping[str, Local]) -> None:
+    def check_values(self, entries: Mapping[str, LocalTensor]) -> None:
         if self._dtype is not None:
             check_casts({name: entries[name].tensor for name in self._own if name in self._cast}, self._dtype)
 
@@ -109,7 +103,7 @@ class Stage:
         held = zip(self._own, self._staged, strict=True) if self.staging == "in_place" else ()
         return next((name for name, entry in held if not entry.is_at(self._places[name])), None)
 
-    def fill(self, entries: Mapping[str, Local], with_digests: bool) -> Parts | None:
+    def fill(self, entries: Mapping[str, LocalTensor], with_digests: bool) -> Parts | None:
         """Take the values of a checked state dict. Returns a digest for each tensor of the table."""
         sources = [entries[name] for name in self._own]
         key = (with_digests, [entry.place for entry in sources])
@@ -132,7 +126,7 @@ class Stage:
         digests[rest] = digest.run()
         return digests[list(self._rows.values())]
 
-    def _plan(self, sources: list[Local], with_digests: bool) -> tuple[list[int], Pass, list[int], Pass]:
+    def _plan(self, sources: list[LocalTensor], with_digests: bool) -> tuple[list[int], Pass, list[int], Pass]:
         """Plain copies are digested as they are made. Casts, and shards in place, are digested afterwards."""
         copies = self.staging != "in_place"
         plain = [
@@ -148,11 +142,11 @@ class Stage:
     def _wire_dtype(self, name: str, tensor: Tensor) -> torch.dtype:
         return self._dtype if self._dtype and name in self._cast and is_wide_float(tensor.dtype) else tensor.dtype
 
-    def _geometry_of(self, name: str, entry: Local) -> tuple[Any, ...]:
+    def _geometry_of(self, name: str, entry: LocalTensor) -> tuple[Any, ...]:
         tensor = entry.tensor
         return entry.full_shape, entry.offset, tuple(tensor.shape), self._wire_dtype(name, tensor), entry.device
 
-    def _check_in_place(self, name: str, entry: Local) -> None:
+    def _check_in_place(self, name: str, entry: LocalTensor) -> None:
         tensor = entry.tensor
         if not tensor.is_contiguous():
             raise RefitError(f"{name!r} is not contiguous, so it cannot be served in place; {_COPY}")
@@ -163,7 +157,7 @@ class Stage:
         if tensor.numel() and tensor.data_ptr() != self._places[name][0]:
             raise RefitError(f"the storage of {name!r} moved since it was registered in place; {_COPY}, or {_ANEW}")
 
-    def _allocate(self, sources: list[Local]) -> list[Local]:
+    def _allocate(self, sources: list[LocalTensor]) -> list[LocalTensor]:
         staged = list(sources)
         origins = devices_of(sources)
         homes = origins if self.staging == "device" else np.full_like(origins, HOST)
@@ -171,11 +165,11 @@ class Stage:
             rows = np.flatnonzero(homes == home).tolist()
             dtypes = [self._wire_dtype(self._own[at], sources[at].tensor) for at in rows]
             sizes = [sources[at].tensor.numel() * dtype.itemsize for at, dtype in zip(rows, dtypes, strict=True)]
-            *starts, total = boxes.end_to_end(np.array(sizes, np.int64)).tolist()
+            *starts, total = slices.end_to_end(np.array(sizes, np.int64)).tolist()
             gpu = int(origins[rows].max())
             if total and (homes == HOST).all():
-                self.snapshot = snapshot(total, gpu)
-            buffer = allocate(total, home, for_gpu=gpu) if self.snapshot is None else self.snapshot.buffer
+                self.shared = shared.create(total, gpu)
+            buffer = allocate(total, home, for_gpu=gpu) if self.shared is None else self.shared.buffer
             self.buffers[home] = [buffer]
             with torch.inference_mode(False):
                 for at, dtype, start, size in zip(rows, dtypes, starts, sizes, strict=True):

@@ -12,10 +12,16 @@ from blockmgr import ConfigError, RefitError
 from blockmgr.transfer.plan import Mode
 from blockmgr.weights import LocalShard, Shard, ShardedTensor, ShardTable, Source
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.installer import Installer
-from blockmgr.weights.live import LiveWeights
 from blockmgr.weights.passes import Pass
-from blockmgr.weights.planner import plan_refit
+from blockmgr.weights.receive.installer import Installer
+from blockmgr.weights.receive.live import LiveWeights
+from blockmgr.weights.receive.planner import plan_refit
+
+
+@pytest.fixture(autouse=True)
+def no_modules(monkeypatch):
+    """Looking for modules that use a view takes a pass over the heap, for each of hundreds of examples."""
+    monkeypatch.setattr("blockmgr.weights.receive.modules._all_modules", list)
 
 
 class Published:

@@ -9,15 +9,14 @@ from typing import Any
 
 from blockmgr.errors import RefitError
 from blockmgr.transfer.plan import Parts
-from blockmgr.weights.checkpoint import Checkpoint
-from blockmgr.weights.coverage import Reads, compare_reads, short_hash
+from blockmgr.weights.agreement import RankAgreement
 from blockmgr.weights.discovery import Version
-from blockmgr.weights.fetcher import Fetched, Fetcher
-from blockmgr.weights.live import LiveWeights
-from blockmgr.weights.planner import RefitPlan
-from blockmgr.weights.pretrained import Translation, translations
-from blockmgr.weights.quorum import Quorum
-from blockmgr.weights.trainer import Clock
+from blockmgr.weights.receive.checkpoint import Checkpoint
+from blockmgr.weights.receive.coverage import Reads, compare_reads, short_hash
+from blockmgr.weights.receive.fetcher import Fetched, Fetcher
+from blockmgr.weights.receive.live import LiveWeights
+from blockmgr.weights.receive.planner import RefitPlan
+from blockmgr.weights.receive.pretrained import Translation, translations
 
 
 def load_together(
@@ -26,8 +25,7 @@ def load_together(
     partial: bool,
     live: LiveWeights | None,
     fetcher: Fetcher,
-    quorum: Quorum,
-    clock: Clock,
+    agreement: RankAgreement,
 ) -> tuple[Fetched, frozenset[str]]:
     """This rank's share, under a key that follows from what all ranks read; and the tensors that nobody need take."""
     checkpoint: Checkpoint
@@ -36,7 +34,7 @@ def load_together(
     name: Version
 
     def agree(step: str, work: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
-        return quorum.agree(f"prepare, after {step},", work, judge, lambda: max(clock.timeout, 2 * Clock.FLOOR))
+        return agreement.agree(f"prepare, after {step},", work, judge)
 
     def look() -> list[Any]:
         nonlocal checkpoint, choices, name
@@ -52,7 +50,7 @@ def load_together(
     def choose(votes: list[Any]) -> tuple[int, list[str]]:
         """The names that suit most tensors, and the last such."""
         names, keys, scores = zip(*votes, strict=True)
-        quorum.same(names, "the checkpoint")
+        agreement.same(names, "the checkpoint")
         return max((sum(each), at) for at, each in enumerate(zip(*scores, strict=False)))[1], sorted(set(keys))
 
     def read() -> Reads:
@@ -68,10 +66,12 @@ def load_together(
 
     choice, copies = agree("opening the checkpoint", look, choose)
     key, is_whole, overlapping = agree(
-        "reading", read, lambda reads: compare_reads(checkpoint.catalog, reads, quorum.slots, checkpoint.unused)
+        "reading", read, lambda reads: compare_reads(checkpoint.catalog, reads, agreement.slots, checkpoint.unused)
     )
     if len(copies) > 1:
-        agree("sampling", lambda: checkpoint.sample(), lambda each: quorum.same(each, "the contents of the checkpoint"))
+        agree(
+            "sampling", lambda: checkpoint.sample(), lambda each: agreement.same(each, "the contents of the checkpoint")
+        )
         agree("comparing", lambda: {each: checkpoint.total(each)[0].tolist() for each in overlapping}, compare)
     # What nobody here read, such as an earlier stage of a pipeline, still shapes this engine's KV.
     return fetched._replace(key=key if is_whole else short_hash((key, copies))), checkpoint.unused

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from blockmgr import ConfigError, FormatError, RefitError, StorageError
-from blockmgr.weights import LocalShard, Source, checkpoint
+from blockmgr.weights import LocalShard, Source
+from blockmgr.weights.receive import checkpoint
 from tests.weights import assert_same, blank, common_error, groups, parts, together, weights
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from blockmgr import BlockManager, LayoutConfig, PhysicalLayout, RefitError
 from blockmgr.weights import Source
-from blockmgr.weights.coverage import covers
+from blockmgr.weights.receive.coverage import covers
 from tests.weights import assert_same, blank, common_error, groups, together, weights
 
 FP8 = torch.float8_e4m3fn

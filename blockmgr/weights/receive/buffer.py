@@ -9,46 +9,49 @@ import numpy as np
 
 from blockmgr.errors import FormatError, IntegrityError
 from blockmgr.transfer.plan import Mode, Parts
-from blockmgr.weights import boxes, delta
-from blockmgr.weights.passes import Destination, Feed, Pass, allocate, differing, in_place, select
-from blockmgr.weights.planner import RefitPlan
-from blockmgr.weights.trainer import Trainer
+from blockmgr.weights import delta, slices
+from blockmgr.weights.passes import Destination, Pass, SliceSource, allocate, differing, in_place
+from blockmgr.weights.receive.client import ShardClient
+from blockmgr.weights.receive.planner import RefitPlan
+from blockmgr.weights.slices import select
 
 log = logging.getLogger(__name__)
 
 
-class Landing:
-    """A plan's pieces end to end. It stays after a commit: as the base of a delta, and for other receivers to read."""
+class ReceiveBuffer:
+    """Owns the memory for a plan's pieces, end to end. The Receiver's caller calls it.
+
+    It stays after a commit: as the base of a delta, and for other receivers to read. `holds` is its version's key.
+    """
 
     def __init__(self, plan: RefitPlan, device: int, for_gpu: int) -> None:
         self.plan, self.device = plan, device
-        self.starts = boxes.end_to_end(plan.sizes)
-        self.buffer = allocate(int(self.starts[-1]), device, for_gpu=for_gpu)
+        moves, self.starts = slices.packed(plan.moves)
+        self.memory = allocate(int(self.starts[-1]), device, for_gpu=for_gpu)
         self.holds: str | None = None
         self.digests: Parts = np.zeros((len(plan.sizes), 2), np.uint64)
-        strides = boxes.dense_strides(plan.moves.shape, plan.moves.itemsize)
-        moves = plan.moves._replace(dst=self.buffer.data_ptr() + self.starts[:-1], dst_strides=strides)
-        self.whole = Destination(np.arange(len(strides)), moves, np.full(len(strides), device), [self.buffer])
+        moves, count = moves._replace(dst=self.memory.data_ptr() + moves.dst), len(plan.sizes)
+        self.whole = Destination(np.arange(count), moves, np.full(count, device), [self.memory])
         self._checks: dict[int, Pass] = {}
 
-    def fill(self, key: str, feed: Feed) -> None:
+    def fill(self, key: str, source: SliceSource) -> None:
         self.holds = None
-        self.digests = feed.pull(self.whole)
+        self.digests = source.pull(self.whole)
         self.holds = key
 
-    def patch(self, trainer: Trainer) -> bool:
+    def patch(self, client: ShardClient) -> bool:
         """Fill it by the ranks' deltas, and in full from any rank whose delta is missing or does not verify.
 
         Returns whether a delta was used. The caller says what it `holds`, once the ranks have confirmed that.
         """
-        deltas, expected, used = trainer.deltas(), trainer.expected, set()
+        deltas, expected, used = client.deltas(), client.expected, set()
         if not deltas or expected is None:
-            self.digests = trainer.pull(self.whole)
+            self.digests = client.pull(self.whole)
             return False
         for owner, data in deltas.items():
             rows = self.plan.by_owner[owner]
             try:
-                delta.apply(data, self.buffer[self.starts[rows.start] : self.starts[rows.stop]])
+                delta.apply(data, self.memory[self.starts[rows.start] : self.starts[rows.stop]])
                 if len(differing(self._check(owner).run(), expected[rows])):
                     raise FormatError("its result differs from the digests")
                 used.add(owner)
@@ -57,16 +60,16 @@ class Landing:
                     "the delta of %s is dropped for the full version: %s", self.plan.catalog.owners[owner], error
                 )
         if rest := self.plan.by_owner.keys() - used:
-            trainer.pull(self._part(sorted(rest)))
+            client.pull(self._part(sorted(rest)))
         self.digests = expected
         return bool(used)
 
     def pull(self, destination: Destination) -> Parts:
         rows = destination.rows
-        if "landing" not in destination.compiled:
+        if "buffer" not in destination.compiled:
             moves = destination.moves._replace(src=self.starts[rows], src_strides=self.whole.moves.dst_strides[rows])
-            destination.compiled["landing"] = Pass(moves, destination.devices, Mode.COPY_AND_DIGEST, self.device)
-        digests: Parts = destination.compiled["landing"].run(src_base=self.buffer.data_ptr())
+            destination.compiled["buffer"] = Pass(moves, destination.devices, Mode.COPY_AND_DIGEST, self.device)
+        digests: Parts = destination.compiled["buffer"].run(src_base=self.memory.data_ptr())
         for at in differing(digests, self.digests[rows])[:1]:
             self.holds = None
             name = self.plan.name_of(rows[at])

@@ -1,4 +1,4 @@
-"""Carry a plan's pieces from a feed into the live tensors, through hooks, or to an engine's own loader."""
+"""Carry a plan's pieces from a source into the live tensors, through hooks, or to an engine's own loader."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from blockmgr.errors import RefitError
-from blockmgr.weights.live import LiveWeights
-from blockmgr.weights.passes import Destination, Feed, select
-from blockmgr.weights.planner import Assembly, RefitPlan
+from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.signals import interruptible
+from blockmgr.weights.passes import Destination, SliceSource
+from blockmgr.weights.receive.live import LiveWeights
+from blockmgr.weights.receive.planner import Assembly, RefitPlan
+from blockmgr.weights.slices import select
 from blockmgr.weights.table import HOST
 
 Loader: TypeAlias = Callable[[Iterable[tuple[str, Tensor]]], object]
@@ -36,6 +39,8 @@ class _Tensors:
 
 
 class Installer:
+    """Owns the way from a plan's pieces to their targets, worked out once. The Receiver's caller calls it."""
+
     def __init__(self, plan: RefitPlan, into: LiveWeights | Loader) -> None:
         self._plan, self._into = plan, into
         self._batches: list[dict[int, Assembly]] = []
@@ -57,48 +62,50 @@ class Installer:
             self._direct: tuple[object, Destination] | None = None
             self._written = live.numbers(plan.names)
 
-    def ready(self, feed: Feed, *, eager: bool) -> Callable[[], None]:
+    def ready(self, source: SliceSource, *, eager: bool) -> Callable[[], None]:
         """The call that installs. Hooks run now if `eager`, so that one that fails leaves the weights whole."""
         if not isinstance(self._into, LiveWeights):
-            return partial(self._hand_over, feed, self._into)
-        computed = self._compute(feed, self._into)
-        return partial(self._install, feed, self._into, list(computed) if eager else computed)
+            return partial(self._hand_over, source, self._into)
+        computed = self._compute(source, self._into)
+        return partial(self._install, source, self._into, list(computed) if eager else computed)
 
-    def _compute(self, feed: Feed, live: LiveWeights) -> Iterator[Values]:
+    def _compute(self, source: SliceSource, live: LiveWeights) -> Iterator[Values]:
         """Run the hooks and casts, a batch at a time."""
         for batch in self._batches:
             values: dict[str, Tensor] = {}
-            for assembly, tensor in self._assemble(batch, feed):
+            for assembly, tensor in self._assemble(batch, source):
                 values.update(_through_hook(assembly, tensor, live))
             yield values
 
-    def _install(self, feed: Feed, live: LiveWeights, computed: Iterable[Values]) -> None:
+    def _install(self, source: SliceSource, live: LiveWeights, computed: Iterable[Values]) -> None:
         if self._direct is None or self._direct[0] is not live.addresses:
             self._direct = live.addresses, live.destination(self._rows, self._tensors, self._moves)
         live.synchronize()
         live.forget(self._written)
-        live.record(self._tensors, self._moves, feed.pull(self._direct[1]))
+        live.record(self._tensors, self._moves, source.pull(self._direct[1]))
         for values in computed:
             live.assign(values)
 
-    def _hand_over(self, feed: Feed, loader: Loader) -> None:
+    def _hand_over(self, source: SliceSource, loader: Loader) -> None:
+        assemble = entry_point(self._assemble)  # Ctrl-C ends the loader at once, but not in the middle of a read.
+
         def assembled() -> Iterator[tuple[str, Tensor]]:
             for batch in self._batches:
-                for assembly, tensor in self._assemble(batch, feed):
+                for assembly, tensor in assemble(batch, source):
                     yield assembly.names[0], tensor
 
         tensors = _Tensors(assembled)
-        loader(tensors)
+        interruptible(loader, tensors)
         if left := len(self._plan.targets) - tensors._taken:
             raise RefitError(f"the loader returned with {left} tensors still to take; it must go through all of them")
 
-    def _assemble(self, batch: dict[int, Assembly], feed: Feed) -> list[tuple[Assembly, Tensor]]:
+    def _assemble(self, batch: dict[int, Assembly], source: SliceSource) -> list[tuple[Assembly, Tensor]]:
         tensors = [torch.empty(assembly.shape, dtype=assembly.dtype, device="cpu") for assembly in batch.values()]
         groups = [self._by_target[self._starts[number] : self._starts[number + 1]] for number in batch]
         rows = np.concatenate(groups)
         moves = select(self._plan.moves, rows)
         bases = np.repeat([tensor.data_ptr() for tensor in tensors], list(map(len, groups)))
-        feed.pull(Destination(rows, moves._replace(dst=moves.dst + bases), np.full(len(rows), HOST), tensors))
+        source.pull(Destination(rows, moves._replace(dst=moves.dst + bases), np.full(len(rows), HOST), tensors))
         return list(zip(batch.values(), tensors, strict=True))
 
 
@@ -106,7 +113,7 @@ def _through_hook(assembly: Assembly, tensor: Tensor, live: LiveWeights) -> Iter
     assert assembly.hook is not None
     names = assembly.names
     with torch.no_grad():
-        result = assembly.hook(tensor)
+        result = interruptible(assembly.hook, tensor)
     values = list(result) if isinstance(result, tuple | list) else [result]
     if len(values) != len(names):
         raise RefitError(f"the hook of {names[0]!r} returned {len(values)} values; return one for each of {names}")

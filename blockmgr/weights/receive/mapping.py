@@ -10,15 +10,15 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor
 
 from blockmgr.errors import ConfigError, RefitError
-from blockmgr.weights.binding import chunk_bounds
 from blockmgr.weights.catalog import Catalog
+from blockmgr.weights.state import chunk_bounds
 
 Hook: TypeAlias = Callable[[Tensor], Tensor | Sequence[Tensor]]
 DROPPED = -1
 
 
 class Leaf(NamedTuple):
-    """A box of a published tensor, placed at `at` in a view. Its axis i is the view's `axes[i]`, or is DROPPED."""
+    """A slice of a published tensor, placed at `at` in a view. Its axis i is the view's `axes[i]`, or is DROPPED."""
 
     tensor: int
     offset: tuple[int, ...]

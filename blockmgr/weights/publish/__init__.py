@@ -1,0 +1,1 @@
+"""The trainer's end: stage a rank's shards and serve them."""

@@ -1,0 +1,1 @@
+"""The engine's end: plan, fetch and install a version."""
