@@ -4,13 +4,7 @@ import gc
 import signal
 import sys
 
-import pytest
-
 OURS = "/blockmgr/"
-
-needs_whole_locks = pytest.mark.skipif(
-    sys.version_info >= (3, 14), reason="a signal at the start of a `with` can leave its lock held"
-)
 
 
 def at_every_step(work, least=20):

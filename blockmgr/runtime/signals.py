@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import importlib
 import inspect
 import signal
@@ -112,22 +111,6 @@ def shielded() -> Iterator[None]:
         yield
     finally:
         _state = _WORKING
-
-
-def uninterrupted(work: Callable[P, T], undo: Callable[[T], object] | None = None) -> Callable[P, T]:
-    """`work`, which must not wait for long. A signal that arrives meanwhile is handled when it has returned."""
-
-    def whole(*args: P.args, **kwargs: P.kwargs) -> T:
-        global _state
-        if _state != _WORKING or threading.get_ident() != _main:
-            return work(*args, **kwargs)
-        _state = _SHIELDED
-        try:
-            return work(*args, **kwargs)
-        finally:
-            _state = _WORKING
-
-    return functools.wraps(work)(lambda *args, **kwargs: run_deferring(whole, args, kwargs, undo))
 
 
 def _swap_handlers() -> None:
