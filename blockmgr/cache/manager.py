@@ -16,6 +16,7 @@ from blockmgr.cache.description import DescribedVersion, Description, describe
 from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups, LayerGroup
+from blockmgr.cache.hashes import HashHistory
 from blockmgr.cache.keys import Field, KeySpace, Media, Tokens
 from blockmgr.cache.locations import CacheRequest, Locations
 from blockmgr.cache.metrics import Scraper, Snapshot, flatten
@@ -106,7 +107,7 @@ class BlockManager:
         self._labels = {"model": model, "rank": str(rank)}
         self._closed = False
         self._in_use = weight_version is not None  # Whether a request may have begun under the present weights.
-        self._hashes_may_be_stale = self._warned_of_hashes = False
+        self._hashes = HashHistory()
         self._closing = threading.RLock()
         options = TierOptions(
             model=model,
@@ -177,8 +178,8 @@ class BlockManager:
         """The longest hit that all ranks of a torch.distributed group have. All of them must call it."""
         from blockmgr.registry import exchange
 
-        bound = self.bind(keys)
-        hit = self.match(bound, pin=pin)
+        bound = self.bind(keys := listed_keys(keys))
+        hit = self.match(keys, pin=pin)
         # With a window, a rank may lack a hit that is shorter than its own, so this can take several rounds.
         while len(hits := set(map(int, exchange(b"%d" % hit, group)))) > 1:
             hit = _answer(self._match(bound[: min(hits)], pin, counted=False))
@@ -208,14 +209,10 @@ class BlockManager:
         """
         request = self._request(keys := listed_keys(keys))
         ids = self._context.groups.offers(block_ids, request.length, "source")
-        if keys and self._hashes_may_be_stale and self._naming.are_hashes(keys):
-            if not self._warned_of_hashes:
-                _log.warning(
-                    "since the weights have changed, blocks are not stored under an engine's own hashes, which may be "
-                    "from before the update; pass what bind(hashes) returned when the request began"
-                )
-            self._warned_of_hashes = True
-            return finished(0)
+        if keys and self._naming.are_hashes(keys):
+            with self._chain.lock:
+                if not self._hashes.may_store(keys):
+                    return finished(0)
         return self._chain.store(request, ids, self._stream(stream))
 
     @entry_point(undo=withdraw)
@@ -271,8 +268,9 @@ class BlockManager:
         self._check_open()
         with self._chain.lock:
             if (naming := self._naming.with_weights(version, partial=partial, replaces=replaces)) is not self._naming:
-                self._hashes_may_be_stale, self._in_use = self._in_use, True
-                self._naming, self._version = naming, version
+                if self._in_use:
+                    self._hashes.weights_changed()
+                self._naming, self._version, self._in_use = naming, version, True
                 self._chain.drop(Selector(keep_tag=naming.own.tag))
 
     @entry_point
@@ -370,7 +368,10 @@ class BlockManager:
                 self._context.counts["matched_blocks"] += hit
             return hit
 
-        request, name = self._request(keys), None if pin is None else checked_pin(pin)
+        request, name = self._request(keys := listed_keys(keys)), None if pin is None else checked_pin(pin)
+        if self._naming.are_hashes(keys):
+            with self._chain.lock:
+                self._hashes.matched(keys)
         return self._chain.look_up(request, read, patient=patient)
 
     def _limit(self, request: CacheRequest, timeout: float | None) -> float:

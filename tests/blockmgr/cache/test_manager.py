@@ -435,7 +435,7 @@ def test_a_plain_copy_of_keys_stays_stale_when_their_weights_return_and_new_keys
         assert cache.match(cache.keys(tokens)) == 4
 
 
-def test_after_an_update_an_engines_hashes_are_stored_only_once_bound(caplog):
+def test_after_an_update_an_engines_hashes_that_were_never_matched_are_stored_only_once_bound(caplog):
     hashes = ["first", "second"]
     with make_cache(make_kv(), host=8, weight_version=None) as cache:
         cache.set_weight_version("the first name, before any request")
