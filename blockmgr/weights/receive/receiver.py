@@ -52,7 +52,7 @@ class Update:
     version: Version
     """As published. Versions belong to a run, so a trainer that resumes at an earlier step is followed."""
     identity: str
-    """Names these weights. Engines that take them alike get the same name, and other weights never do."""
+    """Names these weights: by what was published or loaded, what was skipped, casts, and the names of hooks."""
     verified: bool
     """Whether every byte was compared with the publisher's digests. A checkpoint has none."""
     origin: Origin
