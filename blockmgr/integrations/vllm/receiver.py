@@ -158,19 +158,19 @@ class _Prefetch:
         self._ended: Future[object] = Future()
         with contextlib.ExitStack() as undo:
             self._registry = undo.enter_context(Registry(info.registry))
-            self._registry.keep(self._name, tickets.encode(tickets.Progress()))
+            self._registry.keep(self._name, tickets.encode(tickets.FetchStatus()))
             start_thread("refit", self._run, receiver, info)
             undo.pop_all()
 
     def _run(self, receiver: Receiver, info: InitInfo) -> None:
         try:
-            progress = tickets.Progress(receiver.prepare(timeout=info.timeout, version=info.version).version)
+            status = tickets.FetchStatus(receiver.prepare(timeout=info.timeout, version=info.version).version)
             self._ended.set_result(None)
         except Exception as error:
-            progress = tickets.Progress(error=f"{type(error).__name__}: {error}")
+            status = tickets.FetchStatus(error=f"{type(error).__name__}: {error}")
             self._ended.set_exception(error)
         with contextlib.suppress(BlockmgrError):  # Whoever waits for the entry has a deadline.
-            self._registry.keep(self._name, tickets.encode(progress))
+            self._registry.keep(self._name, tickets.encode(status))
 
     def wait(self) -> None:
         self._ended.result()

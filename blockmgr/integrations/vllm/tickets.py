@@ -14,7 +14,7 @@ HALF_WRITTEN = "the weights are half written"
 """In the error of an update after which the server must not go on."""
 
 
-class Progress(NamedTuple):
+class FetchStatus(NamedTuple):
     """One rank's. It is still fetching while it has neither a version nor an error."""
 
     version: int | str | None = None
@@ -25,8 +25,8 @@ def prefix(ticket: str) -> str:
     return f"refits/{quote(ticket, safe='')}/"
 
 
-def encode(progress: Progress) -> bytes:
-    return json.dumps([_FORMAT, *progress]).encode()
+def encode(status: FetchStatus) -> bytes:
+    return json.dumps([_FORMAT, *status]).encode()
 
 
 def fetched_version(registry: Registry, ticket: str, timeout: float) -> int | str:
@@ -35,9 +35,9 @@ def fetched_version(registry: Registry, ticket: str, timeout: float) -> int | st
     if not ranks:
         raise RefitError(f"the server's {registry.url} is not this one; give a registry that both of them reach")
 
-    def ended() -> list[Progress] | None:
+    def ended() -> list[FetchStatus] | None:
         found = [_decode(entry) for entry in registry.get_many(ranks)]
-        return [each for each in found if each.error] or (None if Progress() in found else found)
+        return [each for each in found if each.error] or (None if FetchStatus() in found else found)
 
     found = registry.wait_until(ended, prefix=prefix(ticket), timeout=timeout)
     if found is None or found[0].version is None:
@@ -48,13 +48,13 @@ def fetched_version(registry: Registry, ticket: str, timeout: float) -> int | st
     return found[0].version
 
 
-def _decode(entry: bytes | None) -> Progress:
+def _decode(entry: bytes | None) -> FetchStatus:
     if entry is None:
-        return Progress(error="a rank has ended, or another refit has taken this one's place")
+        return FetchStatus(error="a rank has ended, or another refit has taken this one's place")
     try:
         number, version, error = json.loads(entry)
     except (TypeError, ValueError):
         number = None
     if number != _FORMAT:
         raise FormatError("the server's entry under refits/ cannot be read; run one release of blockmgr on both sides")
-    return Progress(version, error)
+    return FetchStatus(version, error)
