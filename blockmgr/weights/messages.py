@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 from blockmgr.runtime import rpc
@@ -16,8 +15,7 @@ def service(run: str, slot: str) -> str:
     return f"weights/{run}/{slot}"
 
 
-@dataclass(frozen=True)
-class OpenedVersion:
+class OpenedVersion(rpc.Message):
     """The rank leaves the version alone until `lease` ends.
 
     `exports` pairs each device with the export of its shards. `packed` is an export and an address, and `delta` also
@@ -33,7 +31,6 @@ class OpenedVersion:
     delta: tuple[int, int, int] | None
 
 
-@dataclass(frozen=True)
 class OpenVersion(rpc.Call[OpenedVersion | Literal["gone"]]):
     """Asks for a lease on the version `key`, and for the digests of the encoded `slices`."""
 
@@ -45,7 +42,6 @@ class OpenVersion(rpc.Call[OpenedVersion | Literal["gone"]]):
     slices: bytes
 
 
-@dataclass(frozen=True)
 class CloseVersion(rpc.Call[bool]):
     """Ends the lease. The reply says whether the rank has left the bytes alone until now."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, NamedTuple
 
@@ -45,12 +44,10 @@ class RankReply(NamedTuple):
     weights: Weights
 
 
-@dataclass(frozen=True)
 class GetWeights(rpc.Call[RankReply]):
     pass
 
 
-@dataclass(frozen=True)
 class Match(rpc.Call[RankReply]):
     """Only the first round of a match is `counted` in the statistics. A `patient` one waits longer for peers."""
 
@@ -60,11 +57,9 @@ class Match(rpc.Call[RankReply]):
     patient: bool
 
 
-@dataclass(frozen=True)
-class Unpin:
+class Unpin(rpc.Message):
     pin: str
 
 
-@dataclass(frozen=True)
 class Clear(rpc.Call[RankReply]):
     pass

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-from blockmgr.runtime.rpc import Call, Max
+from blockmgr.runtime.rpc import Call, Max, Message
 from blockmgr.transfer.backends.ucx.memfd import Ticket
 from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory
 from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
@@ -28,13 +27,7 @@ class BlockSelection(NamedTuple):
     tags: Annotated[bytes, Max(16 * MAX_BLOCKS)] | None
 
 
-class SliceSelection(NamedTuple):
-    """Rows of a plan, from the owner's addresses to offsets in a slot."""
-
-    table: bytes
-
-
-Selection = BlockSelection | SliceSelection
+Selection = BlockSelection | bytes  # Slices of tensors are rows of a plan, from the owner's addresses into a slot.
 
 
 class WindowSlot(NamedTuple):
@@ -43,7 +36,6 @@ class WindowSlot(NamedTuple):
     nbytes: int
 
 
-@dataclass(frozen=True)
 class Hello(Call[Whereabouts]):
     """The first message. Others may follow it at once, and fail if the server is not the one `wanted`."""
 
@@ -52,17 +44,14 @@ class Hello(Call[Whereabouts]):
     whereabouts: Whereabouts
 
 
-@dataclass(frozen=True)
-class Goodbye:
+class Goodbye(Message):
     """The client closes this connection but lives on, so the UCX endpoint to it is worth keeping."""
 
 
-@dataclass(frozen=True)
 class AskProgress(Call[bool]):
     """Whether the owner is getting on with the pieces that it was asked for."""
 
 
-@dataclass(frozen=True)
 class OpenWindow(Call[tuple[WindowAddress, bool]]):
     """Answered, once there is room, with the owner's window and whether it has mapped the `file` there."""
 
@@ -72,21 +61,18 @@ class OpenWindow(Call[tuple[WindowAddress, bool]]):
     file: Ticket | None
 
 
-@dataclass(frozen=True)
 class AwaitRecall(Call[None]):
     """Answered when the owner wants the window back for another client, or when it is closed."""
 
     window: int
 
 
-@dataclass(frozen=True)
-class CloseWindow:
+class CloseWindow(Message):
     """The client writes to it no more."""
 
     window: int
 
 
-@dataclass(frozen=True)
 class FetchPiece(Call[PackedClaim]):
     """Pack a piece, and WRITE it into the slot of the client's window."""
 
@@ -96,7 +82,6 @@ class FetchPiece(Call[PackedClaim]):
     digests: bool
 
 
-@dataclass(frozen=True)
 class PlacePiece(Call[bytes]):
     """Unpack the piece that the client wrote into the slot. The reply marks the blocks that did not verify.
 
@@ -110,7 +95,6 @@ class PlacePiece(Call[bytes]):
     whole: tuple[int, BlockSelection] | None
 
 
-@dataclass(frozen=True)
 class Expose(Call[RegisteredMemory | None]):
     """Keep the lease's memory registered, for READs in place, until the ticket is dropped. None if it cannot be.
 
@@ -122,7 +106,6 @@ class Expose(Call[RegisteredMemory | None]):
     spans: bytes
 
 
-@dataclass(frozen=True)
 class ConfirmRead(Call[bytes]):
     """Follows a READ in place. Any reply says that the lease was still live; it has digests if they were asked for."""
 
@@ -131,13 +114,11 @@ class ConfirmRead(Call[bytes]):
     digests: bool
 
 
-@dataclass(frozen=True)
-class DropTicket:
+class DropTicket(Message):
     ticket: int
 
 
-@dataclass(frozen=True)
-class CopyEnded:
+class CopyEnded(Message):
     """Becomes the owner's `Notice`."""
 
     lease: int
@@ -147,14 +128,12 @@ class CopyEnded:
     error: str | None
 
 
-@dataclass(frozen=True)
 class HoldLease(Call[None]):
     """The lease ends with this connection."""
 
     lease: int
 
 
-@dataclass(frozen=True)
 class ReleaseLease(Call[bool]):
     """Whether it was still live."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 from blockmgr.cache.groups import MAX_GROUPS
@@ -15,7 +14,6 @@ MAX_KEYS = 1 << 18
 MAX_LEASED_KEYS = 1 << 16
 
 
-@dataclass(frozen=True)
 class Announce(rpc.Call[bool]):
     """`owner` holds these keys too, or, if they are `complete`, no others in the receiver's share of the directory.
 
@@ -36,13 +34,11 @@ class Located(NamedTuple):
     excluded: Annotated[list[str], rpc.Max(MAX_MANAGERS)]
 
 
-@dataclass(frozen=True)
 class Locate(rpc.Call[Located]):
     view: bytes
     fingerprints: Annotated[bytes, rpc.Max(4 * MAX_KEYS)]
 
 
-@dataclass(frozen=True)
 class Find(rpc.Call[bytes]):
     """Keys of each layer group, `counts` of them in turn. The reply has one byte for each: whether it is held."""
 
@@ -62,15 +58,13 @@ class RemoteLease(NamedTuple):
     tags: bytes | None
 
 
-@dataclass(frozen=True)
 class LeaseBlocks(rpc.Call[list[RemoteLease]]):
     group: int
     keys: Annotated[bytes, rpc.Max(KEY_BYTES * MAX_LEASED_KEYS)]
     seconds: float
 
 
-@dataclass(frozen=True)
-class ReportCorrupt:
+class ReportCorrupt(rpc.Message):
     group: int
     tier: str
     keys: Annotated[bytes, rpc.Max(KEY_BYTES * MAX_LEASED_KEYS)]

@@ -3,7 +3,6 @@ import queue
 import sys
 import threading
 import weakref
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -29,8 +28,7 @@ from tests.transfer.backends.ucx.workers import blocks_of, peer_of, read_of
 LONG = 60
 
 
-@dataclass(frozen=True)
-class Ask(rpc.Call[bytes | str]):
+class Ask(rpc.Call[object]):
     payload: bytes = b""
 
 
@@ -218,10 +216,10 @@ def test_memory_that_moved_after_its_export_is_never_touched(owner, reader):
             reader.copy(ours, [1], remote, [1], verify=verify),
             peer.read(shared.id, read, keep=landing),
         ):
-            with pytest.raises(PeerError, match="moved or freed"):
+            with pytest.raises(PeerError, match=r"moved.* freed"):
                 handle.wait()
     for offer in (owner.export, owner.peers.share, lambda layout: owner.peers.lease(layout, [0])):
-        with pytest.raises(LayoutError, match="moved or freed"):
+        with pytest.raises(LayoutError, match=r"moved.* freed"):
             offer(theirs)
     owner.peers.revoke(theirs)
     shared.revoke()

@@ -107,7 +107,7 @@ def test_a_piece_is_limited_before_it_costs_time(owner, reader):
     for export, selection, error in (
         (lease, protocol.BlockSelection(bytes(8 * protocol.MAX_BLOCKS + 8), (0, 4), (0, 8), None), FormatError),
         (lease, protocol.BlockSelection(bytes(8 * protocol.MAX_BLOCKS), (0, 4), (0, 8), None), ConfigError),
-        (tensors, protocol.SliceSelection(repeated.tobytes()), ConfigError),
+        (tensors, repeated.tobytes(), ConfigError),
     ):
-        with pytest.raises(error, match="over the limit"):
+        with pytest.raises(error, match=r"over the limit|length <="):
             peer_of(reader, owner).call(protocol.ConfirmRead(export.id, selection, True), timeout=LONG).wait()

@@ -17,7 +17,6 @@ from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, Remot
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim, extents, run_slices
-from blockmgr.transfer.backends.ucx.protocol import SliceSelection
 from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, merged
 from blockmgr.transfer.backends.ucx.transport.window import MIN_WINDOW_BYTES
 from blockmgr.transfer.kernels.host import ONE_PAIR
@@ -124,8 +123,8 @@ class SliceReader(RemoteReader[_SlicePiece]):
     def pieces(self, *, in_place: bool) -> tuple[list[_SlicePiece], int]:
         return self._slices._pieces, PIECES_IN_FLIGHT
 
-    def select(self, piece: _SlicePiece) -> tuple[SliceSelection, int]:
-        return SliceSelection(piece.to_pack), piece.nbytes
+    def select(self, piece: _SlicePiece) -> tuple[bytes, int]:
+        return piece.to_pack, piece.nbytes
 
     def run_bytes(self, piece: _SlicePiece | None) -> float:
         return piece.run_bytes if piece else max((each.run_bytes for each in self._slices._pieces), default=0)

@@ -25,7 +25,6 @@ from blockmgr.transfer.backends.ucx.protocol import (
     PackedClaim,
     PlacePiece,
     Selection,
-    SliceSelection,
 )
 from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxTransport, merged
 from blockmgr.transfer.backends.ucx.transport.window import MAX_WINDOW_BYTES, StagingWindow
@@ -180,9 +179,9 @@ class SharedTensors:
             raise ConfigError("a slice lies outside the shared tensors; plan it from this export's addresses")
 
     def _plan(self, selection: Selection, mode: Mode, room: int | None = None) -> Plan:
-        if not isinstance(selection, SliceSelection):
+        if not isinstance(selection, bytes):
             raise ConfigError("this export holds tensors, not blocks")
-        slices = np.frombuffer(selection.table, BOX).copy()
+        slices = np.frombuffer(selection, BOX).copy()
         slices["part"], slices["axes"]["part"] = np.arange(len(slices)), 0
         if not len(slices) or min(slices["axes"]["count"].min(), slices["run"].min()) < 1:
             raise ConfigError("a slice is empty")
