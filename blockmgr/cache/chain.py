@@ -1,6 +1,7 @@
 """The cache's policy: which tier a block goes to, and which it comes from.
 
 - A store goes to the first tier. What does not fit there also goes straight to the next.
+- A store is dropped if the queue is full, or if the piece of its request that it continues was lost.
 - Whatever lands in a tier is written through to the tiers below it, in the background.
 - A load takes each block from the first tier that has it, and then promotes the hit to the first tier.
 - A flush brings the durable tiers whatever only the others hold.
@@ -18,9 +19,10 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from blockmgr.cache.groups import Offers
+from blockmgr.cache.groups import Offers, first_offered
 from blockmgr.cache.inflight import InFlight
 from blockmgr.cache.locations import CacheRequest, Locations
+from blockmgr.cache.pieces import StoreEnds
 from blockmgr.cache.tasks import Steps, Task, TaskOptions
 from blockmgr.cache.tiers.base import Blocks, Epoch, Rows, Selector, Tier, TierContext, at
 from blockmgr.cache.transfers import LoadHandle, TierTransfer
@@ -31,7 +33,7 @@ T = TypeVar("T")
 
 
 class TierChain:
-    """Owns the tiers and the named pins.
+    """Owns the tiers, the named pins, and the ends of recent stores.
 
     Any thread calls the public methods, and only `close` waits. The others run under `lock`.
     """
@@ -41,6 +43,7 @@ class TierChain:
         self.pins: dict[str, list[Callable[[], object]]] = {}
         self.work = InFlight(context)
         self._queue_bytes = queue_bytes
+        self._ends = [StoreEnds() for _ in self.groups.rules]
 
     # Lookups
 
@@ -105,18 +108,35 @@ class TierChain:
     def _store(self, request: CacheRequest, ids: list[Offers], task: Task[int]) -> Steps[int]:
         if request.epoch.over:
             return 0
-        admit = self.work.queued_bytes < self._queue_bytes
+        pieces = list(enumerate(zip(request.keys, ids, map(first_offered, ids), strict=True)))
+        behind_hole = any(self._is_lost(group, keys[first - 1]) for group, (keys, _, first) in pieces if first)
+        admit = self.work.queued_bytes < self._queue_bytes and not behind_hole
         writes: list[TierTransfer] = []
-        dropped = sum(
-            self._place(task, group, keys, offered, writes, admit)
-            for group, (keys, offered) in enumerate(zip(request.keys, ids, strict=True))
-        )
+        dropped = 0
+        for group, (keys, offered, first) in pieces:
+            start = self._settled(group, keys, first)
+            dropped += self._place(task, group, keys[start:], offered[start:], writes, admit)
         self.context.counts["dropped_blocks"] += dropped
         yield from task.wait([write.handle for write in writes])
         yield from self._announce(task, writes)
         if dropped or not all(write.whole for write in writes):
             return 0 if request.epoch.over else self._find(request).accepted(ids)
         return 0 if request.epoch.over else request.length
+
+    def _is_lost(self, group: int, key: bytes) -> bool:
+        """Whether an earlier store ended with a block that all later ones need, and it was dropped or evicted."""
+        if self.groups.rules[group].reach is not None or key not in self._ends[group]:
+            return False
+        return all(self.work.lacking(tier, group, [key], [0])[0] for tier in self.context.local_tiers())
+
+    def _settled(self, group: int, keys: list[bytes], first: int) -> int:
+        """How many leading keys earlier stores have seen to. This one offers blocks from the row `first` on."""
+        if not (start := self._ends[group].resume(keys)):
+            return 0
+        tiers = [tier for tier in self.context.local_tiers() if tier.gauges()[0]]
+        # A tier that the request may outgrow must see all keys, or it would evict the beginning.
+        roomy = all(tier.room(group, keys, len(keys)) == len(keys) for tier in tiers)
+        return start if roomy and all(tier.contains(group, keys[first:start]).all() for tier in tiers[:1]) else 0
 
     def _place(
         self, task: Task[int], group: int, keys: list[bytes], offered: Offers, writes: list[TierTransfer], admit: bool
@@ -198,7 +218,9 @@ class TierChain:
             needed, reads = self.groups.needed(hit), {}
             handle.expect(needed, request.keys)
             for group, keys in enumerate(request.keys):
-                engine = Blocks(self.groups.layouts[group], cast(list[int], ids[group]), on_copy=handle.add)
+                engine = Blocks(
+                    self.groups.layouts[group], cast(list[int], ids[group]), on_copy=partial(handle.add, group)
+                )
                 for tier, rows in found.locate(group, needed[group]):
                     steps = partial(self.work.read, into=engine.take(rows))
                     reads[self.work.transfer(task, tier, group, at(keys, rows), task.options, steps)] = rows
@@ -217,9 +239,25 @@ class TierChain:
             for read, rows in reads.items():
                 arrived.held[read.group][at(rows, read.state.result or ())] = True
             hit = arrived.hit()
-        if any(read.tier not in self.tiers[:1] and not read.tier.remote and not read.stopped for read in reads):
-            self._promote(task, self._find(request), hit, None)
-        return hit
+        yield from task.wait([write.handle for write in self._promote(task, request, ids, reads, handle)])
+        return 0 if request.epoch.over else hit
+
+    def _promote(
+        self,
+        task: Task[int],
+        request: CacheRequest,
+        ids: list[Offers],
+        reads: dict[TierTransfer, Rows],
+        handle: LoadHandle,
+    ) -> Iterator[TierTransfer]:
+        """Copy what a lower local tier has put in the engine's blocks on to the first tier, so that it is read once."""
+        for top, (read, rows) in product(self._top(), reads.items()):
+            if read.tier is not top and not read.tier.remote and read.whole and not task.stopped:
+                group, keys = read.group, request.keys[read.group]
+                # Its digests are checked again, since an engine that waits by layer is at work on the blocks by now.
+                source = handle.delivered(group, Blocks(self.groups.layouts[group], cast(list[int], ids[group])))
+                lacking, _ = self.work.lacking(top, group, keys, rows)
+                yield from self._write(task, source, top, group, keys, lacking, task.options)
 
     def prefetch(self, request: CacheRequest, timeout: float) -> TransferHandle[int]:
         return self.work.run(partial(self._prefetch, request), TaskOptions(timeout)).handle
@@ -228,7 +266,7 @@ class TierChain:
         # A corrupt block fails its whole copy. The second round fetches the hit that is left without it.
         for _ in range(2) if self._top() else ():
             found = yield from self._search(task, request)
-            own, joined = self._promote(task, found, found.hit(), task.options)
+            own, joined = self._fetch(task, found)
             yield from task.wait([write.handle for write in own])
             yield from task.wait([write.handle for write in joined], task.options.remaining)
             yield from self._announce(task, own)
@@ -236,16 +274,14 @@ class TierChain:
                 break
         return Locations(self.groups, request).search(self._top()).hit()
 
-    def _promote(
-        self, task: Task[Any], found: Locations, hit: int, options: TaskOptions | None
-    ) -> tuple[list[TierTransfer], set[TierTransfer]]:
+    def _fetch(self, task: Task[int], found: Locations) -> tuple[list[TierTransfer], set[TierTransfer]]:
         """Bring a hit into the first tier. Returns those transfers, and others that were doing so already."""
         own, joined = [], set[TierTransfer]()
-        for top, (group, needed) in product(self._top(), enumerate(self.groups.needed(hit))):
+        for top, (group, needed) in product(self._top(), enumerate(self.groups.needed(found.hit()))):
             lacking, others = self.work.lacking(top, group, found.keys[group], needed)
             joined.update(others)
             for tier, rows in found.locate(group, lacking):
-                own += self._write(task, tier, top, group, found.keys[group], rows, options)
+                own += self._write(task, tier, top, group, found.keys[group], rows, task.options)
         return own, joined
 
     def _top(self) -> list[Tier]:
@@ -287,6 +323,7 @@ class TierChain:
         with self.lock:
             self.context.epoch.over, self.context.epoch = True, Epoch()
             self.work.arriving.clear()
+            self._ends = [StoreEnds() for _ in self._ends]
             for tier in self.tiers:
                 tier.drop(selector)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -21,8 +21,8 @@ class CacheEvent:
     group: int = 0
     """The layer group's position in `BlockManager.groups`."""
 
-    def _respelled(self, spell: Callable[[Sequence[bytes]], list[bytes]]) -> CacheEvent:
-        return replace(self, keys=tuple(spell(self.keys)), parent=self.parent and spell([self.parent])[0])
+    def _respelled(self, spell: Callable[[list[bytes]], list[bytes]]) -> CacheEvent:
+        return replace(self, keys=tuple(spell(list(self.keys))), parent=self.parent and spell([self.parent])[0])
 
 
 class EventQueue:

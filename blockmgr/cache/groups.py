@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -158,11 +158,21 @@ def _is_one_list(ids: Any) -> bool:
     return isinstance(ids[0], list | tuple | range) or getattr(ids[0], "ndim", 0) > 0
 
 
+def first_offered(ids: Offers) -> int:
+    """The row of the first id, or the length if there is none. It is quick where all the Nones come first."""
+    gaps = ids.count(None) if ids and ids[0] is None else 0
+    if not gaps or None not in ids[gaps:]:
+        return gaps
+    return next(row for row, block in enumerate(ids) if block is not None)
+
+
 def _checked(ids: Any, layout: PhysicalLayout, role: str) -> Offers:
-    gaps = isinstance(ids, list | tuple) and None in ids
-    given = [block for block in ids if block is not None] if gaps else ids
-    checked: list[int] = block_ids(given, layout.config.num_blocks, role, unique=role == "destination").tolist()
-    if not gaps:
-        return checked
-    following = iter(checked)
-    return [None if block is None else next(following) for block in ids]
+    def check(given: Any) -> list[int]:
+        return cast(list[int], block_ids(given, layout.config.num_blocks, role, unique=role == "destination").tolist())
+
+    if not isinstance(ids, list | tuple) or None not in ids:
+        return check(ids)
+    offers, first = list(ids), first_offered(ids)
+    following = iter(check([block for block in ids[first:] if block is not None]))
+    offers[first:] = [None if block is None else next(following) for block in ids[first:]]
+    return offers

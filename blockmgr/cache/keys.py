@@ -51,14 +51,22 @@ class Hashed(NamedTuple):
 
 
 class Keys(list[bytes]):
-    """A list of keys that remembers, through slices and sums, the key space that made it and what was hashed."""
+    """A list of keys that remembers, through slices and sums, the key space that made it and what was hashed.
 
-    __slots__ = ("hashed", "space")
+    `made` is its own copy of what that space made. While the two are equal, no key needs to be looked at.
+    """
 
-    def __init__(self, keys: Iterable[bytes] = (), space: KeySpace | None = None, hashed: Hashed | None = None) -> None:
+    __slots__ = ("hashed", "made", "space")
+
+    def __init__(
+        self,
+        keys: Iterable[bytes] = (),
+        space: KeySpace | None = None,
+        hashed: Hashed | None = None,
+        made: list[bytes] | None = None,
+    ) -> None:
         super().__init__(keys)
-        self.space = space
-        self.hashed = hashed
+        self.space, self.hashed, self.made = space, hashed, made
 
     @overload
     def __getitem__(self, index: SupportsIndex, /) -> bytes: ...
@@ -66,14 +74,14 @@ class Keys(list[bytes]):
     def __getitem__(self, index: slice, /) -> Keys: ...
     def __getitem__(self, index: SupportsIndex | slice, /) -> bytes | Keys:
         if isinstance(index, slice):
-            return Keys(super().__getitem__(index), self.space, self.hashed)
+            return Keys(super().__getitem__(index), self.space, self.hashed, self.made and self.made[index])
         return super().__getitem__(index)
 
     def __add__(self, other: list[bytes], /) -> Keys:  # type: ignore[override]
         return Keys(super().__add__(other), self.space, self.hashed)
 
     def copy(self) -> Keys:
-        return Keys(self, self.space, self.hashed)
+        return self[:]
 
 
 @dataclass(frozen=True, kw_only=True)

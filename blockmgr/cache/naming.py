@@ -101,7 +101,8 @@ class Naming:
             # The request began under other weights. Its later blocks must not pass for current ones.
             return Naming(maker).keys(tokens, salt, lora, media, known)
         hashed = self.common.hash_blocks(tokens, salt, lora, media, known)
-        return continuing(known, Keys(_masked(hashed.keys, self._mask), self.own, hashed))
+        made = _masked(hashed.keys, self._mask)
+        return continuing(known, Keys(made, self.own, hashed, made))
 
     def bind(self, hashes: AnyKeys, salt: Field = None, lora: Field = None) -> Keys:
         """Own keys for any spelling. Stale keys stay stale."""
@@ -119,15 +120,15 @@ class Naming:
 
     def resolve(self, keys: AnyKeys) -> tuple[list[bytes], bool]:
         """The keys as the tiers store them, and whether they were made under these weights."""
-        if isinstance(keys, Keys) and self.own.owns(keys):
-            return self.restamped(keys), True
+        if isinstance(keys, Keys) and keys.space is self.own and keys.made == keys:
+            return self.restamped(keys.made), True
         bound = self.bind(keys)
-        return self.restamped(bound), bound.space is self.own
+        return self.restamped(list(bound)), bound.space is self.own
 
-    def restamped(self, keys: Sequence[bytes]) -> list[bytes]:
+    def restamped(self, keys: list[bytes]) -> list[bytes]:
         """Own keys as they are stored, or back. The two differ only once the weights have returned."""
         if not self.own.returns:
-            return list(keys)
+            return keys
         return _masked(b"".join(keys), _xor(self.own.stamp, self.own.tag).rjust(KEY_BYTES, b"\0"))
 
     def are_hashes(self, listed: list[Any]) -> bool:

@@ -211,7 +211,10 @@ class BlockPool:
     def _offload(self, keys: list[bytes], blocks: list[int | None]) -> TransferHandle[int]:
         if not self._cache.is_current(keys):
             return finished(0)
-        missing = [None if held else block for held, block in zip(self._cache.contains(keys), blocks, strict=True)]
+        held = self._cache.contains(keys)
+        missing = [None if there else block for there, block in zip(held, blocks, strict=True)]
+        if blocks[0] is None and not held[0]:  # The parent is still in the pool, so these lie behind no hole.
+            keys, missing = keys[1:], missing[1:]
         if not (read := [block for block in missing if block is not None]):
             return finished(0)
         return self._hold(read, self._cache.store(keys, missing))

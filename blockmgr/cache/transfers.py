@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from blockmgr.cache.tasks import Task, TaskOptions
-from blockmgr.cache.tiers.base import Copy, Epoch, Rows, Tier
+from blockmgr.cache.tiers.base import Blocks, Copy, Epoch, Rows, Tier
 from blockmgr.errors import (
     CapacityError,
     IntegrityError,
@@ -79,7 +81,7 @@ class LoadHandle(TransferHandle[int]):
         super().__init__(completion)
         completion.layers = layers
         self._epoch, self._blocks = epoch, 0
-        self._copies: list[Copy] = []
+        self._copies: list[tuple[int, list[int], TransferHandle[TransferResult]]] = []  # Group, ids and copy.
         self._all_started: Completion[bool] = Completion()
 
     def expect(self, needed: Sequence[range], keys: Sequence[list[bytes]]) -> None:
@@ -88,10 +90,19 @@ class LoadHandle(TransferHandle[int]):
         if not (self._blocks and whole):
             self._all_started.end(whole)
 
-    def add(self, copy: Copy) -> None:
-        self._copies.append(copy)
-        if sum(len(ids) for ids, _ in self._copies) >= self._blocks:
+    def add(self, group: int, copy: Copy) -> None:
+        self._copies.append((group, *copy))
+        if sum(len(ids) for _, ids, _ in self._copies) >= self._blocks:
             self._all_started.end(True)
+
+    def delivered(self, group: int, blocks: Blocks) -> Blocks:
+        """A group's blocks in the engine, with the digests that they arrived with."""
+        config, rows = blocks.layout.config, {block: row for row, block in enumerate(blocks.ids)}
+        digests = np.zeros((len(blocks.ids), config.num_layers, config.num_heads, 2), np.uint64)
+        for own, ids, copy in self._copies:
+            if own == group and (result := completion_of(copy).result) is not None:
+                digests[[rows[block] for block in ids]] = result.digests._parts
+        return blocks._replace(digests=digests)
 
     def wait_layer(self, layer: int, timeout: float | None = None) -> None:
         self._index(layer)
@@ -117,7 +128,7 @@ class LoadHandle(TransferHandle[int]):
         if not TransferHandle(self._all_started).wait(timeout):
             raise TransferError("some blocks of the load cannot be had; wait() says how many leading ones arrived")
         try:
-            for _, copy in self._copies:
+            for _, _, copy in self._copies:
                 if (layers := completion_of(copy).layers).start <= layer:
                     wait(copy, min(layer, layers[-1]))
         except TransferCancelledError:

@@ -7,6 +7,7 @@ import gc
 import itertools
 import os
 import shutil
+import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
@@ -39,6 +40,10 @@ def run(bench: Bench) -> None:
     _long_prompt(bench)
     sizes = (1000, 10_000) if bench.quick else (100_000, 1_000_000)
     _growth(bench, sizes)
+    _decoding(bench)
+    _disk_hit(bench)
+    _flood(bench)
+    _updates(bench, sizes[1])
     _index_memory(bench, sizes[0])
     _reopen(bench, sizes[1])
 
@@ -105,10 +110,10 @@ def _copies(bench: Bench, shape: Shape, tier: str) -> None:
     shutil.rmtree(directory, ignore_errors=True)
 
 
-def _tiny_cache(tier: str, blocks: int, directory: Path) -> BlockManager:
+def _tiny_cache(tier: str, blocks: int, directory: Path, **options: Any) -> BlockManager:
     """Blocks of 16 bytes, so that only the bookkeeping counts."""
     kv = PhysicalLayout.builder(_TINY).fully_contiguous().allocate_system().build()
-    return BlockManager(kv, model="bench", weight_version=1, **_budget(_TINY, tier, blocks, directory))
+    return BlockManager(kv, model="bench", weight_version=1, **_budget(_TINY, tier, blocks, directory), **options)
 
 
 def _fill(cache: BlockManager, blocks: int, step: int = _PROMPT_BLOCKS) -> list[bytes]:
@@ -155,6 +160,65 @@ def _growth(bench: Bench, sizes: tuple[int, int]) -> None:
         bench.compare(case, contenders, target=Target(1.25, "limit"), repeats=15)
 
 
+def _figure(bench: Bench, case: str, value: float, unit: str, most: float) -> None:
+    bench.record(case, [Measurement("blockmgr", "ours", (value,))], unit=unit, target=Target(most, None))
+
+
+def _decoding(bench: Bench) -> None:
+    """Enough steps that one of them goes through the whole request again."""
+    steps, directory = 600, bench.directory / "decoding"
+    host = _budget(_TINY, "host", 2 * _PROMPT_BLOCKS, directory)
+    with _tiny_cache("disk", 2 * _PROMPT_BLOCKS, directory, **host) as cache:
+        keys, seconds = _fresh_keys(cache, _PROMPT_BLOCKS + steps), 0.0
+        cache.store(keys[:_PROMPT_BLOCKS], range(_PROMPT_BLOCKS)).wait()
+        cache.flush()
+        for held in range(_PROMPT_BLOCKS, len(keys)):
+            chain, ids = keys[: held + 1], [*[None] * held, 0]
+            began = time.perf_counter()
+            _expect(cache.store(chain, ids).wait(), held + 1)
+            seconds += time.perf_counter() - began
+            time.sleep(0.003)  # The next token, in which the block is written through.
+    shutil.rmtree(directory)
+    _figure(bench, "store one decoded block at 128k tokens, host and disk", 1000 * seconds / steps, "ms", 1)
+
+
+def _disk_hit(bench: Bench) -> None:
+    blocks, directory = 1000, bench.directory / "hit"
+    with _tiny_cache("disk", blocks, directory) as cache:
+        keys = _fill(cache, blocks)
+    with _tiny_cache("disk", blocks, directory, **_budget(_TINY, "host", blocks, directory)) as cache:
+        _expect(cache.load(keys, range(blocks)).wait(), blocks)
+        cache.flush()
+        stats = cache.stats()
+    shutil.rmtree(directory)
+    _expect(stats["host_stored_blocks"], blocks)
+    _figure(
+        bench, "reads of a disk hit that is promoted", stats["disk_loaded_bytes"] / stats["host_used_bytes"], "×", 1
+    )
+
+
+def _flood(bench: Bench) -> None:
+    """Chunked prefill of 16 prompts, each step of which is four times what the queue takes."""
+    config = LayoutConfig(128, 4, 2, _PAGE, 1024, torch.bfloat16, num_heads=8)
+    kv = PhysicalLayout.builder(config).layer_separate().allocate_system().build()
+    with BlockManager(kv, model="bench", weight_version=1, host_bytes="600MiB", queue_bytes="16MiB") as cache:
+        prompts = [_fresh_keys(cache, 128) for _ in range(16)]
+        for held in range(0, 128, 16):
+            prompts = prompts[3:] + prompts[:3]
+            ids = [*[None] * held, *range(held, held + 16)]
+            for handle in [cache.store(keys[: held + 16], ids) for keys in prompts]:
+                handle.wait()
+        usable = sum(map(cache.match, prompts)) / cache.stats()["host_stored_blocks"]
+    _figure(bench, "blocks stored behind a hole in a flood", 100 * (1 - usable), "%", 10)
+
+
+def _updates(bench: Bench, blocks: int) -> None:
+    with _tiny_cache("host", blocks, bench.directory) as cache:
+        calls = {"clear": cache.clear, "set_weight_version": lambda: cache.set_weight_version(f"{next(_seeds)}")}
+        contenders = [Contender(name, "ours", call, lambda: _fill(cache, blocks)) for name, call in calls.items()]
+        bench.compare(f"drop {blocks:,} blocks", contenders, target=Target(50, None), repeats=2)
+
+
 def _index_memory(bench: Bench, blocks: int) -> None:
     """Everything that Python and NumPy hold for a full tier that has also evicted, less the blocks' digests."""
     tracemalloc.start()
@@ -165,8 +229,7 @@ def _index_memory(bench: Bench, blocks: int) -> None:
             used = tracemalloc.get_traced_memory()[0] / blocks - SEAL_BYTES
     finally:
         tracemalloc.stop()
-    measured = [Measurement("blockmgr", "ours", (used,))]
-    bench.record(f"index memory a block, of {blocks:,}", measured, unit="B", target=Target(300, None))
+    _figure(bench, f"index memory a block, of {blocks:,}", used, "B", 300)
 
 
 def _reopen(bench: Bench, blocks: int) -> None:

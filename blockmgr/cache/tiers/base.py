@@ -81,9 +81,6 @@ class Selector:
 
     keep_tag: bytes | None = None
 
-    def selects(self, key: bytes) -> bool:
-        return self.keep_tag is None or not key.endswith(self.keep_tag)
-
 
 @dataclass(frozen=True)
 class TierOptions:

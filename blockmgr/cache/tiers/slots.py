@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -21,13 +21,16 @@ from blockmgr.layouts.layout import PhysicalLayout
 
 _log = logging.getLogger(__name__)
 
+_NO_TAG = -1
+
 
 class SlotPool:
     """Owns one layer group's slots in a tier, with their keys and pins. It is called under the cache's lock."""
 
     def __init__(self, layout: PhysicalLayout, eviction: str) -> None:
-        self.layout = layout
+        self.layout, self._eviction = layout, eviction
         self.index = BlockIndex(layout.config.num_blocks, eviction)
+        self.tags = np.full(layout.config.num_blocks, _NO_TAG, np.int32)  # Of each slot's last key, as a number.
         self.pins: dict[object, list[int]] = {}
 
     def find(self, keys: list[bytes]) -> tuple[Rows, list[int]]:
@@ -43,6 +46,23 @@ class SlotPool:
         self.index.pin(slots)
         self.pins[holder := object()] = [*slots, *reserved]
         return lambda: self.index.unpin(self.pins.pop(holder))
+
+    def drop(self, keep_tag: bytes | None) -> Sequence[int]:
+        """Forget the keys that do not end with this tag, and return their slots. As a rule, that is all of them."""
+        if keep_tag is None or not (kept := self.tags == _number(keep_tag)).any():
+            used = np.flatnonzero(self.tags != _NO_TAG)
+            self.tags.fill(_NO_TAG)
+            self.index = BlockIndex(self.index.capacity, self._eviction)
+            # Only a slot with a key can be pinned, and it stays so when the key is removed.
+            pins = [slot for slots in self.pins.values() for slot in slots]
+            if stand_ins := {b"%16d" % slot: slot for slot in pins}:
+                self.index.load(list(stand_ins), list(stand_ins.values()))
+                self.index.pin(pins)
+                self.index.remove(stand_ins)
+            return used.data
+        keys = map(self.index.key_at, np.flatnonzero(~kept & (self.tags != _NO_TAG)).tolist())
+        self.tags[~kept] = _NO_TAG
+        return [slot for _, slot in self.index.remove(filter(None, keys))]
 
     def check_integrity(self) -> None:
         self.index.check_integrity()
@@ -102,6 +122,7 @@ class SlotTier(Tier, ABC):
         self._removed(group, evicted)
         good = yield from self._fill(task, group, at(keys, rows), slots, partial(source, rows))
         if good:
+            pool.tags[slots] = _number(keys[rows[0]])
             self._insert(group, keys, at(rows, good), at(slots, good))
         return at(rows, good)
 
@@ -119,7 +140,10 @@ class SlotTier(Tier, ABC):
         if self.context.events is not None:
             self.context.events.add(CacheEvent("cleared", self.name))
         for group, pool in enumerate(self.pools):
-            self._note_gone(group, pool.index.remove(filter(selector.selects, pool.index)))
+            keys = pool.index.slots
+            self._note_gone(group, pool.drop(selector.keep_tag))
+            if keys is not pool.index.slots:
+                self.context.timer.call_later(0, partial(_free, keys))
 
     def gauges(self) -> tuple[bool, int, int]:
         sizes = [(pool.index, pool.layout.config.block_bytes) for pool in self.pools]
@@ -143,7 +167,7 @@ class SlotTier(Tier, ABC):
     def _note_used(self, group: int, keys: list[bytes]) -> None:
         """For a tier that keeps a journal, as is `_note_gone`."""
 
-    def _note_gone(self, group: int, gone: list[tuple[bytes, int]]) -> None:
+    def _note_gone(self, group: int, slots: Sequence[int]) -> None:
         pass
 
     def _insert(self, group: int, keys: list[bytes], rows: Rows, slots: list[int]) -> None:
@@ -159,6 +183,17 @@ class SlotTier(Tier, ABC):
                 self.context.events.add(CacheEvent("stored", self.name, tuple(at(keys, run)), parent, group))
 
     def _removed(self, group: int, gone: list[tuple[bytes, int]]) -> None:
-        self._note_gone(group, gone)
+        self._note_gone(group, [slot for _, slot in gone])
         if gone and self.context.events is not None:
             self.context.events.add(CacheEvent("removed", self.name, tuple(key for key, _ in gone), None, group))
+
+
+def _number(key: bytes) -> int:
+    """The tag that a key ends with."""
+    return int.from_bytes(key[-3:], "little")
+
+
+def _free(keys: Mapping[bytes, int]) -> None:
+    """One by one and outside the lock, since freeing a million keys at once would hold up every thread."""
+    while keys:
+        cast(dict[bytes, int], keys).popitem()

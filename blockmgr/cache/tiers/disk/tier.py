@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -69,6 +69,7 @@ class DiskTier(SlotTier):
             for pool in self.pools:
                 entries = self._directory.found.pop(0)
                 pool.index.load(entries.key_list(), entries.slots)
+                pool.tags[entries.slots] = entries.tags()
                 recovered += int((entries.tags() == int.from_bytes(naming.own.tag, "little")).sum())
             self._writer = IndexWriter(self._directory, context.lock, partial(context.report_failure, self))
             parts.callback(self._writer.close)
@@ -134,9 +135,9 @@ class DiskTier(SlotTier):
             self._writer.journals[group].append((slots, at(keys, rows)))
             self._writer.write(awaited=False)
 
-    def _note_gone(self, group: int, gone: list[tuple[bytes, int]]) -> None:
-        if gone:
-            self._writer.journals[group].append(([slot for _, slot in gone], None))
+    def _note_gone(self, group: int, slots: Sequence[int]) -> None:
+        if len(slots):
+            self._writer.journals[group].append((slots, None))
             self._writer.write(awaited=False)
 
 

@@ -74,7 +74,7 @@ class ZippedTier(Tier):
             self.blocks.pop((group, key), None)
 
     def drop(self, selector):
-        self.blocks = {name: block for name, block in self.blocks.items() if not selector.selects(name[1])}
+        self.blocks = {name: block for name, block in self.blocks.items() if name[1][-3:] == selector.keep_tag}
 
     def gauges(self):
         return True, sum(len(data) for data, _ in self.blocks.values()), 0
