@@ -7,6 +7,7 @@ import errno
 import os
 import resource
 import selectors
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -28,7 +29,7 @@ _AUDITED = {"open": "descriptor", "socket.__new__": "descriptor", "os.scandir": 
 _AUDITED |= {"os.listdir": "descriptor", "mmap.__new__": "mapping"}
 _WRAPPED = {
     "thread": [(threading.Thread, "start")],
-    "descriptor": [(os, "dup"), (os, "pipe"), (selectors.EpollSelector, "__init__")],
+    "descriptor": [(os, "dup"), (os, "pipe"), (socket.socket, "accept"), (selectors.EpollSelector, "__init__")],
     "array": [(np, name) for name in ("zeros", "empty", "full", "ones")],
     "tensor": [(torch, name) for name in ("zeros", "empty", "zeros_like", "empty_like")],
     "agent": [(nixl, "_new_agent")],
@@ -53,7 +54,7 @@ class Shortage:
     def __init__(self, target=None, lasting=False):
         self.sites, self.struck = {}, False
         self._target, self._lasting, self._exhausted = target, lasting, None
-        sys.addaudithook(lambda event, _: event in _AUDITED and self._acquire(_AUDITED[event]))
+        sys.addaudithook(self._audit)
         for kind, places in _WRAPPED.items():
             for owner, name in places:
                 setattr(owner, name, self._wrap(kind, getattr(owner, name)))
@@ -67,6 +68,11 @@ class Shortage:
 
     def lift(self):
         self._exhausted = None
+
+    def _audit(self, event, _):
+        # `accept` makes its socket object around a descriptor that it already has.
+        if event in _AUDITED and not (event == "socket.__new__" and sys._getframe(2).f_code.co_name == "accept"):
+            self._acquire(_AUDITED[event])
 
     def _wrap(self, kind, work):
         def wrapped(*args, **kwargs):
