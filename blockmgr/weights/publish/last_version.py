@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -47,5 +49,7 @@ class LastVersion:
 
     def _is_lost(self) -> bool:
         """Whether nobody can read it any more: a rank has gone, or another trainer has taken over."""
+        if hasattr(sys, "last_value") and not threading.main_thread().is_alive():  # This one has died of an exception.
+            return True
         head = None if resources_of(self.engine).closed else self.directory.head()
         return head is None or head.key != self.key or not self.directory.has_ranks(head.run, len(head.slots))

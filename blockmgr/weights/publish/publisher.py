@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -204,7 +205,7 @@ class Publisher:
         """Let receivers that are waiting or reading finish, then withdraw the weights.
 
         If other ranks are still open, or an open receiver lacks the last version, a thread goes on serving the staged
-        copy until that has changed, and the process does not exit before then.
+        copy until that has changed, and the process does not exit before then, unless an exception ends it.
 
         Raises RefitError ("uneven shards") if another rank publishes again instead of closing.
         """
@@ -214,8 +215,8 @@ class Publisher:
         return self
 
     @entry_point(closes=True)
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._close(failed=kind is not None)
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
+        self._close(failed=kind is not None and not _is_clean_exit(error))
 
     def _check_open(self) -> None:
         if self._closed:
@@ -290,7 +291,9 @@ class Publisher:
                     server.withdraw(self._timeout)
                 else:
                     log.info("version %r stays on offer for other ranks or receivers", last.version)
-                    start_thread("weights-last", self._serve_on, last, server, daemon=False)
+                    # From a `finally`, the other ranks may be in a collective that only this one's exit will end.
+                    is_failing = (raised := sys.exc_info()[1]) is not None and not _is_clean_exit(raised)
+                    start_thread("weights-last", self._serve_on, last, server, daemon=is_failing)
                     stack.pop_all()
             except (RegistryError, PeerError) as error:
                 log.warning("the Publisher closes without telling its peers: %s", error)
@@ -314,3 +317,7 @@ class Publisher:
             stack.callback(self._unbind)
             last.wait_while_needed(self._timeout)
             server.withdraw(self._timeout)
+
+
+def _is_clean_exit(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and not error.code

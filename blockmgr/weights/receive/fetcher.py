@@ -35,13 +35,17 @@ _RETRY_SECONDS = 1.0
 
 
 class Fetched(NamedTuple):
-    """A version whose `install` carries out `plan`. In place, that is also what reads it."""
+    """A version whose `install` carries out `plan`. In place, that is also what reads it.
+
+    `computed` names the results of its hooks.
+    """
 
     key: str
     version: Version
     verified: bool
     plan: RefitPlan
     install: Callable[[], None]
+    computed: str
     origin: Origin
     nbytes: int
     seconds: float
@@ -124,8 +128,8 @@ class Fetcher:
         else:
             digests = checkpoint.expected = checkpoint.digest(plan.moves)
         took = time.perf_counter() - start
-        install = Installer(plan, self._target).ready(source, eager=self._staged)
-        return Fetched(checkpoint.key, version, False, plan, install, "checkpoint", plan.nbytes, took), digests
+        ready = Installer(plan, self._target).ready(source, eager=self._staged)
+        return Fetched(checkpoint.key, version, False, plan, *ready, "checkpoint", plan.nbytes, took), digests
 
     def skipped(self, catalog: Catalog) -> set[str]:
         """The published tensors that `skip` names."""
@@ -164,17 +168,16 @@ class Fetcher:
         fetched = functools.partial(Fetched, head.key, head.version, published is not None, plan)
         if buffer is None or subscription.relay is None:
             client.acquire(head, None, deadline, self._timeout)
-            install = functools.partial(
-                self._read_in_place, client, head, subscription.installer.ready(client, eager=False)
-            )
-            return fetched(install, "trainer", plan.nbytes, 0.0)
+            install, computed = subscription.installer.ready(client, eager=False)
+            install = functools.partial(self._read_in_place, client, head, install)
+            return fetched(install, computed, "trainer", plan.nbytes, 0.0)
         how: tuple[Origin, int, float] = ("memory", 0, 0.0)
         if buffer.holds != head.key:
             try:
                 how = self._land(client, buffer, subscription.relay, head, deadline)
             finally:
                 subscription.relay.offer()
-        return fetched(subscription.installer.ready(buffer, eager=True), *how)
+        return fetched(*subscription.installer.ready(buffer, eager=True), *how)
 
     def _land(
         self, client: ShardClient, buffer: ReceiveBuffer, relay: Relay, head: Head, deadline: Deadline

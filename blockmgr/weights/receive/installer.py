@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TypeAlias
@@ -13,14 +14,16 @@ from torch import Tensor
 from blockmgr.errors import RefitError
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.signals import interruptible
+from blockmgr.transfer.plan import Parts
 from blockmgr.weights.passes import Destination, SliceSource
+from blockmgr.weights.receive.coverage import short_hash
 from blockmgr.weights.receive.live import LiveWeights
 from blockmgr.weights.receive.planner import Assembly, RefitPlan
 from blockmgr.weights.slices import select
 from blockmgr.weights.table import HOST
 
 Loader: TypeAlias = Callable[[Iterable[tuple[str, Tensor]]], object]
-Values: TypeAlias = Mapping[str, Tensor]
+Values: TypeAlias = tuple[Mapping[str, Tensor], Parts]  # With their digests.
 
 SCRATCH_BYTES = 32 << 20  # Tensors for hooks and loaders are put together this much at a time, or one at a time.
 
@@ -62,12 +65,18 @@ class Installer:
             self._direct: tuple[object, Destination] | None = None
             self._written = live.numbers(plan.names)
 
-    def ready(self, source: SliceSource, *, eager: bool) -> Callable[[], None]:
-        """The call that installs. Hooks run now if `eager`, so that one that fails leaves the weights whole."""
+    def ready(self, source: SliceSource, *, eager: bool) -> tuple[Callable[[], None], str]:
+        """The call that installs, and a name for what the hooks give, which is unique if they have yet to run.
+
+        They run now if `eager`, so that one that fails leaves the weights whole.
+        """
         if not isinstance(self._into, LiveWeights):
-            return partial(self._hand_over, source, self._into)
-        computed = self._compute(source, self._into)
-        return partial(self._install, source, self._into, list(computed) if eager else computed)
+            return partial(self._hand_over, source, self._into), ""
+        install, computed = partial(self._install, source, self._into), self._compute(source, self._into)
+        if not eager:
+            return partial(install, computed), secrets.token_hex(16)
+        results = list(computed)
+        return partial(install, results), short_hash([digests.tobytes() for _, digests in results])
 
     def _compute(self, source: SliceSource, live: LiveWeights) -> Iterator[Values]:
         """Run the hooks and casts, a batch at a time."""
@@ -75,7 +84,7 @@ class Installer:
             values: dict[str, Tensor] = {}
             for assembly, tensor in self._assemble(batch, source):
                 values.update(_through_hook(assembly, tensor, live))
-            yield values
+            yield values, live.digests_of(values)
 
     def _install(self, source: SliceSource, live: LiveWeights, computed: Iterable[Values]) -> None:
         if self._direct is None or self._direct[0] is not live.addresses:
@@ -83,8 +92,8 @@ class Installer:
         live.synchronize()
         live.forget(self._written)
         live.record(self._tensors, self._moves, source.pull(self._direct[1]))
-        for values in computed:
-            live.assign(values)
+        for values, digests in computed:
+            live.assign(values, digests)
 
     def _hand_over(self, source: SliceSource, loader: Loader) -> None:
         assemble = entry_point(self._assemble)  # Ctrl-C ends the loader at once, but not in the middle of a read.

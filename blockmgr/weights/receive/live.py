@@ -119,18 +119,20 @@ class LiveWeights:
     def record(self, tensor: Ints, moves: Moves, digests: Parts) -> None:
         self._records.append(_Record(tensor, moves, digests))
 
-    def assign(self, values: Mapping[str, Tensor]) -> None:
+    def digests_of(self, values: Mapping[str, Tensor]) -> Parts:
+        """The digests that these tensors will have once they hold these values."""
+        sources = [
+            source._replace(offset=self.entries[name].offset, full_shape=self.entries[name].full_shape)
+            for name, source in read_state_dict(values).items()
+        ]
+        return Pass(moves_of(sources), devices_of(sources), Mode.DIGEST).run()
+
+    def assign(self, values: Mapping[str, Tensor], digests: Parts) -> None:
         """Write tensors that were computed here, and check that they arrived."""
         entries = [self.entries[name] for name in values]
         with torch.inference_mode():
             for entry, value in zip(entries, values.values(), strict=True):
                 entry.tensor.copy_(value)
-        sources = list(read_state_dict(values).values())
-        sources = [
-            source._replace(offset=entry.offset, full_shape=entry.full_shape)
-            for source, entry in zip(sources, entries, strict=True)
-        ]
-        digests = Pass(moves_of(sources), devices_of(sources), Mode.DIGEST).run()
         moves = moves_of(entries)
         record = _Record(self.numbers(values), moves._replace(dst=0 * moves.dst), digests)
         if damaged := self._damaged([record]):
@@ -179,7 +181,7 @@ class LiveWeights:
     def _adopt(self, tensors: StateDict | Module, entries: dict[str, LocalTensor]) -> None:
         tied = ties(entries)
         _check_writable({name: entry for name, entry in entries.items() if name not in tied and entry.tensor.numel()})
-        self._source = tensors if isinstance(tensors, Module) else ModuleWatch(entries)
+        self._source = tensors if isinstance(tensors, Module) else ModuleWatch(entries, hasattr(tensors, "_metadata"))
         self.entries, self.ties = entries, tied
         self.devices = devices_of(list(entries.values()))
         self._places = [entry.place for entry in entries.values()]

@@ -88,7 +88,7 @@ class Source:
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
             raise ConfigError(f"a Source takes the name of a published tensor, not {name!r:.80}")
-        self._recipe = Recipe((name,), lambda catalog: View.of(catalog, name))
+        self._recipe = Recipe((name,), repr(name), lambda catalog: View.of(catalog, name))
 
     @staticmethod
     def cat(parts: Iterable[Source | str], dim: int = 0) -> Source:
@@ -103,14 +103,15 @@ class Source:
     def narrow(self, dim: int, start: int, length: int) -> Source:
         """`length` slices along an axis, from `start`."""
         dim, start, length = map(_whole, (dim, start, length))
-        return self._then(lambda view: view.narrow(view.axis(dim), start, start + length), cuts=True)
+        text = f".narrow{dim, start, length}"
+        return self._then(text, lambda view: view.narrow(view.axis(dim), start, start + length), cuts=True)
 
     def shard(self, dim: int, rank: int, world_size: int) -> Source:
         """A rank's chunk, cut as torch.chunk and DTensor cut."""
         dim, rank, world_size = map(_whole, (dim, rank, world_size))
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank {rank} is not one of {world_size}; pass shard(dim, rank, world_size)")
-        return self._then(lambda view: view.chunk(view.axis(dim), rank, world_size), cuts=True)
+        return self._then("", lambda view: view.chunk(view.axis(dim), rank, world_size), cuts=True)
 
     def select(self, dim: int, index: int) -> Source:
         """One slice without its axis, such as one expert of a stack."""
@@ -121,7 +122,7 @@ class Source:
             at = index + view.shape[axis] if index < 0 else index
             return view.narrow(axis, at, at + 1).arrange([old for old in range(len(view.shape)) if old != axis])
 
-        return self._then(pick, cuts=True)
+        return self._then(f".select{dim, index}", pick, cuts=True)
 
     def transpose(self, dim0: int = -2, dim1: int = -1) -> Source:
         """Two axes swapped, by default the last two."""
@@ -131,7 +132,7 @@ class Source:
             one, other = view.axis(dim0), view.axis(dim1)
             return view.arrange([{one: other, other: one}.get(axis, axis) for axis in range(len(view.shape))])
 
-        return self._then(swap)
+        return self._then(f".transpose{dim0, dim1}", swap)
 
     def apply(self, hook: Hook, *, also: Sequence[str] = ()) -> Source:
         """Pass the verified tensor, on the CPU, through `hook`. This comes last.
@@ -143,9 +144,11 @@ class Source:
             raise ConfigError("apply takes a function, and `also` a list of names")
         return _source(replace(_unhooked(self), cuts=True, hook=hook, also=tuple(also)))
 
-    def _then(self, step: Callable[[View], View], *, cuts: bool = False) -> Source:
+    def _then(self, text: str, step: Callable[[View], View], *, cuts: bool = False) -> Source:
         before = _unhooked(self)
-        return _source(Recipe(before.names, lambda catalog: step(before.view(catalog)), cuts or before.cuts))
+        return _source(
+            Recipe(before.names, before.text + text, lambda catalog: step(before.view(catalog)), cuts or before.cuts)
+        )
 
     def __repr__(self) -> str:
         return f"<Source of {', '.join(self._recipe.names)}>"
@@ -154,6 +157,7 @@ class Source:
 @dataclass(frozen=True)
 class Recipe:
     names: tuple[str, ...]
+    text: str  # Its steps but for `shard`, which changes who holds a value and not what it is.
     view: Callable[[Catalog], View]
     cuts: bool = False  # Whether it may leave part of a tensor to another rank.
     hook: Hook | None = None
@@ -200,7 +204,8 @@ def _joined(parts: Iterable[Source | str], dim: int, *, new_axis: bool) -> Sourc
         return View(first.dtype, _put(first.shape, axis, size), leaves, ceded)
 
     names = tuple(name for recipe in recipes for name in recipe.names)
-    return _source(Recipe(names, join, any(recipe.cuts for recipe in recipes)))
+    text = f"{'stack' if new_axis else 'cat'}({', '.join(recipe.text for recipe in recipes)}, {dim})"
+    return _source(Recipe(names, text, join, any(recipe.cuts for recipe in recipes)))
 
 
 def _put(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import chain, compress, repeat, starmap, tee
 from typing import Any
 
@@ -38,20 +38,35 @@ class ModuleWatch:
     It owns weak references to the modules that used the tensors when it was made. The Receiver's caller calls it.
     """
 
-    def __init__(self, entries: Mapping[str, LocalTensor]) -> None:
-        names = {_storage(entry.tensor): name for name, entry in entries.items() if _may_be_in_a_module(entry.tensor)}
+    def __init__(self, entries: Mapping[str, LocalTensor], is_from_a_module: bool) -> None:
+        names = {
+            _storage(entry.tensor): name
+            for name, entry in entries.items()
+            if entry.tensor.numel() and (is_from_a_module or _may_be_in_a_module(entry.tensor))
+        }
         modules = _all_modules() if names else []
         parents = {id(child): (module, key) for module in modules for key, child in _members(module, "_modules")}
         self._uses: list[tuple[str, int, weakref.ref[Module], list[str]]] = []
+        keys, unused = set(), dict(names)
         for module in modules:
             for key, tensor in _members(module, "_parameters", "_buffers"):
-                if (storage := _storage(tensor)) and storage in names:
+                if (storage := _storage(tensor)) in names:
                     root, path, seen = module, [key], set()
                     while id(root) in parents and id(root) not in seen:
                         seen.add(id(root))
                         root, step = parents[id(root)]
                         path.insert(0, step)
                     self._uses.append((names[storage], storage, weakref.ref(root), path))
+                    unused.pop(storage, None)
+                elif storage:
+                    keys.add((key, tuple(tensor.shape)))
+        # Nothing leads from a state dict to its module, so any module with such a tensor may be the one.
+        for name in unused.values() if is_from_a_module else ():
+            if (name.rpartition(".")[2], entries[name].full_shape) in keys:
+                raise RefitError(
+                    f"no module uses the tensor that was given as {name!r}, so this state dict is stale or a copy; "
+                    "pass the module itself as tensors=, or dict(state_dict) if these tensors are what you serve from"
+                )
 
     def check(self) -> None:
         for name, storage, reference, path in self._uses:
@@ -84,8 +99,16 @@ def _may_be_in_a_module(tensor: Tensor) -> bool:
 def _all_modules() -> list[Module]:
     # Iterators written in C make and drop the list of all objects with no other thread running in between. Such a
     # thread would fail to finish a tuple that the list refers to.
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(issubclass, map(type, again), repeat(Module))))
+    def everything() -> Iterator[Any]:
+        return chain.from_iterable(starmap(gc.get_objects, [()]))
+
+    with ExitStack() as stack:
+        if gc.get_freeze_count() and id(Module) not in map(id, everything()):  # Engines freeze their heap at start.
+            gc.collect()  # Or the garbage made since then would be frozen too.
+            gc.unfreeze()
+            stack.callback(gc.freeze)
+        objects, again = tee(everything())
+        return list(compress(objects, map(issubclass, map(type, again), repeat(Module))))
 
 
 def _members(module: Module, *kinds: str) -> Iterator[tuple[str, Any]]:

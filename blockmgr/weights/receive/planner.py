@@ -93,12 +93,13 @@ class RefitPlan:
         """The digests that a sender claims for the pieces, but the published ones wherever a piece is a whole shard."""
         return claimed if published is None else np.where(self._whole[:, None], published[self.shard], claimed)
 
-    def conversions(self, live: LiveWeights) -> set[str]:
-        """The casts and hooks that change the published values on their way."""
+    def conversions(self, live: LiveWeights) -> dict[str, str]:
+        """How each tensor is made that is not simply the published one of its name."""
+        computed = {name for each in self.targets if isinstance(each, Assembly) for name in each.names}
+        texts = {name: recipe.text for name, recipe in live.recipes.items() if recipe.text != repr(name)}
         return {
-            f"{getattr(each.hook, '__qualname__', type(each.hook).__name__)} {live.entries[each.names[0]].tensor.dtype}"
-            for each in self.targets
-            if isinstance(each, Assembly)
+            name: f"{texts.get(name)} as {live.entries[name].tensor.dtype}"
+            for name in computed | (self.names & texts.keys())
         }
 
     def check_ties(self, digest_of: Callable[[str], Parts] | None) -> None:

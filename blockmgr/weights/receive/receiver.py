@@ -32,6 +32,7 @@ from blockmgr.transfer.engine import TransferEngine, resources_of
 from blockmgr.weights.agreement import RankAgreement
 from blockmgr.weights.discovery import Head, ModelDirectory, Presence, Version, checked_version
 from blockmgr.weights.receive.client import Deadline
+from blockmgr.weights.receive.coverage import short_hash
 from blockmgr.weights.receive.fetcher import Fetched, Fetcher, Origin
 from blockmgr.weights.receive.identity import Identity, IdentityTracker
 from blockmgr.weights.receive.installer import Loader
@@ -52,7 +53,7 @@ class Update:
     version: Version
     """As published. Versions belong to a run, so a trainer that resumes at an earlier step is followed."""
     identity: str
-    """Names these weights: by what was published or loaded, what was skipped, casts, and the names of hooks."""
+    """Names these weights: by what was published or loaded, what was skipped, the mapping, casts and hooks' results."""
     verified: bool
     """Whether every byte was compared with the publisher's digests. A checkpoint has none."""
     origin: Origin
@@ -366,7 +367,7 @@ class Receiver:
 
         def vote() -> list[Any]:
             if self._may_be_a_rank and dist.is_initialized() and dist.get_world_size() > 1:
-                self._check_alone(partial=wish[1])
+                self._check_alone(partial=wish[1], loads=wish[2])
             if follow:
                 self._follow()
             return [wish, bool(self._broken)]
@@ -377,12 +378,13 @@ class Receiver:
 
         return bool(self._agreement.agree("prepare", vote, judge, deadline.allowance))
 
-    def _check_alone(self, *, partial: bool) -> None:
+    def _check_alone(self, *, partial: bool, loads: bool) -> None:
         if not self._looks_whole:
             raise ConfigError("this Receiver was made before the process group; make it afterwards, or pass group=")
-        if partial:
+        if partial or loads:  # A checkpoint may be one rank's own file.
             raise ConfigError(
-                "a partial update cannot show that this rank holds a whole model; pass the engine's ranks as group="
+                f"a {'checkpoint' if loads else 'partial update'} cannot show that this rank holds a whole model; pass "
+                "the engine's ranks as group=, or dist.new_group([rank], use_local_synchronization=True) if it is alone"
             )
 
     def _fetch(self, again: bool, version: Version | None, partial: bool, deadline: Deadline) -> tuple[Fetched, Review]:
@@ -423,6 +425,8 @@ class Receiver:
 
         label = "checkpoint" if fetched.origin == "checkpoint" else fetched.version
         run, own = fetched.key.partition(".")[0], f"{label}@{fetched.key}{reviewed.variant}"
+        if reviewed.has_hooks:  # Neither a function's name nor its code says what it computes.
+            own += "~" + self._agreement.agree("prepare, after the hooks,", lambda: fetched.computed, short_hash)
         if reviewed.is_partial or (partial and self._live is None):
             return self._identities.partial(run, own, describe_base)
         return Identity(run, own, own)

@@ -152,6 +152,8 @@ class Rank:
             with Receiver(self.url, **options) as receiver:
                 with pytest.raises(ConfigError, match="group="):
                     receiver.update(partial=True)
+                with pytest.raises(ConfigError, match=r"a checkpoint cannot show.*group="):
+                    receiver.load("rank-4.safetensors")
                 with pytest.raises(TransferTimeoutError, match="no newer version"):
                     receiver.update(timeout=0)
         with Receiver(self.url, mapping={"w": Source("w").shard(0, self.rank, 5)}, **options) as receiver:

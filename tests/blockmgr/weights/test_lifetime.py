@@ -122,3 +122,31 @@ assert all(busy.wait(100) for busy in events.values())
 def test_a_process_exits_cleanly_in_the_middle_of_refits(tmp_path):
     result = subprocess.run([sys.executable, "-c", _EXITS, tmp_path], capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
+
+
+_CRASHES = """
+import sys, threading, torch
+from blockmgr import Publisher, Receiver
+
+def publisher(model):
+    end = Publisher(sys.argv[1], model=model, timeout=1000)
+    end.publish({"w": torch.ones(2)}, version=1)
+    return end, Receiver(sys.argv[1], model=model, tensors={"w": torch.ones(2)})  # It never takes the version.
+
+def exit_waits_for():
+    return sum(each.name == "blockmgr-weights-last" and not each.daemon for each in threading.enumerate())
+
+for count, error in enumerate((KeyboardInterrupt(), SystemExit(0))):
+    end, idle = publisher(str(count))
+    try:
+        raise error
+    except BaseException:
+        end.close()
+    assert exit_waits_for() == count
+raise LookupError("after close")
+"""
+
+
+def test_a_trainer_that_fails_exits_without_waiting_for_its_last_version_to_be_read(tmp_path):
+    result = subprocess.run([sys.executable, "-c", _CRASHES, tmp_path], capture_output=True, text=True, timeout=200)
+    assert result.stderr.rstrip().endswith("LookupError: after close"), result.stderr

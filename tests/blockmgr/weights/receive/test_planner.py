@@ -47,7 +47,7 @@ class Published:
         self.catalog.check_cover()
         live = LiveWeights(tensors, mapping)
         plan = plan_refit(self.catalog, live, partial)
-        Installer(plan, live).ready(self, eager=False)()
+        Installer(plan, live).ready(self, eager=False)[0]()
         assert live.damaged() == []
         return plan
 

@@ -1,5 +1,7 @@
 """An update gives the engine what a fresh one would have, or is refused by name with the old weights whole."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -211,6 +213,29 @@ def test_a_module_is_followed_and_its_stale_state_dict_is_refused(job, move):
             call()
 
 
+@pytest.mark.parametrize("move", MOVES)
+def test_a_state_dict_that_is_already_stale_is_refused(job, move):
+    state = (served := network()).state_dict()
+    MOVES[move](served)
+    with pytest.raises(RefitError, match=r"no module uses the tensor that was given as '0\.weight'"):
+        job.receiver(state)
+    job.receiver(dict(state))
+
+
+def test_a_module_is_watched_in_a_frozen_heap_which_stays_frozen(job):
+    served = network()
+    gc.freeze()
+    try:
+        receiver = job.receiver(served.state_dict())
+        assert not any(each is served for each in gc.get_objects())
+    finally:
+        gc.unfreeze()
+    served.double().float()
+    job.publisher().publish(network(1).state_dict(), version=1)
+    with pytest.raises(RefitError, match="no longer uses"):
+        receiver.update()
+
+
 def test_a_module_that_moves_after_prepare_is_followed_or_must_prepare_again(job):
     receiver = job.receiver(served := network())
     job.publisher().publish(network(1).state_dict(), version=1)
@@ -274,3 +299,35 @@ def test_engines_that_make_different_weights_of_one_version_have_different_names
         {"mapping": {"w": Source("policy").apply(torch.exp)}, "skip": ["reference"]},
     ]
     assert len({install(job.receiver({"w": torch.zeros(2)}, **each)).identity for each in options}) == 3
+
+
+@pytest.mark.parametrize("staging", ["host", "in_place"])
+def test_engines_share_a_name_only_if_their_mappings_and_hooks_give_the_same_weights(job, offer, staging):
+    install, names = offer({"a": torch.rand(2, 2), "b": torch.rand(2, 2)}), {}
+
+    def scaled(factor):
+        return Source("a").apply(lambda tensor: tensor * factor)
+
+    def rows(*order):
+        return Source.cat([Source("a").narrow(0, at, 1) for at in order])
+
+    mappings = [{}, {"a": "b", "b": "a"}, {"a": Source("a").transpose()}, {"b": Source("b").transpose()}]
+    mappings += [{"a": rows(1, 0)}, {"a": scaled(2)}, {"a": scaled(3)}]
+    for number, mapping in [*enumerate(mappings)] * 2:
+        live = {"a": torch.zeros(2, 2), "b": torch.zeros(2, 2)}
+        assert (
+            names.setdefault(install(job.receiver(live, mapping=mapping, staging=staging)).identity, number) == number
+        )
+    assert len(names) == len(mappings) + 2 * (staging == "in_place")  # There, hooks run after the name is given.
+
+
+def test_a_name_does_not_depend_on_how_many_ranks_share_the_tensors(job, offer):
+    install, names = offer({"q": torch.rand(2), "k": torch.rand(2)}), set()
+    for size in (1, 2):
+        fused = [Source.cat([Source(name).shard(0, rank, size) for name in "qk"]) for rank in range(size)]
+        receivers = [
+            job.receiver({"qk": torch.zeros(4 // size).half()}, mapping={"qk": source}, group=group)
+            for source, group in zip(fused, groups(size), strict=True)
+        ]
+        names |= {update.identity for update in together(lambda _, receiver: install(receiver), receivers)}
+    assert len(names) == 1
