@@ -114,7 +114,10 @@ class Fetcher:
             if deadline.left() <= 0:
                 wanted = "no newer version" if version is None else f"no version {version!r}"
                 where = f"{directory.model!r} came from {directory.registry.url}"
-                raise TransferTimeoutError(f"{wanted} of {where} in {deadline.timeout:g} s{trouble}")
+                offered = "nothing is published under that name"
+                if (head := directory.head()) is not None:
+                    offered = f"the newest is {head.version!r}"
+                raise TransferTimeoutError(f"{wanted} of {where} in {deadline.timeout:g} s{trouble or f'; {offered}'}")
 
     def from_checkpoint(self, checkpoint: Checkpoint, version: Version, partial: bool) -> tuple[Fetched, Parts]:
         """Also returns the digest of each piece."""
@@ -177,7 +180,8 @@ class Fetcher:
                 how = self._land(client, buffer, subscription.relay, head, deadline)
             finally:
                 subscription.relay.offer()
-        return fetched(*subscription.installer.ready(buffer, eager=True), *how)
+        install, computed = subscription.installer.ready(buffer, eager=True)
+        return fetched(install, computed, *how)
 
     def _land(
         self, client: ShardClient, buffer: ReceiveBuffer, relay: Relay, head: Head, deadline: Deadline

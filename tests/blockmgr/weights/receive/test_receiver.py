@@ -36,7 +36,7 @@ def test_only_commit_touches_the_weights_and_never_their_addresses(job, staging)
         receiver.commit()
     with pytest.raises(TransferTimeoutError, match="no newer version of 'm'"):
         receiver.update(timeout=0.01)
-    with pytest.raises(TransferTimeoutError, match="no version 1 "):
+    with pytest.raises(TransferTimeoutError, match=r"no version 1 .*the newest is 2"):
         receiver.update(timeout=0, version=1)
     assert receiver.update(version="2").version == 2
 
