@@ -28,7 +28,11 @@ from blockmgr.errors import (
 from blockmgr.runtime import exits  # noqa: F401 - Now, so that exit handlers registered after this import run before ours.
 
 if TYPE_CHECKING:
-    from blockmgr.cache import BlockManager, BlockPool, CacheClient, CacheEvent, LayerGroup
+    from blockmgr.cache.events import CacheEvent
+    from blockmgr.cache.groups import LayerGroup
+    from blockmgr.cache.manager import BlockManager
+    from blockmgr.cache.pool import BlockPool
+    from blockmgr.cache.scheduler.client import CacheClient
     from blockmgr.layouts import LayoutConfig, PhysicalLayout
     from blockmgr.layouts.storage import Kind
     from blockmgr.registry import Registry
@@ -93,16 +97,16 @@ __all__ = [
 # These are imported on first use, so that `blockmgr --help` does not wait for torch.
 _HOMES = {
     "BlockDigests": "transfer.digests",
-    "BlockManager": "cache",
-    "BlockPool": "cache",
-    "CacheClient": "cache",
-    "CacheEvent": "cache",
+    "BlockManager": "cache.manager",
+    "BlockPool": "cache.pool",
+    "CacheClient": "cache.scheduler.client",
+    "CacheEvent": "cache.events",
     "Capabilities": "transfer.capabilities",
     "Digest": "transfer.digests",
     "Export": "transfer.backends.ucx",
     "Hop": "transfer.backends.registry",
     "Kind": "layouts.storage",
-    "LayerGroup": "cache",
+    "LayerGroup": "cache.groups",
     "LayoutConfig": "layouts",
     "Notice": "transfer.backends.ucx",
     "Peers": "transfer.backends.ucx",

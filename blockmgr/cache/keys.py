@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from itertools import pairwise
-from secrets import randbits
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
 
 import numpy as np
@@ -96,10 +95,8 @@ class KeySpace:
     weights: Field = None
     private: bytes | None = None  # Random, where the weights have no name. No other space then equals this one.
     identity: bytes = field(init=False, repr=False)
-    # Weights can go from A to B and back to A. Keys repeat then, so the spaces of one history are numbered.
-    _history: int = field(default_factory=lambda: randbits(64), repr=False, compare=False)
-    _updates: int = field(default=0, repr=False, compare=False)
     returns: int = 0  # How often its manager has had these weights before.
+    _visits: dict[str, int] = field(default_factory=dict, repr=False, compare=False)  # The same, for all its weights.
     stamp: bytes = field(init=False, repr=False)
     """The bytes that the keys which it hands out end with. They differ from `tag` once the weights have returned, so
     that even a plain copy of a key from their earlier time is known to be stale."""
@@ -130,8 +127,11 @@ class KeySpace:
 
     def with_weights(self, weights: Field, private: bytes | None = None) -> KeySpace:
         """The space that follows a weight update: this one, if the identity is the same."""
-        updated = replace(self, weights=weights, private=private, returns=0, _updates=self._updates + 1)
-        return self if updated.identity == self.identity else updated
+        updated = replace(self, weights=weights, private=private)
+        if updated.identity == self.identity:
+            return self
+        self._visits[repr(self.weights)] = self.returns + 1
+        return replace(updated, returns=self._visits.get(repr(weights), 0))
 
     def keys(
         self,
@@ -216,10 +216,8 @@ class KeySpace:
     def owns(self, keys: Sequence[bytes]) -> bool:
         """Whether every key was made in this space, with no weight update since."""
         maker = keys.space if isinstance(keys, Keys) else None
-        if maker is not None and maker is not self:
-            outdated = maker._history == self._history and maker._updates != self._updates
-            if outdated or maker.identity != self.identity:
-                return False
+        if maker is not None and (maker.identity, maker.returns) != (self.identity, self.returns):
+            return False
         try:
             joined = b"".join(keys)
         except TypeError:

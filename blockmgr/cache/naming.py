@@ -63,8 +63,6 @@ class Naming:
         # The stamps of all spaces so far tell stale keys from an engine's own hashes.
         self._stamps: set[bytes] = {void_space(own.page_size).stamp} if earlier is None else earlier._stamps
         self._stamps.update((own.stamp, self.common.stamp))
-        self._visits: dict[Field, int] = {} if earlier is None else earlier._visits
-        self._visits[own.weights] = own.returns + 1
         self._beneath: tuple[Version, Field] | None = None  # The partial update that made this, and what it lay on.
         self._mask = own.identity[: -len(own.stamp)] + _xor(own.stamp, self.common.stamp)
 
@@ -84,7 +82,7 @@ class Naming:
         own = self.own.with_weights(name, secrets.token_bytes(16) if private else None)
         if own is self.own:
             return self
-        naming = Naming(replace(own, returns=self._visits.get(name, 0)), self)
+        naming = Naming(own, self)
         naming._beneath = (version, base) if partial and version is not None else None
         return naming
 

@@ -19,7 +19,7 @@ import torch
 from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.results import Measurement, Target
 from blockmgr.bench.shapes import Shape
-from blockmgr.cache import BlockManager
+from blockmgr.cache.manager import BlockManager
 from blockmgr.cache.tiers.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
 from blockmgr.layouts.file import SEAL_BYTES, slot_bytes
@@ -166,7 +166,7 @@ def _figure(bench: Bench, case: str, value: float, unit: str, most: float) -> No
 
 def _decoding(bench: Bench) -> None:
     """Enough steps that one of them goes through the whole request again."""
-    steps, directory = 600, bench.directory / "decoding"
+    steps, directory = 10 if bench.quick else 600, bench.directory / "decoding"
     host = _budget(_TINY, "host", 2 * _PROMPT_BLOCKS, directory)
     with _tiny_cache("disk", 2 * _PROMPT_BLOCKS, directory, **host) as cache:
         keys, seconds = _fresh_keys(cache, _PROMPT_BLOCKS + steps), 0.0

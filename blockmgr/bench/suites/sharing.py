@@ -15,7 +15,7 @@ import torch
 
 from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.results import Target
-from blockmgr.cache import BlockManager
+from blockmgr.cache.manager import BlockManager
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
 
 _BLOCKS = 256

@@ -17,26 +17,15 @@ class Weights(NamedTuple):
     model: str
     page_size: int
     name: str
-    history: int
-    updates: int
     returns: int
 
     @classmethod
     def of(cls, space: KeySpace) -> Weights:
-        return cls(space.model, space.page_size, str(space.weights), space._history, space._updates, space.returns)
+        return cls(space.model, space.page_size, str(space.weights), space.returns)
 
     @lru_cache(maxsize=64)  # noqa: B019 - Making one costs a third of a round trip.
     def space(self) -> KeySpace:
-        model, page_size, name, history, updates, returns = self
-        return KeySpace(
-            model=model,
-            dtype="",
-            page_size=page_size,
-            weights=name,
-            returns=returns,
-            _history=history,
-            _updates=updates,
-        )
+        return KeySpace(model=self.model, dtype="", page_size=self.page_size, weights=self.name, returns=self.returns)
 
 
 class RankReply(NamedTuple):

@@ -14,8 +14,8 @@ from urllib.parse import quote
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 from torch import Tensor
 
-from blockmgr.cache import BlockManager
 from blockmgr.cache.description import DescribedVersion
+from blockmgr.cache.manager import BlockManager
 from blockmgr.errors import BlockmgrError, ConfigError, UnavailableError
 from blockmgr.integrations.sglang import hooks, server
 from blockmgr.integrations.sglang.pages import Pages

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockmgr.cache import BlockManager
+from blockmgr.cache.manager import BlockManager
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.options import DEFAULT_HOST_BYTES, manager_options
 from blockmgr.integrations.transformers.model import Resumer, furthest, padding

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from blockmgr.cache import BlockManager
+from blockmgr.cache.manager import BlockManager
 from blockmgr.errors import BlockmgrError, ClosedError
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
 from blockmgr.runtime.entry import entry_point

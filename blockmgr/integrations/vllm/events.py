@@ -9,7 +9,7 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 
-from blockmgr.cache import CacheEvent
+from blockmgr.cache.events import CacheEvent
 
 _MEDIA = {"host": MEDIUM_CPU, "disk": MEDIUM_STORAGE}
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockmgr.cache import LayerGroup
+from blockmgr.cache.groups import LayerGroup
 from blockmgr.errors import LayoutError
 from blockmgr.integrations.vllm.groups import group_rules, specs_by_layer
 from blockmgr.layouts import LayoutConfig, PhysicalLayout

@@ -13,7 +13,7 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
-from blockmgr.cache import CacheClient
+from blockmgr.cache.scheduler.client import CacheClient
 from blockmgr.errors import PeerError
 from blockmgr.integrations.vllm.checkpoints import AdapterNames
 from blockmgr.integrations.vllm.events import describe_blocks

@@ -17,7 +17,7 @@ from torch import Tensor
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.utils.network_utils import get_ip
 
-from blockmgr.cache import BlockManager
+from blockmgr.cache.manager import BlockManager
 from blockmgr.errors import BlockmgrError, TransferTimeoutError
 from blockmgr.integrations.vllm.events import EventTranslator
 from blockmgr.integrations.vllm.identity import WeightNames

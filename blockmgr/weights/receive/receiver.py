@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.nn import Module
 
-from blockmgr.cache import BlockManager
+from blockmgr.cache.manager import BlockManager
 from blockmgr.errors import (
     ClosedError,
     ConfigError,

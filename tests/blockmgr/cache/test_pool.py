@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from blockmgr import BlockManager, BlockPool, LayoutConfig, PhysicalLayout
-from blockmgr.cache import LayerGroup
+from blockmgr.cache.groups import LayerGroup
 from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferTimeoutError
 from blockmgr.runtime.handle import Completion, TransferHandle
 from tests.blockmgr.cache.rig import lose_blocks
