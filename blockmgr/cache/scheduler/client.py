@@ -9,10 +9,8 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-from msgspec.structs import replace
 
 from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens
 from blockmgr.cache.naming import AnyKeys, checked_pin, listed_keys, void_space

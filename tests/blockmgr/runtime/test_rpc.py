@@ -106,22 +106,24 @@ def test_a_message_comes_back_equal(message):
 @pytest.mark.parametrize(
     ("field", "value", "named"),
     [
-        ("flag", 1, "`bool`, got `int`"),
-        ("ratio", "1", "`float`"),
-        ("way", "up", "'up'"),
-        ("keys", [b""] * 4, "length <= 3"),
-        ("keys", [1.5], "got `float`"),
-        ("keys", {"a": 1}, "got `object`"),
-        ("points", [[1, "toolong"]], "length <= 4"),
-        ("points", [[True, None]], "`int`, got `bool`"),
-        ("pair", [1], "length 2"),
+        (0, 1, "flag is not bool"),
+        (1, float("nan"), "ratio is not float"),
+        (2, "up", "way is not"),
+        (3, [b""] * 4, "keys has a length of 4, over the limit of 3"),
+        (3, [1.5], "an item of keys"),
+        (3, {"a": 1}, "max_map_len"),
+        (4, [[1, "toolong"]], "name has a length of 7"),
+        (4, [[1, None]] * 1025, "over the limit of 1,024"),
+        (4, [[True, None]], "x is not int"),
+        (5, [1], "pair does not have 2 fields"),
     ],
 )
 def test_a_field_that_breaks_its_annotation_is_named(field, value, named):
-    fields = {"flag": True, "ratio": 1, "way": "in", "keys": [], "points": [], "pair": None}
+    fields = [True, 1, "in", [], [], None]
     rpc.decode(Everything, msgpack.packb(fields))
-    with pytest.raises(FormatError, match=rf"{named}.*\$\.{field}"):
-        rpc.decode(Everything, msgpack.packb({**fields, field: value}))
+    fields[field] = value
+    with pytest.raises(FormatError, match=named):
+        rpc.decode(Everything, msgpack.packb(fields))
 
 
 @given(everythings, st.integers(0), st.binary(max_size=3))
@@ -152,7 +154,7 @@ def test_what_no_message_can_hold_is_refused_before_it_is_sent(client):
     for data in (object(), 2**64, bytes(rpc.MAX_MESSAGE_BYTES)):
         with pytest.raises(ConfigError, match="a message"):
             client.call(Echo(data))
-    with pytest.raises(FormatError, match=r"Expected `bytes`.*data"):
+    with pytest.raises(FormatError, match="data is not bytes"):
         client.call(Echo("text")).wait(LONG)
     assert client.call(Echo(b"ok")).wait(LONG) == b"ok"
 

@@ -12,13 +12,13 @@ import zlib
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import msgpack
 import numpy as np
 
 from blockmgr.errors import FormatError
 from blockmgr.layouts.config import LayoutConfig, decode_config, encode_config
 from blockmgr.layouts.geometry import Geometry
 from blockmgr.layouts.storage import Kind
-from blockmgr.runtime import rpc
 
 VERSION = 1
 MAX_BLOB_BYTES = 256 << 10  # The geometry of the deepest layout takes 192 KiB.
@@ -60,18 +60,18 @@ def encode_contact(contact: Contact) -> bytes:
 
 
 def decode_contact(blob: bytes) -> Contact:
-    return _contact(*_fields(blob, _CONTACT, "an engine's peers.metadata", Contact))
+    return _contact(*_fields(blob, _CONTACT, "an engine's peers.metadata", (str, str, int)))
 
 
 def encode_offer(offer: Offer) -> bytes:
     geometry = offer.geometry
     table = np.column_stack([geometry.starts, geometry.strides]).astype("<i8").tobytes()
-    layout = [offer.export, offer.memory, offer.kind.value, rpc.encode(encode_config(geometry.config)), table]
+    layout = [offer.export, offer.memory, offer.kind.value, msgpack.packb(encode_config(geometry.config)), table]
     return _frame(_LAYOUT, [*offer.owner, *layout, offer.writable, offer.leased, offer.notices])
 
 
 def decode_offer(blob: bytes) -> Offer:
-    types = tuple[str, str, int, int, int, str, bytes, bytes, bool, bool, bool]
+    types = (str, str, int, int, int, str, bytes, bytes, bool, bool, bool)
     name, host, port, export, memory, kind, config, table, *flags = _fields(blob, _LAYOUT, "engine.export", types)
     if kind not in _KINDS or min(export, memory) < 0:
         raise FormatError(f"the blob offers export {export} of {kind!r:.40} memory {memory}, which cannot be")
@@ -80,11 +80,11 @@ def decode_offer(blob: bytes) -> Offer:
 
 
 def _frame(magic: bytes, fields: list[Any]) -> bytes:
-    body = rpc.encode(fields)
+    body: bytes = msgpack.packb(fields)
     return _HEADER.pack(magic, VERSION, zlib.crc32(body)) + body
 
 
-def _fields(blob: bytes, magic: bytes, source: str, types: Any) -> Any:
+def _fields(blob: bytes, magic: bytes, source: str, types: tuple[type, ...]) -> list[Any]:
     way_out = f"pass the bytes of {source} unchanged"
     if not isinstance(blob, bytes | bytearray | memoryview):
         raise FormatError(f"the blob is a {type(blob).__name__}; {way_out}")
@@ -98,14 +98,17 @@ def _fields(blob: bytes, magic: bytes, source: str, types: Any) -> Any:
         raise FormatError(f"the blob has version {version} and this release reads {VERSION}; run one release on both")
     if zlib.crc32(blob[_HEADER.size :]) != crc:
         raise FormatError(f"the blob is damaged or cut short; {way_out}")
-    return _parse(types, blob[_HEADER.size :])
+    fields = _unpack(blob[_HEADER.size :])
+    if not isinstance(fields, list) or tuple(map(type, fields)) != types:
+        raise FormatError(f"the blob does not have the fields of its version; {way_out}")
+    return fields
 
 
-def _parse(types: Any, body: bytes) -> Any:
+def _unpack(body: bytes) -> Any:
     try:
-        return rpc.decode(types, body)
-    except FormatError as error:
-        raise FormatError(f"the blob cannot be parsed as its version: {error}") from None
+        return msgpack.unpackb(body, max_array_len=16, max_map_len=16, max_str_len=256, max_ext_len=0)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise FormatError(f"the blob cannot be parsed: {error!s:.80}") from error
 
 
 def _contact(name: str, host: str, port: int) -> Contact:
@@ -123,7 +126,7 @@ def _contact(name: str, host: str, port: int) -> Contact:
 @lru_cache(maxsize=256)
 def _geometry(owner: str, packed_config: bytes, table: bytes) -> Geometry:
     """Plans and routes are cached by a geometry's identity, so all leases on one owner's layout get one object."""
-    config: LayoutConfig = decode_config(_parse(dict[str, int | str | None], packed_config))
+    config: LayoutConfig = decode_config(_unpack(packed_config))
     if len(table) != config.num_layers * 6 * 8:
         raise FormatError(f"the blob has {len(table)} bytes of addresses for {config.num_layers} layers")
     rows = np.frombuffer(table, "<i8").reshape(-1, 6)

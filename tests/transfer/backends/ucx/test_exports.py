@@ -28,7 +28,7 @@ from tests.transfer.backends.ucx.workers import blocks_of, peer_of, read_of
 LONG = 60
 
 
-class Ask(rpc.Call[object]):
+class Ask(rpc.Call[bytes | str]):
     payload: bytes = b""
 
 

@@ -109,5 +109,5 @@ def test_a_piece_is_limited_before_it_costs_time(owner, reader):
         (lease, protocol.BlockSelection(bytes(8 * protocol.MAX_BLOCKS), (0, 4), (0, 8), None), ConfigError),
         (tensors, repeated.tobytes(), ConfigError),
     ):
-        with pytest.raises(error, match=r"over the limit|length <="):
+        with pytest.raises(error, match="over the limit"):
             peer_of(reader, owner).call(protocol.ConfirmRead(export.id, selection, True), timeout=LONG).wait()

@@ -259,5 +259,5 @@ def test_a_message_with_too_many_keys_is_refused(join, engines):
         peer = service_of(engines[1].peers).connect(service_of(engines[0].peers).metadata)
         keys = bytes(16 * messages.MAX_KEYS + 16)
         for call in (messages.Find(keys, [1]), messages.LeaseBlocks(0, keys, 1), messages.Locate(b"", keys)):
-            with pytest.raises(FormatError, match="length <="):
+            with pytest.raises(FormatError, match="over the limit"):
                 peer.call(call, service=owner._chain.tiers[-1]._members.name, timeout=60).wait()
