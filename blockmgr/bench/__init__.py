@@ -1,1 +1,1 @@
-"""`blockmgr bench`: blockmgr beside its peers and the hardware's limit, in one run. Nothing here is public API."""
+"""`blockmgr bench`: blockmgr beside its baselines and the hardware's limit, in one run. Nothing here is public API."""

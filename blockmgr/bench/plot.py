@@ -1,4 +1,4 @@
-"""Draw a report: for each route, blockmgr, the best peer and the limit, side by side."""
+"""Draw a report: for each route, blockmgr, the best baseline and the limit, side by side."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from blockmgr.errors import StorageError
 
 _ROLES: dict[Role, tuple[str, str]] = {
     "ours": ("blockmgr", "#0072B2"),
-    "peer": ("best peer", "#A6A6A6"),
+    "peer": ("best baseline", "#A6A6A6"),
     "limit": ("limit", "#F0C566"),
 }
 _COLUMNS = 2
@@ -73,7 +73,7 @@ def _bars(shapes: list[Comparison]) -> Iterator[Bar]:
 
 
 def _one_name(names: list[str]) -> str:
-    """The best peer can differ by shape: "torch, a" and "torch, b" are both "torch"."""
+    """The best baseline can differ by shape: "torch, a" and "torch, b" are both "torch"."""
     parts = [name.split(", ") for name in names]
     shared = takewhile(lambda same: len(set(same)) == 1, zip(*parts, strict=False))
     return ", ".join(same[0] for same in shared) or " or ".join(dict.fromkeys(part[0] for part in parts))
@@ -109,7 +109,7 @@ def _caption(report: Report, drawn: list[Panel]) -> str:
         notes.append(f"In {' and '.join(units)}, less is better.")
     if any(len(bar.values) > 1 for panel in drawn for bar in panel.bars):
         notes.append("Lines span the block shapes, and their bars are geometric means.")
-    return " ".join(notes if drawn else [*notes, "Nothing that ran has a peer or a limit."])
+    return " ".join(notes if drawn else [*notes, "Nothing that ran has a baseline or a limit."])
 
 
 def _cut(text: str, letters: int) -> str:

@@ -29,7 +29,7 @@ class Measurement:
 class Target:
     """A bound on ours ÷ `of`: a floor where higher is better, a ceiling where lower is.
 
-    `of` is "peer" for the best peer, "limit", or one contender's name. With None the bound is on the value itself.
+    `of` is "peer" for the best baseline, "limit", or one contender's name. With None the bound is on the value itself.
     """
 
     bound: float
@@ -67,7 +67,7 @@ class Comparison:
         bound = f"{'≥' if self.higher_is_better else '≤'} {self.target.bound:g}"
         if self.target.of is None:
             return f"{bound} {self.unit}"
-        return f"{bound}× {'best peer' if self.target.of == 'peer' else self.target.of}"
+        return f"{bound}× {'best baseline' if self.target.of == 'peer' else self.target.of}"
 
     def to_dict(self) -> dict[str, Any]:
         derived = [

@@ -1,4 +1,4 @@
-"""`blockmgr bench`: blockmgr beside its peers and the hardware's limit."""
+"""`blockmgr bench`: blockmgr beside its baselines and the hardware's limit."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _check_plot_path(path: Path) -> None:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """UCX and the peers' child processes log to stdout, which must hold nothing but the report."""
+    """UCX and the baselines' child processes log to stdout, which must hold nothing but the report."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -113,7 +113,7 @@ def show(report: Report, output: Console) -> None:
         )
     )
     for suite, group in groupby(report.comparisons, lambda comparison: comparison.suite):
-        rows = table(suite, "", "median", "range", "÷ best peer", "÷ limit", "target")
+        rows = table(suite, "", "median", "range", "÷ best baseline", "÷ limit", "target")
         for column in rows.columns[1:5]:
             column.justify = "right"
         for comparison in group:

@@ -116,8 +116,8 @@ def test_the_table_shows_ratios_verdicts_and_what_was_skipped(disk, capfd):
     for expected in (
         "4.00 GB/s",
         "2.00×",
-        "≥ 1.5× best peer: met",
-        "≥ 2.5× best peer: MISSED",
+        "≥ 1.5× best baseline: met",
+        "≥ 2.5× best baseline: MISSED",
         "Skipped fine: ghost: install it",
         "Skipped absent: no such hardware",
         "1 of 2 targets met",

@@ -31,4 +31,4 @@ def test_the_best_time_is_the_shortest():
 def test_a_run_with_nothing_to_compare_still_draws_and_says_so(tmp_path):
     lone = [comparison("a", ("us", "ours", 1), ("t", "peer")), comparison("b", ("t", "peer", 1), ("l", "limit", 2))]
     save_plot(Report({"cpu": "$cpu^$", "cores": 2, "gpus": []}, False, lone), tmp_path / "plot.svg")
-    assert "Nothing that ran has a peer or a limit" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+    assert "Nothing that ran has a baseline or a limit" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
