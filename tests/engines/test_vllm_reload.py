@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from blockmgr import RefitError
 from blockmgr.integrations.vllm import tickets
 from tests.engines.refitting import ONLY_ON_0_32, engine_process, fresh_answer, random_model, save_int8, tensors_of
+from tests.tiny_models import tokens
 
 EMBEDDING, HEAD, DOWN = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.down_proj.weight"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -31,6 +32,7 @@ def refused(engine, tensors, told, partial=False):
     with pytest.raises(RefitError, match=told) as refusal:
         engine.refit(tensors, partial=partial)
     assert tickets.HALF_WRITTEN not in str(refusal.value)
+    assert not any(engine.llm.collective_rpc(lambda worker: getattr(worker, "has_incomplete_weight_update", bool)()))
     assert engine.answer() == before
 
 
@@ -113,12 +115,39 @@ def fail_while_writing(engine, new):
         engine.refit(without(new, DOWN))
     with pytest.raises(RefitError, match=f"{tickets.HALF_WRITTEN}.*cannot mend"):
         engine.refit(new, partial=True)
-    return refitted(engine, new)
+    core = engine.llm.llm_engine.engine_core.engine_core
+    with pytest.raises(RefitError, match="stays paused"):
+        core.resume_scheduler()
+    assert core.is_scheduler_paused()
+    engine.refit(new)
+    core.resume_scheduler()
+    return engine.answer()
 
 
-def test_half_written_weights_are_reported_until_a_refit_succeeds(tied):
+def test_half_written_weights_are_reported_and_never_run_until_a_refit_succeeds(tied):
     tied.run(refitted, tied.old)
     assert tied.run(fail_while_writing, tied.new) == tied.expected
+
+
+def refit_without_a_pause(engine, old, new):
+    """A request is running, over a prefix that vLLM has cached."""
+    from vllm import SamplingParams
+
+    refitted(engine, old)
+    steps, prompt = engine.llm.llm_engine, {"prompt_token_ids": tokens(50, 0)}
+    steps.add_request("running", prompt, SamplingParams(max_tokens=6, ignore_eos=True, detokenize=False))
+    steps.step()
+    engine.refit(new)
+    while steps.has_unfinished_requests():
+        steps.step()
+    with mock.patch.object(engine.llm, "reset_prefix_cache"):
+        return engine.answer()
+
+
+def test_a_client_that_does_not_pause_is_not_served_the_old_kv(tied):
+    answer = tied.run(refit_without_a_pause, tied.old, tied.new)
+    assert [token for token, _ in answer] == [token for token, _ in tied.expected]
+    assert [value for _, value in answer] == pytest.approx([value for _, value in tied.expected], abs=0.02)
 
 
 def most_tensors_held(engine, new, staging):

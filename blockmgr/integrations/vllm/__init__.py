@@ -37,6 +37,19 @@ def register() -> None:
             return init_device(worker)
 
         WorkerWrapperBase.init_device = checked_init_device
+        from vllm.v1.engine.core import EngineCore
+
+        collective_rpc = EngineCore.collective_rpc
+
+        # A weight transfer engine lives in the workers, and cannot reach the scheduler.
+        @functools.wraps(collective_rpc)
+        def guarded_rpc(core: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None) -> Any:
+            ours = getattr(core.vllm_config.weight_transfer_config, "backend", None) == "blockmgr"
+            if ours and method in ("init_weight_transfer_engine", "update_weights"):
+                return _module("guard").call_workers(core, method, args, kwargs)
+            return collective_rpc(core, method, timeout, args, kwargs)
+
+        EngineCore.collective_rpc = guarded_rpc
 
 
 def _module(name: str) -> Any:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-import logging
 import secrets
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -24,8 +22,6 @@ from blockmgr.registry import Registry, exchange
 from blockmgr.runtime.handle import seconds
 from blockmgr.runtime.threads import start_thread
 from blockmgr.weights import Receiver
-
-_log = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 600.0  # For the slowest rank's loader, however short a wait for a version was asked for.
 
@@ -58,27 +54,14 @@ class WeightReceiver(WeightTransferEngine):
         self._info = InitInfo()
         self._receiver: Receiver | None = None
         self._fetch: _Prefetch | None = None
-        self._half_written = False
         self._group = get_world_group().cpu_group
-        # vLLM's executor stops reading its workers' replies at the first error, and is out of step with the others
-        # from then on. All ranks fail alike here, so only the last one raises.
-        parallel = self.parallel_config
-        self._reports_errors = (
-            parallel.distributed_executor_backend != "mp" or not (parallel.rank + 1) % parallel.world_size
-        )
+        self.half_written = False
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> dict[str, Any]:
         return init_dict
 
     def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        try:
-            self._connect(_checked(init_info))
-        except Exception as error:
-            if self._reports_errors:
-                raise
-            _log.error("cannot receive weights: %s", error)
-
-    def _connect(self, info: InitInfo) -> None:
+        info = _checked(init_info)
         moved = any(getattr(info, name) != getattr(self._info, name) for name in ("registry", "model", "staging"))
         # Closing is how a fetch is ended. Whether it has ended by itself is not asked: ranks could differ on that.
         if self._receiver is None or moved or self._fetch is not None:
@@ -98,26 +81,12 @@ class WeightReceiver(WeightTransferEngine):
     def start_weight_update(self) -> None:
         """Nothing is touched before `update_weights`."""
 
-    def update_weights(self, update_info: dict[str, Any]) -> None:
-        try:
-            self.receive_weights(update_info)
-        except Exception as error:
-            frame = inspect.currentframe()
-            worker = frame and frame.f_back and frame.f_back.f_locals.get("self")
-            if not self._reports_errors and hasattr(worker, "_weight_update_active"):
-                _log.error("the weight update failed: %s", error)
-                _end_session(worker)
-            elif self._half_written:
-                raise RefitError(f"{tickets.HALF_WRITTEN}: {error}") from error
-            else:
-                raise
-
     def receive_weights(self, update_info: dict[str, Any]) -> None:
         if self._receiver is None:
             raise ConfigError("call init_weight_transfer_engine first, with the registry and model of the Publisher")
         if update_info:
             raise ConfigError("update_info must be empty: the publication says what there is to load")
-        if self._half_written and self._info.partial:
+        if self.half_written and self._info.partial:
             raise RefitError("a partial update cannot mend them; publish the whole model, and refit without partial")
         fetch, self._fetch = self._fetch, None
         if fetch is None:
@@ -128,15 +97,17 @@ class WeightReceiver(WeightTransferEngine):
         identity = self._receiver.commit().identity
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
-        self._half_written = False
+        self.half_written = False
         for connector in LIVE:
             connector.set_weights(identity, partial=self._info.partial)
+
+    update_weights = receive_weights  # vLLM's own needs an accelerator.
 
     def _load(self, published: Iterable[tuple[str, Tensor]]) -> None:
         report, spans = reload.dry_run(self.model, published, self.vllm_config, self.device, partial=self._info.partial)
         # Each rank takes only its own layers, experts and slices, so none can judge the publication alone.
         reload.judge(exchange(report.encode(), self._group, timeout=_COMMIT_SECONDS))
-        self._half_written = True
+        self.half_written = True
         reload.install(self.model, published, self.model_config, self.device, spans)
 
     def finish_weight_update(self) -> None:
@@ -190,10 +161,3 @@ def _checked(given: dict[str, Any]) -> InitInfo:
         raise ConfigError(f"ticket is {info.ticket!r:.80} and partial {info.partial!r:.80}; give text and a boolean")
     seconds(info.timeout)
     return info
-
-
-def _end_session(worker: Any) -> None:
-    """As an error would have. vLLM has no public way."""
-    if hasattr(worker, "_end_weight_update"):  # vLLM 0.35
-        worker._end_weight_update(refresh=False)
-    worker._weight_update_active = False

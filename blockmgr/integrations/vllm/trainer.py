@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import ipaddress
 import json
@@ -64,7 +65,7 @@ def _install(client: _ServerClient, version: int | str) -> None:
     """Nothing here is interruptible, so that Ctrl-C cannot leave the server paused or in the middle of an update."""
     # A server that its user has paused may be asleep, and would run on memory that it does not have.
     resume = not client.get("is_paused")["is_paused"]
-    outcome = ""
+    client.outcome = ". It keeps its weights"
     try:
         if resume:
             # This lets running requests finish and queues new ones. /pause?mode=wait would answer those with 503.
@@ -74,22 +75,15 @@ def _install(client: _ServerClient, version: int | str) -> None:
         try:
             client.post("update_weights", update_info={})
         except RefitError as error:
-            if not isinstance(error, _ServerError) or tickets.HALF_WRITTEN in str(error):
-                resume = False
-                raise RefitError(f"{error}. It is left paused: refit all of it again, then POST /resume") from None
-            # From vLLM 0.35, the server reports that it is not ready until an update has been finished.
-            client.post("start_weight_update")
-            client.post("finish_weight_update")
-            raise RefitError(f"{error}. It keeps its weights") from None
-        outcome = "It has the new weights, and may still be paused"
-        client.post("finish_weight_update", weight_version=str(version), if_it_fails=outcome)
+            if client.answered and tickets.HALF_WRITTEN not in str(error):
+                raise
+            resume, why = False, str(error).removesuffix(client.outcome)
+            raise RefitError(f"{why}. It is left paused: refit all of it again, then POST /resume") from None
+        client.outcome = ". It has the new weights, and may still be paused"
+        client.post("finish_weight_update", weight_version=str(version))
     finally:
         if resume:
-            client.post("wake_up?tags=scheduling", if_it_fails=outcome)
-
-
-class _ServerError(RefitError):
-    """The server itself answered, so it is known what it did."""
+            client.post("wake_up?tags=scheduling")
 
 
 class _ServerClient:
@@ -97,6 +91,10 @@ class _ServerClient:
 
     def __init__(self, server: str, api_key: str | None, timeout: float) -> None:
         self._server, self._timeout = server.rstrip("/"), timeout
+        self.outcome = ""
+        """What an error adds about the state that the server is left in."""
+        self.answered = False
+        """Whether the server itself answered the last call, so that it is known what it did."""
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
@@ -114,13 +112,8 @@ class _ServerClient:
     def get(self, route: str) -> Any:
         return self._ask(route, None)
 
-    def post(self, route: str, *, if_it_fails: str = "", **body: Any) -> Any:
-        try:
-            return self._ask(route, json.dumps(body).encode())
-        except RefitError as error:
-            if if_it_fails:
-                raise RefitError(f"{error}. {if_it_fails}") from None
-            raise
+    def post(self, route: str, **body: Any) -> Any:
+        return self._ask(route, json.dumps(body).encode())
 
     def _ask(self, route: str, body: bytes | None) -> Any:
         request = urllib.request.Request(f"{self._server}/{route}", body, self._headers)
@@ -128,13 +121,20 @@ class _ServerClient:
             with self._opener.open(request, timeout=self._timeout) as reply:
                 return json.loads(reply.read(_MAX_REPLY) or "null")
         except urllib.error.HTTPError as error:
-            told = error.read(_MAX_REPLY).decode(errors="replace")
-            why = "start it with VLLM_SERVER_DEV_MODE=1" if error.code == 404 else told
-            # A proxy that has lost patience says nothing of what the server did.
-            kind = RefitError if error.code in (502, 503, 504) else _ServerError
-            raise kind(f"{self._server} answered /{route} with {error.code}{self._proxy_hint}: {why}") from None
+            self.answered = error.code not in (502, 503, 504)  # Those are from a proxy that has lost patience.
+            what, why = f"answered /{route} with {error.code}", _reason(error)
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise RefitError(f"{self._server} did not answer /{route}{self._proxy_hint}: {error}") from error
+            self.answered, what, why = False, f"did not answer /{route}", str(error)
+        raise RefitError(f"{self._server} {what}{self._proxy_hint}: {why}{self.outcome}")
+
+
+def _reason(error: urllib.error.HTTPError) -> str:
+    if error.code == 404:
+        return "start it with VLLM_SERVER_DEV_MODE=1, and give its URL without a route such as /v1"
+    told = error.read(_MAX_REPLY).decode(errors="replace")
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        told = str(json.loads(told)["error"]["message"])
+    return told.removeprefix("Call to collective_rpc method failed: ")
 
 
 def _is_this_machine(host: str) -> bool:

@@ -80,18 +80,19 @@ def test_a_fetch_that_fails_never_pauses_the_server(server, entries, error, told
     assert not server.routes
 
 
-def test_a_refused_update_is_closed_and_the_server_goes_on(server):
-    server.update = lambda: (500, "a wrong shape")
-    with pytest.raises(RefitError, match="a wrong shape"):
+def test_a_refused_update_is_told_in_plain_words_and_the_server_goes_on(server):
+    server.update = lambda: (500, {"error": {"message": 'Call to collective_rpc method failed: a "wrong" shape'}})
+    with pytest.raises(RefitError, match=r'with 500: a "wrong" shape\. It keeps its weights$'):
         server.refit()
-    assert server.routes[-3:] == ["start_weight_update", "finish_weight_update", RESUME]
+    assert server.routes[-2:] == ["update_weights", RESUME]
 
 
 @pytest.mark.parametrize("answer", [(500, tickets.HALF_WRITTEN), (504, "the proxy gave up")])
 def test_a_server_whose_weights_may_be_half_written_is_left_paused(server, answer):
     server.update = lambda: answer
-    with pytest.raises(RefitError, match="left paused"):
+    with pytest.raises(RefitError, match="left paused") as failure:
         server.refit()
+    assert "keeps its weights" not in str(failure.value)
     assert RESUME not in server.routes
 
 

@@ -6,7 +6,6 @@ keeps a record of what each layer held before that, and these classes repeat bot
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -23,7 +22,6 @@ from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.model_executor.model_loader.reload.utils import get_layer_tensors, get_tensor_load_numel
 
 _SMALL = 1 << 16  # Elements. Loaders read scales back as they load them, so these need values from the start.
-_FROM_CONFIG = ("input_scale_ub",)
 
 
 @dataclass(eq=False)
@@ -91,8 +89,7 @@ class ModelLayer:
             return False
         if key in self._buffers:
             return template.is_floating_point() and not hasattr(self.module, "get_attn_backend")
-        computed = getattr(self.method, "uses_meta_device", False) and "scale" in key
-        return template.numel() > 0 and key not in _FROM_CONFIG and not computed
+        return template.numel() > 0
 
     def open(self, data_of: Callable[[Weight], Tensor], made: dict[Weight, Tensor]) -> None:
         """Give the module tensors in checkpoint form. `made` has those of the layers opened before it."""
@@ -114,9 +111,6 @@ class ModelLayer:
         tensor: Any = data.detach()
         tensor.__class__, tensor.__dict__ = type(template), dict(vars(template))
         restore_layer_refs(tensor, self.module)
-        if loader := getattr(tensor, "weight_loader", None):
-            # Online quantisation wraps a loader in one that would process the layer by itself.
-            tensor.weight_loader = inspect.unwrap(loader, stop=lambda each: each.__name__ != "online_process_loader")
         return tensor  # type: ignore[no-any-return]
 
     def process(self, device: torch.device) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 
@@ -16,13 +15,6 @@ from blockmgr.integrations.vllm.reload.layers import ModelLayer
 _KNOWN = {
     *("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod", "UnquantizedFusedMoEMethod", "_GateLinearMethod"),
     "CompressedTensorsW8A8Int8",
-}
-# These need a GPU. vLLM's own tests reload them, by the same steps.
-_KNOWN_ON_GPUS = _KNOWN | {
-    *("Fp8LinearMethod", "Fp8MoEMethod", "CompressedTensorsW8A8Fp8", "CompressedTensorsW8A8Fp8MoEMethod"),
-    *("Fp8PerTensorOnlineLinearMethod", "Fp8PerTensorOnlineMoEMethod", "Mxfp8OnlineLinearMethod"),
-    *("CompressedTensorsW4A4Fp4", "CompressedTensorsW4A4Nvfp4MoEMethod"),
-    *("CompressedTensorsWNA16", "CompressedTensorsWNA16MoEMethod"),
 }
 
 
@@ -38,25 +30,16 @@ def check_server(vllm_config: Any) -> None:
         raise RefitError("with --offload-group-size the layers share their memory; start without it")
 
 
-def check_layer(layer: ModelLayer, device: torch.device) -> None:
-    """For a layer that is about to be written."""
-    if layer.method is None:
-        for weight in layer.weights.values():
-            if weight.in_place() is None:
-                raise RefitError(f"the model rearranged {weight.name} after it was loaded, in a way of its own")
-    elif not layer.scales_kv:
+def check_layer(layer: ModelLayer) -> None:
+    """Refuse a module that may hold a copy of a weight which no reload renews. The weight may be a child's."""
+    module = layer.module
+    if layer.method is not None and layer.weights and not layer.scales_kv:
         compressed = type(layer.method).__name__ == "CompressedTensorsLinearMethod"
-        kind = type(layer.module.scheme if compressed else layer.method).__name__
-        if kind not in (_KNOWN if device.type == "cpu" else _KNOWN_ON_GPUS):
+        if (kind := type(module.scheme if compressed else layer.method).__name__) not in _KNOWN:
             raise RefitError(
-                f"{layer.name} uses {kind}, which is not known to reload correctly on {device.type}; "
+                f"{layer.name} uses {kind}, which is not known to reload correctly; "
                 "restart the server on the new weights"
             )
-
-
-def check_copies(layer: ModelLayer) -> None:
-    """Refuse a module that holds a copy of a weight which no reload renews. The weight may be a child's."""
-    module = layer.module
     if validate := getattr(module, "validate_weight_reload", None):
         validate()
     if layer.method is not None or hasattr(module, "process_weights_after_loading"):

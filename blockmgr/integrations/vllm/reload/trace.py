@@ -44,20 +44,20 @@ def dry_run(
         support.check_server(vllm_config)
         with model_layers(model) as layers, set_default_torch_dtype(config.dtype), torch.no_grad():
             for layer in layers:
-                support.check_copies(layer)
+                support.check_layer(layer)
             tracer.run(model, layers, published, device)
         spans = {}
         for layer in layers:
-            if span := tracer.span(layer):
-                support.check_layer(layer, device)
-            if span or not partial:
+            if (span := tracer.span(layer)) or not partial:
                 tracer.check_filled(layer, partial)
             if span or (layer.scales_kv and not partial):
                 spans[layer.name] = span or Span(0, 0)
     except BlockmgrError as error:
         return DryRunReport(refusal=str(error)), {}
     except Exception as error:
-        return DryRunReport(refusal=f"vLLM cannot load {tracer.current}: {error!r:.500}"), {}
+        why = f"{type(error).__name__}: {error}".partition(". ")[0]  # It may go on to list every parameter.
+        advice = "publish the names and shapes that the server's checkpoint has"
+        return DryRunReport(refusal=f"vLLM cannot load {tracer.current} ({why:.300}); {advice}"), {}
     return tracer.report(), spans
 
 
@@ -194,6 +194,8 @@ class _LoadTracer(TorchDispatchMode):
             differ = len({self._report.digests.get(name) for name in sources}) > 1
             if differ and isinstance(layer.module, VocabParallelEmbedding):
                 raise RefitError(f"the server ties {sources[0]} to {sources[1]}, and the published ones differ")
+            if use.written and layer.method is None and weight.in_place() is None:
+                raise RefitError(f"the model rearranged {weight.name} after it was loaded, in a way of its own")
             if weight.required and not use.written:
                 advice = "a layer is replaced as a whole" if partial else "publish the whole state dict, or set partial"
                 raise RefitError(f"nobody published {weight.name}; {advice}")
