@@ -48,12 +48,12 @@ class TierChain:
     # Lookups
 
     def look_up(
-        self, request: CacheRequest, read: Callable[[Locations], T], *, prefix: bool = True, patient: bool = False
+        self, request: CacheRequest, read: Callable[[Locations], T], *, prefix: bool = True
     ) -> TransferHandle[T]:
         """What `read` makes of where the blocks are. It runs under the lock, unless the lookup is cancelled first."""
 
         def steps(task: Task[T]) -> Steps[T]:
-            found = yield from self._search(task, request, prefix=prefix, patient=patient)
+            found = yield from self._search(task, request, prefix=prefix)
             if task.stopped:
                 raise ClosedError("the BlockManager was closed during the lookup")
             return read(found)
@@ -81,15 +81,13 @@ class TierChain:
     def _find(self, request: CacheRequest) -> Locations:
         return Locations(self.groups, request).search(self.context.local_tiers())
 
-    def _search(
-        self, task: Task[Any], request: CacheRequest, *, prefix: bool = True, patient: bool = True
-    ) -> Steps[Locations]:
+    def _search(self, task: Task[Any], request: CacheRequest, *, prefix: bool = True) -> Steps[Locations]:
         """Ask the remote tiers, all at once, for what the local ones lack. They get half of the task's time."""
         found = self._find(request)
         if request.epoch.over or not (remote := self._remote()) or self.groups.is_whole(found.held):
             return found
         wanted = [~mask for mask in found.held]
-        asked = {tier: tier.lookup(request.keys, wanted, prefix=prefix, patient=patient) for tier in remote}
+        asked = {tier: tier.lookup(request.keys, wanted, prefix=prefix) for tier in remote}
         yield from task.wait(list(asked.values()), task.options.remaining / 2)
         answers = {tier: completion_of(handle).result for tier, handle in asked.items()}
         return Locations(self.groups, request).search(self.context.usable(), answers)

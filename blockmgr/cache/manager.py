@@ -356,9 +356,7 @@ class BlockManager:
         own, current = self._naming.resolve(keys)
         return CacheRequest(self._context.groups.keys_by_group(own), len(own), epoch if current else Epoch(over=True))
 
-    def _match(
-        self, keys: AnyKeys, pin: str | None, counted: bool = True, patient: bool = False
-    ) -> TransferHandle[int]:
+    def _match(self, keys: AnyKeys, pin: str | None, counted: bool = True) -> TransferHandle[int]:
         def read(found: Locations) -> int:
             hit = found.hit()
             if name is not None:
@@ -372,7 +370,7 @@ class BlockManager:
         if self._naming.are_hashes(keys):
             with self._chain.lock:
                 self._hashes.matched(keys)
-        return self._chain.look_up(request, read, patient=patient)
+        return self._chain.look_up(request, read)
 
     def _limit(self, request: CacheRequest, timeout: float | None) -> float:
         nbytes = self._context.groups.nbytes(request.keys)

@@ -150,18 +150,18 @@ class CacheClient:
         with self._turn():
             if pin is not None:
                 self._lookups.pop(checked_pin(pin), None)
-            return self._agree(self._begin(listed_keys(keys), pin, patient=False), math.inf) or 0
+            return self._agree(self._begin(listed_keys(keys), pin), math.inf) or 0
 
     @entry_point
     def lookup(self, keys: AnyKeys, *, pin: str) -> int | None:
         """`match` for a scheduler that must not wait. None means "not yet": call again with the same arguments.
 
-        Since nobody waits, it gives slow peers more time than `match` does. `unpin` abandons it.
+        A frozen rank or peer then delays this request alone. `unpin` abandons it.
         """
         listed, glance = listed_keys(keys), 0.0 if self._lookups else _GLANCE_SECONDS
         with self._turn():
             if checked_pin(pin) not in self._lookups or self._lookups[pin].keys != listed:
-                self._lookups[pin] = self._begin(listed[:], pin, patient=True)
+                self._lookups[pin] = self._begin(listed[:], pin)
             if (hit := self._agree(self._lookups[pin], glance)) is not None:
                 self._lookups.pop(pin, None)
             return hit
@@ -218,12 +218,12 @@ class CacheClient:
                 self._space = _agreed(replies)
             return replies or []
 
-    def _begin(self, keys: list[Any], pin: str | None, *, patient: bool) -> _PendingMatch:
+    def _begin(self, keys: list[Any], pin: str | None) -> _PendingMatch:
         """A hit is a prefix, so the answer for the keys that fit in a message holds for a longer list too."""
         sent = keys[:MAX_KEYS]
         if set(map(type, sent)) - {bytes} or set(map(len, sent)) - {KEY_BYTES}:
             sent = self.bind(sent)
-        call = Match(b"".join(sent), pin, counted=True, patient=patient)
+        call = Match(b"".join(sent), pin, counted=True)
         return _PendingMatch(keys, call, _Round(self._ranks, call, self._timeout))
 
     def _agree(self, match: _PendingMatch, seconds: float) -> int | None:
@@ -234,7 +234,7 @@ class CacheClient:
             match.round = _Round(self._ranks, match.call, self._timeout)
         if replies is None:
             return None
-        if replies and not match.call.patient:  # A lookup's replies may be older than what is known by now.
+        if replies and seconds == math.inf:  # A lookup's replies may be older than what is known by now.
             self._space = _agreed(replies)
         stale = not replies or (isinstance(match.keys, Keys) and not _agreed(replies).owns(match.keys))
         hit = 0 if stale else replies[0].hit

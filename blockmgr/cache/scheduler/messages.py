@@ -38,12 +38,11 @@ class GetWeights(rpc.Call[RankReply]):
 
 
 class Match(rpc.Call[RankReply]):
-    """Only the first round of a match is `counted` in the statistics. A `patient` one waits longer for peers."""
+    """Only the first round of a match is `counted` in the statistics."""
 
     keys: Annotated[bytes, rpc.Max(MAX_KEYS * KEY_BYTES)]
     pin: str | None
     counted: bool
-    patient: bool
 
 
 class Unpin(rpc.Message):

@@ -20,7 +20,7 @@ from blockmgr.runtime.threads import WorkerPool
 class ServedCache(NamedTuple):
     """What the server calls in its manager. Only `clear` may block."""
 
-    lookup: Callable[[list[bytes], str | None, bool, bool], TransferHandle[int]]  # As the fields of a `Match`.
+    lookup: Callable[[list[bytes], str | None, bool], TransferHandle[int]]  # As the fields of a `Match`.
     unpin: Callable[[str], object]
     pinned: Callable[[], Collection[object]]
     clear: Callable[[], object]
@@ -54,7 +54,7 @@ class CacheServer:
         pins = self._pins_of(client)
         if message.pin in pins:
             pins[message.pin].cancel()
-        lookup = self._cache.lookup(unpack_keys(message.keys), message.pin, message.counted, message.patient)
+        lookup = self._cache.lookup(unpack_keys(message.keys), message.pin, message.counted)
         if message.pin is not None:
             pins[message.pin] = lookup
 

@@ -197,12 +197,12 @@ class Tier:
         return np.zeros(len(keys), np.bool_)
 
     def lookup(
-        self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool, patient: bool
+        self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool
     ) -> TransferHandle[list[Mask]]:
         """For each group, which of the `wanted` keys are held. With `prefix`, those past the hit do not matter.
 
         A remote tier has this in place of `contains`. Its handle ends within moments with what is known by then, since
-        a scheduler may be waiting. For a `patient` caller it can take longer.
+        a scheduler may be waiting.
         """
         return finished([self.contains(group, listed) for group, listed in enumerate(keys)])
 

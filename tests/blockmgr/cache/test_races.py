@@ -2,7 +2,7 @@
 
 from blockmgr import CapacityError, TransferEngine
 from blockmgr.cache.naming import Naming
-from blockmgr.cache.tiers.peer import tier as peers
+from blockmgr.cache.tiers.peer import members
 from blockmgr.transfer.backends.ucx import PeerService
 from tests.blockmgr.cache.rig import get, make_cache, make_kv, prompt, put
 
@@ -25,7 +25,7 @@ def test_blocks_that_could_not_be_lent_are_not_kept_for_the_peer(tmp_path, monke
     def refuse(*_, **__):
         raise CapacityError("no room for a lease")
 
-    monkeypatch.setattr(peers, "LOOKUP_SECONDS", 60), monkeypatch.setattr(peers, "MATCH_SECONDS", 60)
+    monkeypatch.setattr(members, "PATIENCE_SECONDS", 60)
     monkeypatch.setattr(PeerService, "lease", refuse)
     with (
         TransferEngine() as engine,

@@ -50,11 +50,11 @@ class DirectoryView:
 
 
 class _Holder:
-    """One manager's fingerprints. They are all known only under `view`, and while `connection` lasts."""
+    """One manager's fingerprints, since it began to send them under `view` and on `connection`."""
 
-    def __init__(self, contact: bytes, connection: object) -> None:
-        self.contact, self.connection = contact, connection
-        self.view: bytes | None = None
+    def __init__(self, message: Announce, connection: rpc.Connection) -> None:
+        self.contact, self.view, self.connection = message.contact, message.view, connection
+        self.begun, self.complete = message.step == "begin", False
         self.sorted: Fingerprints = np.empty(0, np.uint32)
         self.recent: set[int] = set()
 
@@ -83,27 +83,24 @@ class KeyDirectory:
 
     def __init__(self) -> None:
         self._holders: dict[str, _Holder] = {}
-        self._connections: set[rpc.Connection] = set()
 
-    def announce(self, message: Announce, connection: rpc.Connection | None) -> bool:
-        """The manager's own announcements come with no connection."""
-        if connection is not None and connection not in self._connections:
-            self._connections.add(connection)
-            connection.on_close(lambda: self._disconnect(connection))
+    def announce(self, message: Announce, connection: rpc.Connection) -> bool:
         holder = self._holders.get(message.owner)
-        if holder is None or message.complete or (holder.view, holder.connection) != (message.view, connection):
-            holder = self._holders[message.owner] = _Holder(message.contact, connection)
-        if message.complete:
-            holder.view = message.view
-        if holder.view is not None:
+        # Announcements may have been lost with an earlier connection.
+        if holder is None or message.step == "begin" or (holder.view, holder.connection) != (message.view, connection):
+            holder = self._holders[message.owner] = _Holder(message, connection)
+        if holder.begun:
             holder.add(np.frombuffer(message.fingerprints, np.uint32))
-        return holder.view is not None
+            holder.complete |= message.step == "end"
+        return holder.begun
 
     def locate(self, message: Locate) -> Located:
         wanted = np.frombuffer(message.fingerprints, np.uint32)
         listed, found = wanted.tolist(), Located([], [])
         for name, holder in self._holders.items():
-            if holder.view == message.view and not holder.has_any(wanted, listed):
+            if holder.connection.why_closed is not None:
+                continue
+            if holder.complete and holder.view == message.view and not holder.has_any(wanted, listed):
                 found.excluded.append(name)
             else:
                 found.possible.append((name, holder.contact))
@@ -111,8 +108,3 @@ class KeyDirectory:
 
     def forget(self, name: str) -> None:
         self._holders.pop(name, None)
-
-    def _disconnect(self, connection: rpc.Connection) -> None:
-        """Announcements may have been lost with it."""
-        self._connections.remove(connection)
-        self._holders = {name: each for name, each in self._holders.items() if each.connection is not connection}

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import secrets
 import threading
 import time
 from collections.abc import Callable
-from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from blockmgr.cache.description import Description
 from blockmgr.cache.tiers.base import TierContext
-from blockmgr.cache.tiers.peer.directory import DIRECTORY_NODES
+from blockmgr.cache.tiers.peer.directory import DirectoryView
+from blockmgr.cache.tiers.peer.members import Fleet
 from blockmgr.errors import BlockmgrError, FormatError, RegistryError
 from blockmgr.layouts.file import StrPath
 from blockmgr.registry import Registry
@@ -31,6 +30,8 @@ _POLL_SECONDS = 1.0
 _LARGE_FLEET = 64  # From here on, a manager polls three times less often.
 _SECONDS_PER_ENTRY = 0.2  # A larger fleet is listed less often, so that each manager costs the registry the same.
 
+Listing: TypeAlias = dict[str, bytes | None]  # Contacts by name, or None for a manager that has no entry.
+
 
 class ManagerEntry(NamedTuple):
     """What a manager keeps in the registry."""
@@ -39,29 +40,20 @@ class ManagerEntry(NamedTuple):
     description: Description
 
 
-class Listing(NamedTuple):
-    """The contacts of the managers that have an entry, of those that were `checked`, which is all if it is None."""
-
-    contacts: dict[str, bytes]
-    checked: set[str] | None
-
-
 class Membership:
     """Owns a manager's registry connection and entry. After `start`, only its own thread uses them.
 
-    `on_listed` hears of the managers with the same model, shape and shard. Their names sort by age.
+    `on_listed` hears of the managers with the same model, shape and shard, and of whether those are all of them.
     """
 
     def __init__(
-        self, context: TierContext, url: StrPath, contact: bytes, on_listed: Callable[[Listing], object]
+        self, context: TierContext, url: StrPath, fleet: Fleet, on_listed: Callable[[Listing, bool], object]
     ) -> None:
-        self.name = f"{time.time_ns() // 10**6:012x}{secrets.token_hex(6)}"
-        self._context, self._url, self._contact, self._on_listed = context, url, contact, on_listed
+        self._context, self._url, self._fleet, self._on_listed = context, url, fleet, on_listed
         self._prefix = f"{_ROOT}{VERSION}/{context.options.identity.hex()}/"
         self._registry: Registry | None = None
         self._kept: Description | None = None
         self._reported: set[tuple[str, ...]] = set()
-        self._contacts: dict[str, bytes] = {}
         self._due = 0.0
         self._stop = Wakeup()
         self._thread: threading.Thread | None = None
@@ -79,44 +71,39 @@ class Membership:
             self._registry.close()
 
     def _watch(self) -> None:
-        while not self._stop.wait(_POLL_SECONDS * (3 if len(self._contacts) >= _LARGE_FLEET else 1)):
+        while not self._stop.wait(_POLL_SECONDS * (3 if len(self._fleet.members) > _LARGE_FLEET else 1)):
             with contextlib.suppress(BlockmgrError):  # Short of threads or descriptors, or closed meanwhile.
                 self._refresh()
 
     def _refresh(self) -> None:
         counts, own = self._context.counts, self._context.options.describe()
+        known, own_name = self._fleet.members.copy(), self._prefix + self._fleet.own.name
         joining = counts["registry_away"] or self._kept is None
         try:
             registry = self._registry = self._registry or Registry(self._url)
             # The entry comes before the listing, so of two managers that start together, one sees the other.
             if own != self._kept:
-                registry.keep(self._prefix + self.name, rpc.encode(ManagerEntry(self._contact, own)))
+                registry.keep(own_name, rpc.encode(ManagerEntry(self._fleet.own.contact, own)))
                 self._kept = own
             if not joining and time.monotonic() < self._due:
-                return self._check_oldest(registry)
+                # Newcomers introduce themselves, so only the loss of one that keeps the directory is urgent.
+                nodes = DirectoryView(known).nodes
+                found = zip(nodes, registry.get_many(self._prefix + name for name in nodes), strict=True)
+                self._on_listed({name: entry and known[name].contact for name, entry in found}, False)
+                return
             entries = registry.items(_ROOT)
         except (RegistryError, FormatError) as error:
             if not counts["registry_away"]:
                 _log.warning("the registry is away, so no new peers are found until it is back: %s", error)
             counts["registry_away"] = 1
             return
-        entries.pop(self._prefix + self.name, None)
-        self._contacts, sharing = self._compare(own, entries)
+        entries.pop(own_name, None)
+        contacts, sharing = self._compare(own, entries)
         counts["registry_away"], self._due = 0, time.monotonic() + _SECONDS_PER_ENTRY * len(entries)
         if joining:
             message = "found %d peers to share blocks with, of %d other managers in %s"
             _log.info(message, sharing, len(entries), registry.url)
-        self._on_listed(Listing(self._contacts, None))
-
-    def _check_oldest(self, registry: Registry) -> None:
-        """Newcomers introduce themselves, so only the loss of one that keeps the directory is urgent."""
-        left, checked, present = sorted(self._contacts), set(), dict[str, bytes]()
-        while names := left[: DIRECTORY_NODES - len(present)]:
-            entries = registry.get_many([self._prefix + name for name in names])
-            present |= {name: self._contacts[name] for name in compress(names, entries)}
-            checked.update(names)
-            del left[: len(names)]
-        self._on_listed(Listing(present, checked))
+        self._on_listed(dict.fromkeys(known) | contacts, True)
 
     def _compare(self, own: Description, entries: dict[str, bytes]) -> tuple[dict[str, bytes], int]:
         """The contacts under our prefix, and how many of those have our weights too."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from blockmgr.cache.groups import MAX_GROUPS
 from blockmgr.cache.keys import KEY_BYTES
@@ -13,18 +13,20 @@ MAX_FINGERPRINTS = 1 << 23
 MAX_KEYS = 1 << 18
 MAX_LEASED_KEYS = 1 << 16
 
+Step: TypeAlias = Literal["begin", "add", "end"]
+
 
 class Announce(rpc.Call[bool]):
-    """`owner` holds these keys too, or, if they are `complete`, no others in the receiver's share of the directory.
+    """`owner` holds these keys of the receiver's share. `view` names the division into shares.
 
-    The reply says whether the receiver now has all of them. `view` names the division into shares.
+    What comes between "begin" and "end" is its complete set. The reply is False if the receiver needs a new "begin".
     """
 
     owner: str
     contact: bytes
     view: bytes
     fingerprints: Annotated[bytes, rpc.Max(4 * MAX_FINGERPRINTS)]
-    complete: bool
+    step: Step
 
 
 class Located(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 
 from blockmgr.cache.groups import Mask
 from blockmgr.cache.tasks import Steps, Task
-from blockmgr.cache.tiers.base import Blocks, Rows, Tier, TierContext, at
+from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Tier, TierContext, at
 from blockmgr.cache.tiers.peer.announcer import Announcer
 from blockmgr.cache.tiers.peer.lookup import PeerLookup
 from blockmgr.cache.tiers.peer.members import Fleet, Member
@@ -34,12 +34,7 @@ from blockmgr.transfer.backends.ucx import service_of
 
 T = TypeVar("T")
 
-# How long a peer may be silent before it is passed over, by who is waiting. Lookups add twice the `ReplyLag`.
-MATCH_SECONDS = 0.05
-STORE_SECONDS = 0.1
-LOOKUP_SECONDS = 0.5
 _LEASE_SECONDS = 4.0
-
 _MAX_DIGEST_BYTES = 32 << 20  # In one reply.
 
 
@@ -56,56 +51,56 @@ class PeerTier(Tier):
     def __init__(self, context: TierContext, url: StrPath) -> None:
         super().__init__(context)
         self._service = service = service_of(context.engine.peers)
-        self._membership = Membership(context, url, service.metadata, partial(service.loop.soon, self._take_listing))
-        self._members = members = Fleet(self._membership.name, service, self.stats)
+        self._fleet = fleet = Fleet(service, self.stats)
+        membership = Membership(context, url, fleet, partial(service.loop.soon, self._take_listing))
         server = PeerServer(context, service)
         with contextlib.ExitStack() as parts:
-            self._announcer = Announcer(context, members, service.loop)
+            self._announcer = Announcer(context, fleet, service.loop)
             parts.callback(self._announcer.close)
             parts.callback(server.close)
-            parts.callback(service.withdraw, members.name)
-            serve = partial(service.serve, service=members.name, inline=True)
+            parts.callback(service.withdraw, fleet.own.name)
+            serve = partial(service.serve, service=fleet.own.name, inline=True)
             serve(Announce, self._take_announcement)
-            serve(Locate, lambda message, _: members.directory.locate(message))
+            serve(Locate, lambda message, _: fleet.directory.locate(message))
             serve(Find, server.find)
             serve(LeaseBlocks, server.lease)
             serve(ReportCorrupt, server.discard)
-            parts.callback(self._membership.close)
-            self._membership.start()
+            parts.callback(membership.close)
+            membership.start()
             # Once the directory has heard of this manager, every other can find its blocks.
-            self._on_loop(lambda: self._announcer.settle(LOOKUP_SECONDS), None).wait()
+            self._on_loop(self._announcer.greet, None).wait()
             self._parts = parts.pop_all()
 
     def gauges(self) -> tuple[bool, int, int]:
-        return any(each.breaker.usable and not each.overdue for each in list(self._members.others.values())), 0, 0
+        return any(each.usable for each in self._fleet.members.copy().values() if each is not self._fleet.own), 0, 0
 
     def lookup(
-        self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool, patient: bool
+        self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool
     ) -> TransferHandle[list[Mask]]:
         async def search() -> list[Mask]:
-            lookup = PeerLookup(self._members, keys, wanted, LOOKUP_SECONDS if patient else MATCH_SECONDS)
+            lookup = PeerLookup(self._fleet, keys, wanted)
             if prefix:
                 await lookup.find_hit(self.context.groups)
             for group, listed in enumerate(() if prefix else keys):
-                await lookup.find_each(group, len(listed))
+                await lookup.find(group, len(listed), prefix=False)
             return [held & mask for held, mask in zip(lookup.held, wanted, strict=True)]
 
         nothing = list(map(np.zeros_like, wanted))
-        return self._on_loop(search, nothing) if self._members.others else finished(nothing)
+        return finished(nothing) if self._fleet.alone else self._on_loop(search, nothing)
 
     def announce(self, keys: list[bytes]) -> TransferHandle[None]:
-        async def tell() -> None:
-            self._announcer.announce(b"".join(keys))
-            await self._announcer.settle(STORE_SECONDS)
-
         # The first peer changes the view, so the directory starts afresh then.
-        return self._on_loop(tell, None) if self._members.others else finished(None)
+        return finished(None) if self._fleet.alone else self._on_loop(partial(self._announcer.announce, keys), None)
+
+    def drop(self, selector: Selector) -> None:
+        """The peers keep their blocks. Ours have gone, or under other weights have come back without a store."""
+        self._service.loop.soon(self._announcer.replace)
 
     def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
         async def holders() -> dict[Member, list[Mask]]:
             asked: list[list[bytes]] = [[] for _ in range(group)] + [keys]
-            lookup = PeerLookup(self._members, asked, [np.ones(len(each), np.bool_) for each in asked], LOOKUP_SECONDS)
-            await lookup.find_prefix(group, len(keys))
+            lookup = PeerLookup(self._fleet, asked, [np.ones(len(each), np.bool_) for each in asked])
+            await lookup.find(group, len(keys), prefix=True)
             return lookup.offers
 
         nobody: dict[Member, list[Mask]] = {}
@@ -199,14 +194,14 @@ class PeerTier(Tier):
             return finished(otherwise)
         return TransferHandle(completion)
 
-    def _take_listing(self, listing: Listing) -> None:
-        self._members.take_listing(*listing)
-        if self._members.update_view() or listing.checked is None:
-            self._announcer.greet()
+    def _take_listing(self, listing: Listing, whole: bool) -> None:
+        self._fleet.take_listing(listing)
+        self._announcer.follow_fleet()
+        if whole:
+            self._service.loop.spawn(self._announcer.greet())
 
     def _take_announcement(self, message: Announce, caller: rpc.Connection) -> bool:
-        if message.owner not in self._members.others:
-            self._members.meet(message.owner, message.contact)
-            if self._members.update_view():
-                self._announcer.greet()
-        return self._members.directory.announce(message, caller)
+        if message.owner not in self._fleet.members:
+            self._fleet.meet(message.owner, message.contact)
+            self._announcer.follow_fleet()
+        return self._fleet.directory.announce(message, caller)

@@ -46,7 +46,7 @@ class Bench:
 
     def lookup(self, keys):
         with self.lock:
-            answer = self.tier.lookup([keys], [np.ones(len(keys), np.bool_)], prefix=False, patient=True)
+            answer = self.tier.lookup([keys], [np.ones(len(keys), np.bool_)], prefix=False)
         assert answer.done() or self.tier.remote
         return answer.wait(60)[0].tolist()
 
@@ -89,6 +89,7 @@ def engines():
 
 @pytest.fixture
 def bench(request, tmp_path, monkeypatch, engines):
+    monkeypatch.setattr("blockmgr.cache.tiers.peer.members.PATIENCE_SECONDS", 60)
     if request.param == "zipped":
         monkeypatch.setattr(manager, "TIERS", [ZippedTier])
     with contextlib.ExitStack() as caches:

@@ -2,14 +2,12 @@
 
 from collections import Counter
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 import redis
 
 from blockmgr import BlockManager, LayerGroup, TransferEngine
 from blockmgr.cache.tiers.peer import announcer, directory, members, membership
-from blockmgr.cache.tiers.peer import tier as peers
 from tests.blockmgr.cache.rig import PAGE, compute, get, make_cache, make_kv, prompt, put, until
 from tests.processes import Child
 from tests.redis_server import redis_server  # noqa: F401
@@ -17,8 +15,7 @@ from tests.redis_server import redis_server  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
-    for name in ("MATCH_SECONDS", "STORE_SECONDS", "LOOKUP_SECONDS"):
-        monkeypatch.setattr(peers, name, 60)
+    monkeypatch.setattr(members, "PATIENCE_SECONDS", 60)
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +37,10 @@ def asked(monkeypatch):
     """Gives the peers that a call sends lookups to."""
     names, call = [], members.Member.call
 
-    def counting(member, message):
+    def counting(member, message, *more):
         if type(message).__name__ != "Announce":
             names.append(member.name)
-        return call(member, message)
+        return call(member, message, *more)
 
     def during(work):
         names.clear()
@@ -85,6 +82,32 @@ def test_blocks_are_found_while_the_managers_that_keep_the_directory_leave(join,
     until(lambda: len(asked(lambda: reader.match(reader.keys(prompt(99, 1))))) == 2)
 
 
+def test_a_node_that_has_lost_a_managers_keys_gets_them_again(join, asked):
+    nodes, owner, reader = [join() for _ in range(4)], join(), join()
+    put(owner, keys := owner.keys(prompt(1, 5)))
+    for node in nodes:
+        tier = node._chain.tiers[-1]
+        tier._service.loop.soon(tier._fleet.directory.forget, owner._chain.tiers[-1]._fleet.own.name)
+    assert reader.match(keys) == 5
+    until(lambda: len(asked(lambda: reader.match(reader.keys(prompt(99, 1))))) == 2)
+    assert [reader.match(keys[at:]) for at in range(5)] == [5, 4, 3, 2, 1]
+
+
+def test_blocks_are_found_while_a_node_is_frozen_after_it_thaws_and_after_it_dies(join, tmp_path, monkeypatch):
+    def found():
+        return [reader.match(reader.keys(prompt(seed, 16))[at:]) for at in range(16)] == list(range(16, 0, -1))
+
+    with Child(Host, tmp_path / "registry", 4) as oldest:
+        oldest.add(0)
+        *_, owner, reader = (join() for _ in range(6))
+        for seed, event in enumerate((oldest.freeze, oldest.thaw, oldest.kill), 1):
+            event()
+            with monkeypatch.context() as patch:
+                patch.setattr(members, "PATIENCE_SECONDS", 0.2)
+                assert put(owner, owner.keys(prompt(seed, 16))) == 16
+                until(found)
+
+
 def test_blocks_recovered_from_disk_are_found_as_soon_as_their_manager_has_started(join, tmp_path):
     with make_cache(make_kv(), disk=8, path=tmp_path) as before:
         put(before, keys := before.keys(prompt(1, 5)))
@@ -99,7 +122,7 @@ def test_the_directory_forgets_what_was_evicted(join, monkeypatch):
     for seed in range(50):
         put(owner, keys := owner.keys(prompt(seed, 16)))
         assert reader.match(keys[seed % 16 :]) == 16 - seed % 16
-    kept = reader._chain.tiers[-1]._members.directory
+    kept = reader._chain.tiers[-1]._fleet.directory
     until(lambda: sum(len(each.sorted) + len(each.recent) for each in list(kept._holders.values())) <= 48)
 
 
@@ -130,8 +153,8 @@ def test_an_idle_manager_does_not_scan_redis(join, redis_server, monkeypatch):  
 class Host:
     """Many managers in one process, on one transfer engine."""
 
-    def __init__(self, url):
-        peers.STORE_SECONDS = peers.LOOKUP_SECONDS = 60
+    def __init__(self, url, nodes=16):
+        members.PATIENCE_SECONDS, directory.DIRECTORY_NODES = 60, nodes
         self.options, self.caches = {"registry": url, "engine": TransferEngine()}, []
 
     def add(self, seed):
@@ -158,13 +181,3 @@ def test_every_block_of_200_peers_is_found_and_a_miss_asks_two(redis_server, ask
         assert Counter(late.match(late.keys(prompt(seed, 4))) for seed in range(200)) == {4: 200}
         assert [host.get(seed) for seed, host in enumerate(hosts)] == [4] * 5
         until(lambda: len(asked(lambda: [late.match(late.keys(prompt(seed, 4))) for seed in range(300, 400)])) == 200)
-
-
-def test_slow_replies_add_patience_for_a_while_and_a_thawed_peers_reply_does_not(monkeypatch):
-    lag, now = members.ReplyLag(), [100.0]
-    monkeypatch.setattr(members, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    for seconds in (0.001, 0.08, 0.002, 30):
-        lag.add(seconds)
-    assert lag.seconds == 0.08
-    now[0] += 10
-    assert lag.seconds == pytest.approx(0.02)

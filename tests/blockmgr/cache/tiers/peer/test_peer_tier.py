@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import threading
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from blockmgr import BlockManager, CacheClient, ConfigError, FormatError, LayerGroup, Registry, TransferEngine
 from blockmgr.cache import breaker
 from blockmgr.cache.description import DescribedVersion
-from blockmgr.cache.tiers.peer import messages
+from blockmgr.cache.tiers.peer import members, messages
 from blockmgr.cache.tiers.peer import tier as peers
 from blockmgr.transfer.backends.ucx import service_of
 from tests.blockmgr.cache.rig import (
@@ -38,8 +39,7 @@ def engines():
 
 
 def be_patient(monkeypatch, seconds=60):
-    for name in ("MATCH_SECONDS", "STORE_SECONDS", "LOOKUP_SECONDS"):
-        monkeypatch.setattr(peers, name, seconds)
+    monkeypatch.setattr(members, "PATIENCE_SECONDS", seconds)
 
 
 @pytest.fixture
@@ -139,6 +139,7 @@ def test_layer_groups_come_from_a_peer(tmp_path, engines, monkeypatch):
 
 class Owner:
     def __init__(self, url):
+        members.PATIENCE_SECONDS = 60
         self.cache = make_cache(make_kv(), host=8, registry=url)
 
     def put(self, seed):
@@ -158,6 +159,7 @@ class Owner:
 
 def test_a_frozen_or_dead_peer_is_a_miss_and_a_new_one_is_found(redis_server, engines, monkeypatch):  # noqa: F811
     monkeypatch.setattr(breaker, "FIRST_PAUSE_SECONDS", 0)
+    be_patient(monkeypatch)
     with make_cache(make_kv(), host=2, registry=redis_server.url, engine=engines[1]) as reader:
         keys = reader.keys(prompt(1, 5))
         put(reader, keys[:1])
@@ -166,8 +168,12 @@ def test_a_frozen_or_dead_peer_is_a_miss_and_a_new_one_is_found(redis_server, en
             until(lambda: get(reader, keys) == 5)
             owner.freeze()
             failures = reader.stats()["peers_failures"]
+            # Only the frozen one may be late, whatever else the machine is doing.
+            call, own = members.Member.call, reader._chain.tiers[-1]._fleet.own
+            monkeypatch.setattr(members.Member, "call", lambda to, what, _=0: call(to, what, 0 if to is own else -59.9))
             assert reader.match(keys) == get(reader, keys) == 1
             assert (reader.stats()["peers_failures"] - failures, reader.stats()["peers_available"]) == (1, 0)
+            monkeypatch.setattr(members.Member, "call", call)
             owner.thaw()
             redis_server.restart()
             until(lambda: get(reader, keys) == 5)
@@ -224,7 +230,9 @@ def test_a_frozen_peer_delays_no_miss_and_a_schedulers_lookup_says_not_yet(tmp_p
     with Child(Owner, tmp_path / "registry") as owner:
         owner.put(1)
         with join(1, host=8) as reader, CacheClient(reader.serve(tmp_path / "s"), timeout=60) as client:
-            until(lambda: all(each.view for each in reader._chain.tiers[-1]._members.directory._holders.values()))
+            until(
+                lambda: all(each.complete for each in list(reader._chain.tiers[-1]._fleet.directory._holders.values()))
+            )
             put(reader, reader.keys(prompt(3, 2)))
             held, absent, own = (client.keys(prompt(seed, 5)) for seed in (1, 2, 3))
             owner.freeze()
@@ -236,13 +244,21 @@ def test_a_frozen_peer_delays_no_miss_and_a_schedulers_lookup_says_not_yet(tmp_p
             until(lambda: client.lookup(held, pin="a") == 5)
 
 
+def test_a_match_waits_for_a_slow_holder(tmp_path, join):
+    with Child(Owner, tmp_path / "registry") as owner, join(1) as reader:
+        owner.put(1), owner.freeze()
+        (thaw := threading.Timer(0.15, owner.thaw)).start()
+        assert reader.match(reader.keys(prompt(1, 5))) == 5
+        thaw.join()
+
+
 def test_a_peer_that_freezes_in_mid_load_is_a_miss(tmp_path, join):
     with Child(Owner, tmp_path / "registry") as owner:
         owner.put(1), owner.freeze_at_the_next_read()
         with join(1, host=8) as reader:
             put(reader, (keys := reader.keys(prompt(1, 5)))[:1])
             assert reader.load(keys, range(5), timeout=1000).wait(60) == 1
-            assert reader.stats()["peers_failures"] == 1
+            until(lambda: reader.stats()["peers_failures"] == 1)
             owner.thaw()
 
 
@@ -260,4 +276,4 @@ def test_a_message_with_too_many_keys_is_refused(join, engines):
         keys = bytes(16 * messages.MAX_KEYS + 16)
         for call in (messages.Find(keys, [1]), messages.LeaseBlocks(0, keys, 1), messages.Locate(b"", keys)):
             with pytest.raises(FormatError, match="over the limit"):
-                peer.call(call, service=owner._chain.tiers[-1]._members.name, timeout=60).wait()
+                peer.call(call, service=owner._chain.tiers[-1]._fleet.own.name, timeout=60).wait()
