@@ -5,12 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from blockmgr.errors import FormatError, LayoutError
+from blockmgr.runtime.forks import cached_property
 
 MAX_LAYERS = 4096
 MAX_HEADS = 4096

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.layouts.geometry import Geometry, Ints
+from blockmgr.runtime.forks import cached_property
 from blockmgr.transfer.region import Region, within
 
 Parts: TypeAlias = NDArray[np.uint64]  # Digests, as an array whose last axis is the two lanes.

@@ -13,7 +13,6 @@ import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from blockmgr.driver.nvrtc import Program, compile_for
 from blockmgr.driver.pool import BufferPool
 from blockmgr.driver.runtime import Runtime, Stream, TorchRuntime
 from blockmgr.errors import CapacityError, ConfigError, DeviceError, UnavailableError
+from blockmgr.runtime.forks import cached_property
 
 _LOWEST_ADDRESS = 4096
 _FORKED = "CUDA does not survive a fork; start this process with the `spawn` method"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -49,6 +51,13 @@ def on_fork(reset: Callable[[], object]) -> Callable[[], object]:
     """Run this in every child, to reset a module's own state."""
     _resets.append(reset)
     return reset
+
+
+def cached_property(compute: Callable[[Any], T]) -> functools.cached_property[T]:
+    """Up to 3.11 the standard one computes under a lock that all instances share, which a child may inherit held."""
+    cached = functools.cached_property(compute)
+    vars(cached)["lock"] = contextlib.nullcontext()
+    return cached
 
 
 def _start_child() -> None:

@@ -272,3 +272,22 @@ def test_fork_ctrl_c_and_exit_with_copies_in_flight(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.split() == ["refused", "refused", "0", "interrupted", str(32 << 20)]
+
+
+def test_a_child_can_copy_though_it_was_forked_while_a_thread_was_planning():
+    program = """
+        import os, signal, threading, types, torch
+        from blockmgr import *
+        from blockmgr.transfer.plan import Mode, Plan
+
+        inside, go = threading.Event(), threading.Event()
+        plan = Plan(types.SimpleNamespace(tobytes=lambda: (inside.set(), go.wait())), 0, Mode.COPY)
+        threading.Thread(target=lambda: plan.packed).start(), inside.wait()
+        if not os.fork():
+            signal.alarm(60)
+            kv = PhysicalLayout.builder(LayoutConfig(2, 1, 1, 1, 8, torch.uint8)).fully_contiguous().allocate_system()
+            os._exit(TransferEngine().copy(kv.build(), [0], kv.build(), [1]).wait().nbytes)
+        go.set()
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], text=True, timeout=120) == "8\n"

@@ -5,8 +5,9 @@ from __future__ import annotations
 import pkgutil
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
 from typing import Any, Literal
+
+from blockmgr.runtime.forks import cached_property
 
 
 class Hop(str, Enum):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from blockmgr.layouts.geometry import Ints
+from blockmgr.runtime.forks import cached_property
 from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.plan import AXES, AXIS, BOX, COUNT, DST, PART, POS, SRC, Mode, Parts, Plan
 
