@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import json
 import logging
@@ -31,6 +32,7 @@ from tests.shortages import Limit, Shortage
 from tests.weights import assert_same, blank, weights
 
 PATIENCE = 40
+AT_ONCE = 6  # A run sleeps for most of its time.
 BIG = {"inner_dim": 1 << 15}  # 1.5 MiB a block, so that no copy is inline.
 
 
@@ -239,24 +241,35 @@ class Forker:
             if module.name.split(".")[1] in ("cache", "weights", "registry", "transfer"):
                 importlib.import_module(module.name)
         bindings(), torch.set_num_threads(1)
+        gc.freeze()  # Or a collection in a child would copy every page of torch's objects.
 
-    def run(self, scenario, shortage, *args):
-        """The sites that it passed, and what went wrong."""
+    def run(self, scenario, shortages):
+        """For each shortage, all at once: the sites that the scenario passed, and what went wrong."""
         if scenario == "gpu":
             kernels.library()
-        with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile("w+") as report:
-            os.chmod(directory, 0o777)
-            if not (child := os.fork()):
-                try:
-                    faulthandler.dump_traceback_later(2.5 * PATIENCE, exit=True, file=report)
-                    outcome = _play(SCENARIOS[scenario], shortage(*args), Path(directory) / "own")
-                    json.dump(outcome, report), report.flush()
-                    os._exit(0)
-                finally:
-                    os._exit(1)
-            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            report.seek(0)
-            return ([], f"it ended with {status}: {report.read()}") if status else json.load(report)
+        with contextlib.ExitStack() as stack:
+            started = [_start(stack, SCENARIOS[scenario], shortage) for shortage in shortages]
+            return [_outcome(*each) for each in started]
+
+
+def _start(stack, scenario, shortage):
+    directory = stack.enter_context(tempfile.TemporaryDirectory())
+    report = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+    os.chmod(directory, 0o777)
+    if not (child := os.fork()):
+        try:
+            faulthandler.dump_traceback_later(2.5 * PATIENCE, exit=True, file=report)
+            json.dump(_play(scenario, shortage(), Path(directory) / "own"), report), report.flush()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return child, report
+
+
+def _outcome(child, report):
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    report.seek(0)
+    return ([], f"it ended with {status}: {report.read()}") if status else json.load(report)
 
 
 def _play(scenario, shortage, path):
@@ -287,15 +300,16 @@ def forker():
 
 
 def sweep(forker, scenario, chosen, lasting):
-    sites, fault = forker.run(scenario, Shortage)
+    [(sites, fault)] = forker.run(scenario, [Shortage])
     assert not fault and {site.split()[0] for site in sites} >= {"thread", "descriptor", "mapping"}
-    faults = {site: forker.run(scenario, Shortage, site, lasting)[1] for site in chosen(sites)}
+    survive(forker, scenario, [partial(Shortage, site, lasting) for site in chosen(sites)])
+
+
+def survive(forker, scenario, shortages, at_once=AT_ONCE):
+    batches = (shortages[start : start + at_once] for start in range(0, len(shortages), at_once))
+    faults = [fault for batch in batches for _, fault in forker.run(scenario, batch)]
     assert faults
-    report(faults)
-
-
-def report(faults):
-    if failed := [f"=== {site}\n{fault}" for site, fault in faults.items() if fault]:
+    if failed := [f"=== {each.args}\n{fault}" for each, fault in zip(shortages, faults, strict=True) if fault]:
         pytest.fail(f"{len(failed)} of {len(faults)} failed\n" + "\n".join(failed), pytrace=False)
 
 
@@ -317,4 +331,5 @@ def test_each_thread_descriptor_and_allocation_can_fail(forker, scenario, lastin
 @pytest.mark.parametrize(("kind", "spares"), [("threads", range(14)), ("descriptors", range(1, 80, 4))])
 @pytest.mark.parametrize("scenario", ["disk", "tiers", "peers", "client", "refit"])
 def test_the_kernels_own_limits_can_be_reached(forker, scenario, kind, spares):
-    report({f"{spare} spare": forker.run(scenario, Limit, kind, spare)[1] for spare in spares})
+    # All of a user's processes share its limit of threads.
+    survive(forker, scenario, [partial(Limit, kind, spare) for spare in spares], 1 if kind == "threads" else AT_ONCE)
