@@ -73,6 +73,9 @@ class Ghosts:
         self._end(found, reused=True)
         return kinds
 
+    def clear(self) -> None:
+        np.frombuffer(self._cells, np.uint64).fill(0)
+
     def _locate(self, keys: Sequence[bytes]) -> tuple[NDArray[np.uint64], NDArray[np.uint64]] | None:
         """The cells and marks of many 16-byte keys at once."""
         if len(keys) < _MANY or len(joined := b"".join(keys)) != 16 * len(keys):

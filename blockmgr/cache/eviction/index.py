@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, repeat, takewhile
 
 import numpy as np
@@ -141,8 +141,20 @@ class BlockIndex:
         self._free.extend(slot for slot in slots if not self._pins[slot])
         return removed
 
-    def clear(self) -> None:
-        self.remove(self._slots)
+    def clear(self) -> Callable[[], None]:
+        """Drop every key at once. Returns what frees their memory bit by bit, which needs no lock."""
+
+        def free() -> None:
+            while slots:
+                slots.popitem()
+            while keys:
+                del keys[-4096:]
+
+        slots, keys, self._slots, self._keys = self._slots, self._keys, {}, [b""] * self.capacity
+        self._keyed.fill(False)
+        self._free = array("i", np.flatnonzero(self._all_pins == 0)[::-1].astype(np.intc).tobytes())
+        self._order.clear(self._keys)
+        return free
 
     def load(self, keys: Sequence[bytes], slots: ArrayLike) -> None:
         """Fill an empty index at once. The first key is the first to be evicted."""

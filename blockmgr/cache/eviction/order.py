@@ -108,6 +108,16 @@ class EvictionOrder:
         self._unpark_all(self._tree.unlink(slots))
         self._tree.orphan(slots)
 
+    def clear(self, keys: Sequence[bytes]) -> None:
+        """Forget every block, but not what was learnt from them."""
+        self._keys, self._ends = keys, []
+        self._tree.forget(slice(None))
+        self._queues.clear()
+        self._all_stamps.fill(_IN_USE)
+        self._model.lose_all()
+        if self._ghosts is not None:
+            self._ghosts.clear()
+
     def load(self, slots: Slots) -> None:
         self._ends.clear()
         self._all_stamps[slots], self._all_kinds[slots] = self._next_stamp(), 0

@@ -20,7 +20,12 @@ class Queues:
         self._capacity = capacity
         self.newer, self._all_newer = column("i", OUT, capacity + count)
         self.older, self._all_older = column("i", OUT, capacity + count)
-        self._all_newer[capacity:] = self._all_older[capacity:] = np.arange(capacity, capacity + count)
+        self.clear()
+
+    def clear(self) -> None:
+        first = self._capacity
+        self._all_newer[:first] = OUT
+        self._all_newer[first:] = self._all_older[first:] = np.arange(first, len(self.newer))
 
     def __contains__(self, slot: int) -> bool:
         return self.newer[slot] != OUT

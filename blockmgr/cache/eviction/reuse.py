@@ -97,6 +97,9 @@ class ReuseModel:
         np.subtract.at(self._all_watched, ticks % HORIZON * KINDS + kinds, ONE)
         np.subtract.at(self._all_by_span, _SPANS[self.now - ticks] * KINDS + kinds, ONE)
 
+    def lose_all(self) -> None:
+        self._all_watched[:] = self._all_by_span[:] = 0
+
     def worth(self, kind: int, tick: int) -> float:
         age = self.now - tick
         return self._worth[kind][_SPAN_OF_AGE[age]] if age < HORIZON else -1.0

@@ -30,7 +30,7 @@ class PrefixTree:
         np.subtract.at(self.all_children, parents, ONE)
         return np.asarray(parents, np.int64)
 
-    def forget(self, slots: Slots) -> None:
+    def forget(self, slots: Slots | slice) -> None:
         """These are gone with all their children, and no parent that stays counts them."""
         self._all_parents[slots], self.all_children[slots] = NO_SLOT, 0
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -28,7 +28,7 @@ class SlotPool:
     """Owns one layer group's slots in a tier, with their keys and pins. It is called under the cache's lock."""
 
     def __init__(self, layout: PhysicalLayout, eviction: str) -> None:
-        self.layout, self._eviction = layout, eviction
+        self.layout = layout
         self.index = BlockIndex(layout.config.num_blocks, eviction)
         self.tags = np.full(layout.config.num_blocks, _NO_TAG, np.int32)  # Of each slot's last key, as a number.
         self.pins: dict[object, list[int]] = {}
@@ -46,23 +46,6 @@ class SlotPool:
         self.index.pin(slots)
         self.pins[holder := object()] = [*slots, *reserved]
         return lambda: self.index.unpin(self.pins.pop(holder))
-
-    def drop(self, keep_tag: bytes | None) -> Sequence[int]:
-        """Forget the keys that do not end with this tag, and return their slots. As a rule, that is all of them."""
-        if keep_tag is None or not (kept := self.tags == _number(keep_tag)).any():
-            used = np.flatnonzero(self.tags != _NO_TAG)
-            self.tags.fill(_NO_TAG)
-            self.index = BlockIndex(self.index.capacity, self._eviction)
-            # Only a slot with a key can be pinned, and it stays so when the key is removed.
-            pins = [slot for slots in self.pins.values() for slot in slots]
-            if stand_ins := {b"%16d" % slot: slot for slot in pins}:
-                self.index.load(list(stand_ins), list(stand_ins.values()))
-                self.index.pin(pins)
-                self.index.remove(stand_ins)
-            return used.data
-        keys = map(self.index.key_at, np.flatnonzero(~kept & (self.tags != _NO_TAG)).tolist())
-        self.tags[~kept] = _NO_TAG
-        return [slot for _, slot in self.index.remove(filter(None, keys))]
 
     def check_integrity(self) -> None:
         self.index.check_integrity()
@@ -140,10 +123,14 @@ class SlotTier(Tier, ABC):
         if self.context.events is not None:
             self.context.events.add(CacheEvent("cleared", self.name))
         for group, pool in enumerate(self.pools):
-            keys = pool.index.slots
-            self._note_gone(group, pool.drop(selector.keep_tag))
-            if keys is not pool.index.slots:
-                self.context.timer.call_later(0, partial(_free, keys))
+            kept = pool.tags == (_NO_TAG - 1 if selector.keep_tag is None else _number(selector.keep_tag))
+            slots = np.flatnonzero(~kept & (pool.tags != _NO_TAG))
+            pool.tags[slots] = _NO_TAG
+            self._note_gone(group, slots.data)
+            if kept.any():  # Only blocks that were recovered can be of the coming weights.
+                pool.index.remove(filter(None, map(pool.index.key_at, slots.tolist())))
+            else:
+                self.context.timer.call_later(0, pool.index.clear())
 
     def gauges(self) -> tuple[bool, int, int]:
         sizes = [(pool.index, pool.layout.config.block_bytes) for pool in self.pools]
@@ -191,9 +178,3 @@ class SlotTier(Tier, ABC):
 def _number(key: bytes) -> int:
     """The tag that a key ends with."""
     return int.from_bytes(key[-3:], "little")
-
-
-def _free(keys: Mapping[bytes, int]) -> None:
-    """One by one and outside the lock, since freeing a million keys at once would hold up every thread."""
-    while keys:
-        cast(dict[bytes, int], keys).popitem()
