@@ -45,7 +45,7 @@ class Registry:
         self._store: RegistryStore = DirectoryStore(address) if isinstance(address, Path) else RedisStore(address)
         self._keeper = Keeper(self._store)
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed = threading.Event()
         self._waiters: dict[Wakeup, bytes] = {}
         self._listener: threading.Thread | None = None
 
@@ -79,8 +79,8 @@ class Registry:
         """`get` for each name, in one round trip."""
         self._check_open()
         wanted = _checked(names)
-        found = zip(wanted, self._store.read(wanted), strict=True)
-        return [None if data is None else form.decode_value(name, data) for name, data in found]
+        found = zip(wanted, self._store.read(wanted, form.MAX_ENTRY_BYTES), strict=True)
+        return [form.decode_value(name, data) if data else None for name, data in found]
 
     @entry_point
     def names(self, prefix: str = "") -> list[str]:
@@ -145,9 +145,9 @@ class Registry:
     def close(self) -> None:
         """Delete the kept entries and end every wait with ClosedError."""
         with self._lock:
-            if self._closed:
+            if self._closed.is_set():
                 return
-            self._closed = True
+            self._closed.set()
         self._changed(b"")
         with contextlib.ExitStack() as steps:  # Ctrl-C cuts one step short, and not the others.
             steps.callback(self._store.close)
@@ -166,18 +166,22 @@ class Registry:
         return f"Registry({self.url!r})"
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._closed.is_set():
             raise ClosedError(f"{self!r} is closed")
 
     def _subscribe(self, woken: Wakeup, prefix: str) -> None:
         with self._lock:
-            if self._listener is None and not self._closed:
-                self._listener = start_thread("registry-listener", self._store.listen, self._changed)
-            self._waiters[woken] = self._store.topic(prefix)
+            if self._listener is None and not self._closed.is_set():
+                self._listener = start_thread("registry-listener", self._listen)
+            self._waiters[woken] = form.name_to_bytes(prefix)
 
-    def _changed(self, topic: bytes) -> None:
+    def _listen(self) -> None:
+        for start in self._store.changes(self._closed):
+            self._changed(start)
+
+    def _changed(self, start: bytes) -> None:
         for woken, wanted in self._waiters.copy().items():
-            if topic.startswith(wanted) or wanted.startswith(topic):
+            if start.startswith(wanted) or wanted.startswith(start):
                 woken.ring()
 
 

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import secrets
+import stat
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from urllib.parse import quote_from_bytes
+from typing import TypeVar
+from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from blockmgr.errors import RegistryError
 from blockmgr.registry import entry as form
-from blockmgr.registry.entry import Entry, Header
-from blockmgr.registry.inotify import DirectoryWatch
+from blockmgr.registry.entry import Entry
+from blockmgr.registry.inotify import changed_files
 from blockmgr.registry.store import UnreachableError
+
+T = TypeVar("T")
 
 # Entries live one level down, so that the directory a user names keeps its permissions and its other files.
 SUBDIRECTORY = "blockmgr-registry"
@@ -36,84 +43,72 @@ def file_name(name: str) -> str:
 
 
 class DirectoryStore:
-    """Keeps nothing open between calls, so any thread may call it. `listen` runs on the registry's listener thread."""
+    """Keeps nothing open between calls, so any thread may call it."""
 
     def __init__(self, path: Path) -> None:
         self.url = path.as_uri()
         self._path = path / SUBDIRECTORY
-        self._watch = DirectoryWatch(self._path)
         self._swept = -_SWEEP_SECONDS
-        with self._errors():
-            os.close(self._enter(create=True))
+        self._inside(lambda folder: None, create=True)
 
     def write(self, entries: Sequence[Entry], *, replace: bool = True) -> None:
-        with self._errors():
-            try:
-                self._write(entries, replace)
-            except FileNotFoundError:  # the directory was wiped under us
-                self._write(entries, replace)
-
-    def read(self, names: Sequence[str]) -> list[bytes | None]:
-        with self._existing() as folder:
-            return [None if folder is None else _live(folder, file_name(name), form.MAX_ENTRY_BYTES) for name in names]
-
-    def headers(self, names: Sequence[str]) -> list[Header | None]:
-        with self._existing() as folder:
-            return [None if folder is None else _header(folder, file_name(name)) for name in names]
-
-    def renew(self, entries: Sequence[Entry]) -> None:
-        with self._existing() as folder:
-            for entry in entries if folder is not None else ():
-                with suppress(FileNotFoundError):
-                    os.utime(file_name(entry.name), dir_fd=folder)
-
-    def names(self, prefix: str) -> list[str]:
-        found, start = [], _readable(prefix)
-        with self._existing() as folder:
-            if folder is None:
-                return []
-            for file in os.listdir(folder):
-                if not file.startswith(start) or file.startswith(_SCRATCH):
-                    continue
-                data = _live(folder, file, form.HEADER_BYTES + form.MAX_NAME_BYTES) or b""
-                header = form.decode_header(data)
-                name = header and form.name_from_bytes(data[form.HEADER_BYTES :][: header.name_bytes])
-                if name and name.startswith(prefix) and file_name(name) == file:
-                    found.append(name)
-        return found
-
-    def delete(self, names: Sequence[str]) -> None:
-        with self._existing() as folder:
-            for name in names if folder is not None else ():
-                with suppress(FileNotFoundError):
-                    os.unlink(file_name(name), dir_fd=folder)
-
-    def topic(self, prefix: str) -> bytes:
-        return _readable(prefix).encode()
-
-    def listen(self, changed: Callable[[bytes], None]) -> None:
-        for file in self._watch.changes():
-            if not file.startswith(_SCRATCH.encode()):
-                changed(file.partition(b"+")[0])
-
-    def interrupt(self) -> None:
-        self._watch.stop()
-
-    def close(self) -> None:
-        """Nothing stays open between calls."""
-
-    def _write(self, entries: Sequence[Entry], replace: bool) -> None:
-        folder = self._enter(create=True)
-        try:
+        def write(folder: int) -> None:
             for entry in entries:
                 file = file_name(entry.name)
-                if replace or _header(folder, file) is None:
+                if replace or form.decode_header(_live(folder, file, form.HEADER_BYTES)) is None:
                     _write_file(folder, file, entry.data)
             if time.monotonic() - self._swept > _SWEEP_SECONDS:
                 self._swept = time.monotonic()
                 _sweep(folder)
-        finally:
-            os.close(folder)
+
+        self._inside(write, create=True)
+
+    def read(self, names: Sequence[str], limit: int) -> list[bytes]:
+        found = self._inside(lambda folder: [_live(folder, file_name(name), limit) for name in names])
+        return found or [b""] * len(names)
+
+    def renew(self, entries: Sequence[Entry]) -> None:
+        self._each(os.utime, [entry.name for entry in entries])
+
+    def names(self, prefix: str) -> list[str]:
+        return self._inside(lambda folder: list(_names(folder, prefix))) or []
+
+    def delete(self, names: Sequence[str]) -> None:
+        self._each(os.unlink, names)
+
+    def changes(self, stopped: threading.Event) -> Iterator[bytes]:
+        for file in changed_files(self._path, stopped):
+            if not file.startswith(_SCRATCH.encode()):
+                yield unquote_to_bytes(re.sub(rb"(%.?)?\+.*", b"", file))  # The cut can fall inside an escape.
+
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            tempfile.NamedTemporaryFile(prefix=_SCRATCH, dir=self._path).close()
+
+    def close(self) -> None:
+        """Nothing stays open between calls."""
+
+    def _each(self, act: Callable[..., object], names: Sequence[str]) -> None:
+        def each(folder: int) -> None:
+            for name in names:
+                with suppress(FileNotFoundError):
+                    act(file_name(name), dir_fd=folder)
+
+        self._inside(each)
+
+    def _inside(self, work: Callable[[int], T], *, create: bool = False, again: bool = True) -> T | None:
+        """What the work makes of the open directory. None if that is gone, unless it is to be created."""
+        try:
+            folder = self._enter(create=create)
+            try:
+                return work(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and again:  # It may have been wiped under a write.
+                return self._inside(work, create=True, again=False) if create else None
+            kind = RegistryError if isinstance(error, PermissionError | NotADirectoryError) else UnreachableError
+            raise kind(f"the registry directory {self._path} cannot be used: {error.strerror}") from error
 
     def _enter(self, *, create: bool) -> int:
         """Open the directory and check it, at every call: it may have been wiped or swapped since the last."""
@@ -129,26 +124,15 @@ class DirectoryStore:
             raise RegistryError(f"{self._path} belongs to user {status.st_uid}; use your own directory, or redis://")
         raise RegistryError(f"{self._path} is open to other users, and its entries are trusted; chmod 700 or remove it")
 
-    @contextmanager
-    def _existing(self) -> Iterator[int | None]:
-        with self._errors():
-            try:
-                folder = self._enter(create=False)
-            except FileNotFoundError:
-                folder = None
-            try:
-                yield folder
-            finally:
-                if folder is not None:
-                    os.close(folder)
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            kind = RegistryError if isinstance(error, PermissionError | NotADirectoryError) else UnreachableError
-            raise kind(f"the registry directory {self._path} cannot be used: {error.strerror}") from error
+def _names(folder: int, prefix: str) -> Iterator[str]:
+    start = _readable(prefix)
+    for file in os.listdir(folder):
+        data = _live(folder, file, form.HEADER_BYTES + form.MAX_NAME_BYTES) if file.startswith(start) else b""
+        header = form.decode_header(data)
+        name = header and form.name_from_bytes(data[form.HEADER_BYTES :][: header.name_bytes])
+        if name and name.startswith(prefix) and file_name(name) == file:
+            yield name
 
 
 def _write_file(folder: int, file: str, data: bytes) -> None:
@@ -163,30 +147,19 @@ def _write_file(folder: int, file: str, data: bytes) -> None:
         raise
 
 
-def _load(folder: int, file: str, limit: int) -> tuple[bytes | None, float]:
-    """Up to `limit` bytes of a file, and the seconds since it expired, which are negative while it lives."""
+def _live(folder: int, file: str, limit: int, grace: float = 0) -> bytes:
+    """Up to `limit` bytes of a file, or none if it is absent or expired more than `grace` seconds ago."""
     try:
         handle = os.open(file, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
-    except FileNotFoundError:
-        return None, -1
-    try:
-        status = os.fstat(handle)
-        data = os.read(handle, min(limit, status.st_size))
-    except IsADirectoryError:
-        return None, -1
-    finally:
-        os.close(handle)
+        try:
+            status = os.fstat(handle)
+            data = os.read(handle, min(limit, status.st_size))
+        finally:
+            os.close(handle)
+    except (FileNotFoundError, IsADirectoryError):
+        return b""
     header = form.decode_header(data)
-    return data, time.time() - status.st_mtime - header.ttl_ms / 1000 if header and header.ttl_ms else -1
-
-
-def _live(folder: int, file: str, limit: int) -> bytes | None:
-    data, overdue = _load(folder, file, limit)
-    return data if overdue < 0 else None
-
-
-def _header(folder: int, file: str) -> Header | None:
-    return form.decode_header(_live(folder, file, form.HEADER_BYTES) or b"")
+    return b"" if header and 0 < header.ttl_ms / 1000 <= time.time() - status.st_mtime - grace else data
 
 
 def _sweep(folder: int) -> None:
@@ -198,10 +171,10 @@ def _sweep(folder: int) -> None:
                 continue
             if file.startswith(_SCRATCH):
                 os.unlink(file, dir_fd=folder)
-            elif _load(folder, file, form.HEADER_BYTES)[1] > _SWEEP_SECONDS:
+            elif stat.S_ISREG(status.st_mode) and not _live(folder, file, form.HEADER_BYTES, _SWEEP_SECONDS):
                 # No lock, since a frozen holder would stop everybody. An entry that was just rewritten is put back.
                 aside = _SCRATCH + secrets.token_hex(12)
                 os.rename(file, aside, src_dir_fd=folder, dst_dir_fd=folder)
-                if _live(folder, aside, form.HEADER_BYTES) is not None:
+                if _live(folder, aside, form.HEADER_BYTES):
                     os.link(aside, file, src_dir_fd=folder, dst_dir_fd=folder)
                 os.unlink(aside, dir_fd=folder)

@@ -11,60 +11,27 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-log = logging.getLogger(__name__)
-
 _IN_MOVED_TO, _IN_DELETE = 0x80, 0x200
 _EVENT = struct.Struct("iIII")
 _RECHECK_MS = 1000
 
 
-class DirectoryWatch:
-    """Owns an inotify descriptor while one thread iterates over `changes`. Any other may `stop` that."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = os.fsencode(path)
-        self._lock = threading.Lock()
-        self._stopped = False
-        self._pipe: tuple[int, ...] = ()  # A pipe, since conda's Python has no `os.eventfd`.
-
-    def changes(self) -> Iterator[bytes]:
-        """Names of files renamed into place or deleted, until `stop`. An empty name means any file."""
-        libc = ctypes.CDLL(None, use_errno=True)
-        events = libc.inotify_init1(os.O_CLOEXEC)
-        try:
-            if events < 0:
-                raise OSError(os.strerror(ctypes.get_errno()))
-            with self._lock:
-                self._pipe = os.pipe()
-            poller = select.poll()
-            poller.register(events, select.POLLIN)
-            poller.register(self._pipe[0], select.POLLIN)
-            watch = -1
-            while not self._stopped:
-                # Adding is idempotent, and follows a directory that was removed and made again.
-                previous, watch = watch, libc.inotify_add_watch(events, self._path, _IN_MOVED_TO | _IN_DELETE)
-                if watch != previous:
-                    yield b""
-                if events in dict(poller.poll(_RECHECK_MS)):
-                    yield from _names(os.read(events, 1 << 16))
-        except OSError as error:
-            log.info("inotify is unavailable (%s); registry waits will poll", error)
-        finally:
-            with self._lock:
-                for end in () if events < 0 else (events, *self._pipe):
-                    os.close(end)
-                self._pipe = ()
-
-    def stop(self) -> None:
-        with self._lock:
-            self._stopped = True
-            if self._pipe:
-                os.write(self._pipe[1], b"\0")
-
-
-def _names(data: bytes) -> Iterator[bytes]:
-    end = 0
-    while end < len(data):
-        start = end + _EVENT.size
-        end = start + _EVENT.unpack_from(data, end)[3]
-        yield data[start:end].rstrip(b"\0")
+def changed_files(path: Path, stopped: threading.Event) -> Iterator[bytes]:
+    """Names of files renamed into place or deleted, until `stopped` is set. An empty name means any file."""
+    libc, watch = ctypes.CDLL(None, use_errno=True), -1
+    if (descriptor := libc.inotify_init1(os.O_CLOEXEC)) < 0:
+        logging.getLogger(__name__).info("registry waits will poll: inotify: %s", os.strerror(ctypes.get_errno()))
+        return
+    with open(descriptor, "rb", buffering=0) as events:
+        poller = select.poll()
+        poller.register(events, select.POLLIN)
+        while not stopped.is_set():
+            # Adding is idempotent, and follows a directory that was removed and made again.
+            previous, watch = watch, libc.inotify_add_watch(descriptor, os.fsencode(path), _IN_MOVED_TO | _IN_DELETE)
+            if watch != previous:
+                yield b""
+            elif poller.poll(_RECHECK_MS):
+                data, end = events.read(1 << 16), 0
+                while (start := end + _EVENT.size) <= len(data):
+                    end = start + _EVENT.unpack_from(data, end)[3]
+                    yield data[start:end].rstrip(b"\0")

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 
 from blockmgr.errors import RegistryError
-from blockmgr.registry.entry import Entry, Header, encode
+from blockmgr.registry.entry import HEADER_BYTES, Entry, Header, decode_header, encode
 from blockmgr.registry.store import RegistryStore
 from blockmgr.runtime.signals import interruptible, locked
 from blockmgr.runtime.threads import join, start_thread
@@ -47,7 +47,7 @@ class Keeper:
         with locked(self._lock):
             self._thread = self._thread or start_thread("registry-keeper", self._run)
             # It must count as later than the entry that it replaces, even where that writer's clock is ahead.
-            before = self._store.headers([name])[0]
+            before = self._headers([name])[0]
             self._serial = max(time.time_ns(), self._serial + 1, before.serial % 2**63 + 1 if before else 0)
             entry = encode(name, value, self._writer, self._serial, ttl_ms)
             self._store.write([entry])
@@ -72,11 +72,14 @@ class Keeper:
         with locked(self._lock):
             names, self._entries = list(self._entries), {}
         try:
-            found = zip(names, self._store.headers(names), strict=True)
+            found = zip(names, self._headers(names), strict=True)
             if mine := [name for name, header in found if header and header.writer == self._writer]:
                 self._store.delete(mine)
         except RegistryError as error:
             log.warning("%d registry entries are left to expire: %s", len(names), error)
+
+    def _headers(self, names: list[str]) -> list[Header | None]:
+        return list(map(decode_header, self._store.read(names, HEADER_BYTES)))
 
     def _run(self) -> None:
         failing = False
@@ -95,7 +98,7 @@ class Keeper:
 
     def _renew(self, entries: list[Entry]) -> None:
         held, lost, outdated, now = [], [], [], time.monotonic()
-        for entry, header in zip(entries, self._store.headers([entry.name for entry in entries]), strict=True):
+        for entry, header in zip(entries, self._headers([entry.name for entry in entries]), strict=True):
             if header is None:
                 if entry.name in self._replaced:
                     since = self._replaced[entry.name] = self._replaced[entry.name] or now

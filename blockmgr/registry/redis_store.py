@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 import os
-import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import compress
 from typing import Any
 
 from blockmgr.errors import RegistryError
 from blockmgr.registry import entry as form
-from blockmgr.registry.entry import Entry, Header
+from blockmgr.registry.entry import Entry
 from blockmgr.registry.store import UnreachableError
 from blockmgr.runtime.signals import interruptible
 
@@ -45,7 +44,7 @@ def _indexing(names: Iterable[str]) -> list[_Command]:
 
 
 class RedisStore:
-    """Owns a pool of connections, which any thread may use. `listen` runs on the registry's listener thread."""
+    """Owns a pool of connections, which any thread may use."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         import redis
@@ -66,8 +65,6 @@ class RedisStore:
             max_connections=2**31,  # One for each thread that is calling; redis-py 8 would refuse the 101st.
         )
         self._channel = _PREFIX + b"changed:%d" % options["db"]  # channels are shared by all databases
-        self._own_channel = _PREFIX + b"wake:" + secrets.token_hex(8).encode()
-        self._stopped = threading.Event()
         self._swept, self._warned = -_SWEEP_SECONDS, False
         try:
             self._check_server()
@@ -93,13 +90,12 @@ class RedisStore:
         self._run(list(map(command, entries)), optional=[*_indexing(names), self._notice(names)])
         if time.monotonic() - self._swept > _SWEEP_SECONDS:
             self._swept = time.monotonic()
-            self._sweep()
+            # A part of the index is pruned, so that names which nobody lists do not pile up.
+            if isinstance(some := self._run([], optional=[("ZRANDMEMBER", _INDEX, _SWEEP_NAMES)])[0], list):
+                self._prune(_decoded(some))
 
-    def read(self, names: Sequence[str]) -> list[bytes | None]:
-        return [data or None for data in self._fronts(names, form.MAX_ENTRY_BYTES)]
-
-    def headers(self, names: Sequence[str]) -> list[Header | None]:
-        return [form.decode_header(data) for data in self._fronts(names, form.HEADER_BYTES)]
+    def read(self, names: Sequence[str], limit: int) -> list[bytes]:
+        return self._run([("GETRANGE", _key(name), 0, limit - 1) for name in names])
 
     def renew(self, entries: Sequence[Entry]) -> None:
         renewals = [("PEXPIRE", _key(entry.name), entry.header.ttl_ms) for entry in entries]
@@ -120,36 +116,30 @@ class RedisStore:
     def delete(self, names: Sequence[str]) -> None:
         self._run([("DEL", *map(_key, names))], optional=[self._notice(names)])
 
-    def topic(self, prefix: str) -> bytes:
-        return form.name_to_bytes(prefix)[:_TOPIC_BYTES]
-
-    def listen(self, changed: Callable[[bytes], None]) -> None:
-        while not self._stopped.is_set():
+    def changes(self, stopped: threading.Event) -> Iterator[bytes]:
+        while not stopped.is_set():
             try:
                 with self._errors(), self._client.pubsub() as feed:
-                    feed.subscribe(self._channel, self._own_channel)
-                    while not self._stopped.is_set():
+                    feed.subscribe(self._channel)
+                    while not stopped.is_set():
                         if message := feed.get_message(timeout=1.0):
                             # Anything may have changed before a subscription took effect.
-                            changed(message["data"] if message["type"] == "message" else b"")
+                            yield message["data"] if message["type"] == "message" else b""
             except (RegistryError, ValueError) as error:  # ValueError: closed under us
                 log.debug("no change notices: %s", error)
                 passing = isinstance(error, UnreachableError | ValueError)
-                self._stopped.wait(_RECONNECT_SECONDS if passing else _REFUSED_SECONDS)
+                stopped.wait(_RECONNECT_SECONDS if passing else _REFUSED_SECONDS)
 
     def interrupt(self) -> None:
-        self._stopped.set()
         with suppress(RegistryError):
-            self._run([("PUBLISH", self._own_channel, b"")])
+            self._run([("PUBLISH", self._channel, b"\xff")])  # No name starts so.
 
     def close(self) -> None:
         self._client.connection_pool.disconnect()
 
-    def _fronts(self, names: Sequence[str], limit: int) -> list[bytes]:
-        return self._run([("GETRANGE", _key(name), 0, limit - 1) for name in names])
-
     def _notice(self, names: Sequence[str]) -> _Command:
-        return "PUBLISH", self._channel, self.topic(os.path.commonprefix(list(names)))  # noqa: RUF071
+        start = os.path.commonprefix(list(names))  # noqa: RUF071
+        return "PUBLISH", self._channel, form.name_to_bytes(start)[:_TOPIC_BYTES]
 
     def _build_index(self) -> list[str]:
         """The one scan of a server, which finds the entries that release 0.1 wrote."""
@@ -161,17 +151,11 @@ class RedisStore:
 
     def _prune(self, indexed: list[str]) -> list[str]:
         """Those of the names that have entries. The others leave the index."""
-        live = list(compress(indexed, self._fronts(indexed, 1)))
+        live = list(compress(indexed, self.read(indexed, 1)))
         if gone := list(set(indexed).difference(live)):
             self._run([], optional=[("ZREM", _INDEX, *map(form.name_to_bytes, gone))])
-            self._run([], optional=_indexing(compress(gone, self._fronts(gone, 1))))  # If written again meanwhile.
+            self._run([], optional=_indexing(compress(gone, self.read(gone, 1))))  # If written again meanwhile.
         return live
-
-    def _sweep(self) -> None:
-        """Prune a part of the index, so that names which nobody lists do not pile up."""
-        if isinstance(count := self._run([], optional=[("ZCARD", _INDEX)])[0], int):
-            first = secrets.randbelow(count // _SWEEP_NAMES + 1) * _SWEEP_NAMES
-            self._prune(_decoded(self._run([("ZRANGE", _INDEX, first, first + _SWEEP_NAMES)])[0]))
 
     def _run(self, commands: Sequence[_Command], optional: Sequence[_Command] = ()) -> list[Any]:
         """The replies, in one round trip. If an ACL refuses an `optional` command, its reply is the error."""

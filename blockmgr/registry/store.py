@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from blockmgr.errors import RegistryError
-from blockmgr.registry.entry import Entry, Header
+from blockmgr.registry.entry import Entry
 
 
 class UnreachableError(RegistryError):
@@ -21,11 +22,8 @@ class RegistryStore(Protocol):
     def write(self, entries: Sequence[Entry], *, replace: bool = True) -> None:
         """Write each entry atomically, in order. With `replace` off, a live entry of that name stays."""
 
-    def read(self, names: Sequence[str]) -> list[bytes | None]:
-        """The stored form of each live entry."""
-
-    def headers(self, names: Sequence[str]) -> list[Header | None]:
-        """The header of each live entry, without reading its value."""
+    def read(self, names: Sequence[str], limit: int) -> list[bytes]:
+        """Up to `limit` bytes of each entry's stored form, and none where there is no live entry."""
 
     def renew(self, entries: Sequence[Entry]) -> None:
         """Start each entry's time to live again."""
@@ -34,12 +32,10 @@ class RegistryStore(Protocol):
 
     def delete(self, names: Sequence[str]) -> None: ...
 
-    def topic(self, prefix: str) -> bytes:
-        """A prefix in the spelling that `listen` reports."""
+    def changes(self, stopped: threading.Event) -> Iterator[bytes]:
+        """The first bytes of the names that change, until `stopped` is set. These are hints, and may be lost."""
 
-    def listen(self, changed: Callable[[bytes], None]) -> None:
-        """Report a prefix of the names that change, until `interrupt`. Reports are hints and may be lost."""
-
-    def interrupt(self) -> None: ...
+    def interrupt(self) -> None:
+        """Have `changes` look at `stopped` now."""
 
     def close(self) -> None: ...

@@ -10,7 +10,7 @@ from typing import Any
 from blockmgr.errors import ConfigError, UnavailableError
 from blockmgr.paths import local_path
 
-_FORMS = "file:///absolute/path, redis://[[user]:password@]host[:port][/db], or rediss:// for TLS"
+_FORMS = "file:///absolute/path, ./relative/path, redis://[[user]:password@]host[:port][/db], or rediss:// for TLS"
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _OPTIONS = ("username", "password", "password_file", "socket_timeout", *_TLS_FILES)
 _DEFAULTS = {"port": 6379, "db": 0, "socket_timeout": 5.0, "socket_keepalive": True}

@@ -97,7 +97,7 @@ def test_a_reader_never_sees_half_a_value(place, connect):
 def test_a_wait_is_woken_by_the_change_itself(place, connect, monkeypatch):
     monkeypatch.setattr(client, "_POLL_SECONDS", (1000, 1000))
     ping, pong = connect(place.url), connect(place.url)
-    name = "長" * 200
+    name = "a" + "長" * 200  # A notice cuts it inside a character.
 
     def answer():
         value = None
@@ -186,7 +186,7 @@ def test_an_owner_that_was_replaced_refills_only_after_its_successors_turn(place
 def test_a_refill_does_not_overwrite_what_was_put_just_after_the_entry_was_missed(place, connect, monkeypatch):
     owner, other = connect(place.url), connect(place.url)
     owner.keep("peer", b"old", ttl=1000)
-    headers, overtaken = owner._store.headers, threading.Event()
+    headers, overtaken = owner._keeper._headers, threading.Event()
 
     def look_and_be_overtaken(names):
         if (found := headers(names)) == [None]:
@@ -195,7 +195,7 @@ def test_a_refill_does_not_overwrite_what_was_put_just_after_the_entry_was_misse
         return found
 
     with owner._keeper._lock:
-        monkeypatch.setattr(owner._store, "headers", look_and_be_overtaken)
+        monkeypatch.setattr(owner._keeper, "_headers", look_and_be_overtaken)
         other.delete("peer")
     owner._keeper._wake.ring()
     assert overtaken.wait(60)
