@@ -73,7 +73,7 @@ class Plan:
     def runs(self, src_ids: Ints, dst_ids: Ints) -> Runs:
         """The plan spelt out for hardware that takes a list, merged where neighbours touch on both sides."""
         boxes = self.boxes
-        box, rest = _repeats(boxes["axes"]["count"].prod(axis=1))
+        box, rest = repeats(boxes["axes"]["count"].prod(axis=1))
         src, dst = boxes["src"][box], boxes["dst"][box]
         for axis in reversed(range(AXES)):
             steps = boxes["axes"][box, axis]
@@ -159,7 +159,7 @@ def plan_tensors(moves: Moves, mode: Mode) -> TensorPlan:
         inside = axes[:, axis + 1 :, COUNT].prod(axis=1)
         step = np.maximum(MAX_BOX_BYTES // inside * (axis >= axes.shape[1] - 1 - AXES), 1)
         if (axes[:, axis, COUNT] > step).any():
-            box, index = _repeats(-(-axes[:, axis, COUNT] // step))
+            box, index = repeats(-(-axes[:, axis, COUNT] // step))
             axes, origins, step = axes[box], origins[box], step[box]
             origins[:, SRC:] += (index * step)[:, None] * axes[:, axis, SRC:PART]
             axes[:, axis, COUNT] = np.minimum(step, axes[:, axis, COUNT] - index * step)
@@ -193,7 +193,7 @@ def _simplify(axes: Ints, run: Ints, mode: Mode) -> tuple[Ints, Ints]:
     return run, np.take_along_axis(axes, order[:, :, None], axis=1)
 
 
-def _repeats(counts: Ints) -> tuple[Ints, Ints]:
+def repeats(counts: Ints) -> tuple[Ints, Ints]:
     """Every (i, j) with j < counts[i]."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

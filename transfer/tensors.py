@@ -28,7 +28,8 @@ def digest(tensor: Tensor, *, offset: Sequence[int] | None = None, full_shape: S
     check_dense(tensor, "the tensor")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     device, size = device_of(tensor), tensor.element_size()
-    start, whole = _box(tuple(tensor.shape), offset, full_shape)
+    origin = (0,) * tensor.dim() if offset is None else offset
+    whole, start, _ = checked_slice(tensor.shape if full_shape is None else full_shape, origin, tensor.shape)
     positions = logical_strides(whole, size)
     strides = [stride * size for stride in tensor.stride()]
     first = sum(map(operator.mul, start, positions))
@@ -43,18 +44,18 @@ def digest(tensor: Tensor, *, offset: Sequence[int] | None = None, full_shape: S
     return Digest(*plan.totals(parts)[0])
 
 
-def _box(
-    shape: tuple[int, ...], offset: Sequence[int] | None, full_shape: Sequence[int] | None
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def checked_slice(full_shape: Sequence[int], offset: Sequence[int], size: Sequence[int]) -> list[tuple[int, ...]]:
+    """The three as tuples, or LayoutError if they are not a slice of a tensor."""
     try:
-        start = (0,) * len(shape) if offset is None else tuple(map(operator.index, offset))
-        whole = shape if full_shape is None else tuple(map(operator.index, full_shape))
+        whole, start, shape = (tuple(map(operator.index, each)) for each in (full_shape, offset, size))
     except TypeError:
-        raise LayoutError(f"offset {offset!r} and full_shape {full_shape!r} must be lists of whole numbers") from None
+        raise LayoutError(
+            f"shape {size!r}, offset {offset!r} and full_shape {full_shape!r} must be lists of whole numbers"
+        ) from None
     if not len(shape) == len(start) == len(whole):
         raise LayoutError(f"rank mismatch: shape {shape}, offset {start} and full_shape {whole} need the same length")
-    if any(at < 0 or at + size > limit for at, size, limit in zip(start, shape, whole, strict=True)):
+    if any(not 0 <= at <= at + count <= limit for at, count, limit in zip(start, shape, whole, strict=True)):
         raise LayoutError(f"a box of shape {shape} at offset {start} does not fit in full_shape {whole}")
     if math.prod(whole) > MAX_BYTES:
         raise LayoutError(f"full_shape {whole} has more than {MAX_BYTES} elements")
-    return start, whole
+    return [whole, start, shape]

@@ -75,6 +75,9 @@ class Catalog:
         positions = slices.dense_strides(self.full_shape[self.tensor[shard]], itemsize)
         return Moves(shape, itemsize, src, strides, src, strides, (offset * positions).sum(axis=1), positions)
 
+    def whole(self, shard: Ints) -> Moves:
+        return self.moves(shard, self.offset[shard], self.shape[shard])
+
     def check_cover(self) -> None:
         rows = self.replicas[self.slice_starts[:-1]]
         prints, volumes = np.zeros(len(self.names), np.uint64), np.zeros(len(self.names), np.int64)

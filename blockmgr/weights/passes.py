@@ -73,9 +73,9 @@ class Pass:
         return digests
 
 
-def in_place(moves: Moves) -> Moves:
-    """For digesting what the moves have written."""
-    return moves._replace(src=moves.dst, src_strides=moves.dst_strides)
+def digests_at(moves: Moves, devices: Ints) -> Parts:
+    """Of what the moves' destinations hold."""
+    return Pass(moves._replace(src=moves.dst, src_strides=moves.dst_strides), devices, Mode.DIGEST).run()
 
 
 def moves_of(entries: Sequence[LocalTensor]) -> Moves:

@@ -67,12 +67,6 @@ def encode(shard: Ints, offset: Ints, shape: Ints) -> bytes:
     return np.concatenate([shard[:, None], offset, shape], axis=1).tobytes()
 
 
-def repeats(counts: Ints) -> tuple[Ints, Ints]:
-    """Every (i, j) with j < counts[i]."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
-
-
 def fingerprints(offset: Ints, shape: Ints) -> NDArray[np.uint64]:
     """A hash of each slice that adds: slices tile a larger one exactly when their hashes sum to its hash.
 

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from blockmgr.errors import ConfigError, RefitError
+from blockmgr.errors import ConfigError, LayoutError, RefitError
 from blockmgr.layouts.device import device_of
-from blockmgr.weights.table import HOST, MAX_AXES, misfit
+from blockmgr.transfer.tensors import checked_slice
+from blockmgr.weights.table import HOST, MAX_AXES
 
 
 class LocalShard(NamedTuple):
@@ -113,11 +114,9 @@ def _local(name: object, value: Any) -> LocalTensor:
     offset, full_shape = (0,) * len(shape), shape
     if isinstance(value, LocalShard):
         try:
-            offset, full_shape = (tuple(map(operator.index, sizes)) for sizes in (value.offset, value.full_shape))
-        except TypeError:
-            raise RefitError(f"the offset and full_shape of {name!r} must be lists of whole numbers") from None
-        if problem := misfit(full_shape, offset, shape):
-            raise RefitError(f"in {name!r}, {problem}")
+            full_shape, offset, _ = checked_slice(value.full_shape, value.offset, shape)
+        except LayoutError as error:
+            raise RefitError(f"in {name!r}, {error}") from None
     return LocalTensor(tensor, offset, full_shape, HOST if device is None else device)
 
 

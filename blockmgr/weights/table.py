@@ -16,7 +16,7 @@ from torch import Tensor
 
 from blockmgr.errors import ConfigError, FormatError, LayoutError
 from blockmgr.transfer.digests import Digest
-from blockmgr.transfer.tensors import digest
+from blockmgr.transfer.tensors import checked_slice, digest
 
 FORMAT_VERSION = 1
 MAX_TABLE_BYTES = 256 << 20
@@ -25,7 +25,6 @@ MAX_TENSOR_BYTES = 1 << 48
 HOST = -1  # The device id of host memory.
 
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_ELSIZES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 
 
 class Shard(NamedTuple):
@@ -109,11 +108,10 @@ class Rendezvous:
             _column([document], field, str)[0] for field in ("agent_name", "agent_metadata", "endpoint")
         )
         try:
-            return Rendezvous(name, base64.b64decode(metadata, validate=True), endpoint, _read_table(document))
-        except FormatError:
-            raise
+            agent = base64.b64decode(metadata, validate=True)
         except ValueError as error:
             raise FormatError(f"the rendezvous blob's agent_metadata is not base64: {error}") from None
+        return Rendezvous(name, agent, endpoint, _read_table(document))
 
 
 def with_digests(table: ShardTable, digests: Iterable[Digest | None]) -> ShardTable:
@@ -131,27 +129,12 @@ def shard_region(
     buffer: Tensor, full_shape: Sequence[int], shard_offset: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
     """A shard's slice, as a view of a flat buffer that holds the full tensor's elements in order."""
-    try:
-        whole, start, size = (tuple(map(operator.index, sizes)) for sizes in (full_shape, shard_offset, shape))
-    except TypeError:
-        raise LayoutError("full_shape, shard_offset and shape must be lists of whole numbers") from None
-    if problem := misfit(whole, start, size):
-        raise LayoutError(problem)
+    whole, start, size = checked_slice(full_shape, shard_offset, shape)
     if not isinstance(buffer, Tensor):
         raise LayoutError(f"the buffer is a {type(buffer).__name__}; pass a tensor, as torch.frombuffer makes")
     if buffer.numel() != math.prod(whole):
         raise LayoutError(f"the buffer has {buffer.numel()} elements, and full_shape {whole} needs {math.prod(whole)}")
     return buffer.reshape(whole)[tuple(slice(at, at + count) for at, count in zip(start, size, strict=True))]
-
-
-def misfit(full_shape: tuple[int, ...], offset: tuple[int, ...], shape: tuple[int, ...]) -> str | None:
-    """Why this is not a slice of the full tensor, if it is not."""
-    if not len(full_shape) == len(offset) == len(shape):
-        return f"rank mismatch: full_shape {full_shape}, offset {offset} and shape {shape} need the same length"
-    for limit, at, size in zip(full_shape, offset, shape, strict=True):
-        if at < 0 or size < 0 or at + size > limit:
-            return f"a slice of shape {shape} at offset {offset} does not fit in full_shape {full_shape}"
-    return None
 
 
 def _compare(entry: ShardedTensor | None, tensor: Tensor) -> Literal["agrees", "differs", "unverified"]:
@@ -214,15 +197,17 @@ def _read_table(document: dict[str, Any]) -> ShardTable:
         raise FormatError(f"the shard table lists {twice!r:.200} twice")
     for kind in set(zip(dtypes, elsizes, full_shapes, strict=True)):
         dtype, elsize, full_shape = kind
-        if _ELSIZES.get(dtype) != elsize:
+        if dtype not in DTYPES or DTYPES[dtype].itemsize != elsize:
             raise FormatError(f"{dtype!r:.80} is not a torch dtype with an elsize of {elsize}")
         if math.prod(max(size, 1) for size in full_shape) * elsize > MAX_TENSOR_BYTES:
             raise FormatError(f"a tensor of shape {full_shape} is over the limit of {MAX_TENSOR_BYTES:,} bytes")
     owners = [index for index, group in enumerate(groups) for _ in group]
     slices = zip(map(full_shapes.__getitem__, owners), offsets, shapes, strict=True)
     for slice, owner in dict(zip(slices, owners, strict=True)).items():
-        if problem := misfit(*slice):
-            raise FormatError(f"in a shard of {names[owner]!r:.200}, {problem}")
+        try:
+            checked_slice(*slice)
+        except LayoutError as error:
+            raise FormatError(f"in a shard of {names[owner]!r:.200}, {error}") from None
     shards = map(Shard._make, zip(agents, devices, addresses, offsets, shapes, digests, strict=True))
     grouped = [tuple(islice(shards, len(group))) for group in groups]
     return ShardTable(tuple(map(ShardedTensor._make, zip(names, dtypes, elsizes, full_shapes, grouped, strict=True))))

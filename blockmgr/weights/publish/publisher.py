@@ -32,6 +32,7 @@ from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
 from blockmgr.weights import delta
 from blockmgr.weights.agreement import RankAgreement
+from blockmgr.weights.casts import is_wide_float
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.discovery import Head, ModelDirectory, Version, checked_version, signed
 from blockmgr.weights.publish.last_version import LastVersion
@@ -108,9 +109,7 @@ class Publisher:
             raise ConfigError(f"payload is {payload!r:.80}; choose 'full' or 'delta'")
         if payload == "delta":
             delta.codec()
-        if dtype is not None and not (
-            isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
-        ):
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and is_wide_float(dtype)):
             raise ConfigError(f"dtype is {dtype!r:.80}; pass a torch float type of 16 bits or more, such as bfloat16")
         self._payload, self._dtype, self._group, self._timeout = payload, dtype, group, seconds(timeout)
         self._agreement: RankAgreement | None = None

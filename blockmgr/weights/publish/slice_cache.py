@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.errors import FormatError, RefitError
 from blockmgr.layouts.geometry import Ints
+from blockmgr.transfer.backends.ucx import PeerService
 from blockmgr.transfer.plan import Mode, Moves, Parts
 from blockmgr.weights import delta, slices
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.passes import Pass, allocate, differing
+from blockmgr.weights.passes import Pass, allocate, differing, digests_at
 from blockmgr.weights.slices import select
 from blockmgr.weights.table import HOST
-
-if TYPE_CHECKING:
-    from blockmgr.transfer.backends.ucx import PeerService
 
 SliceKind = Literal["plain", "packed", "delta"]
 
@@ -78,7 +76,6 @@ class SliceCache:
     def __init__(self, catalog: Catalog, peers: PeerService) -> None:
         self._catalog, self._peers = catalog, peers
         self._sets: dict[tuple[bytes, SliceKind], SliceSet] = {}
-        self._recheck: tuple[bytes, Pass] | None = None
 
     def find(self, asked: bytes, kind: SliceKind) -> SliceSet:
         if (wanted := self._sets.get((asked, kind))) is None:
@@ -111,19 +108,13 @@ class SliceCache:
         for wanted in stale:
             touched[wanted.shard[wanted.cut]] = True
         doubted = np.flatnonzero(touched & (sums != published).any(axis=1))
-        changed = doubted[differing(self._digest(doubted), published[doubted])]
+        catalog = self._catalog
+        changed = doubted[differing(digests_at(catalog.whole(doubted), catalog.device[doubted]), published[doubted])]
         if not len(changed):
             return None
         for wanted in stale:
             wanted.key = None
-        return self._catalog.names[int(self._catalog.tensor[changed[0]])]
-
-    def _digest(self, shards: Ints) -> Parts:
-        catalog = self._catalog
-        if self._recheck is None or self._recheck[0] != shards.tobytes():
-            moves = catalog.moves(shards, catalog.offset[shards], catalog.shape[shards])
-            self._recheck = (shards.tobytes(), Pass(moves, catalog.device[shards], Mode.DIGEST))
-        return self._recheck[1].run()
+        return catalog.names[int(catalog.tensor[changed[0]])]
 
 
 def _check_size(catalog: Catalog, moves: Moves) -> None:

@@ -32,12 +32,7 @@ class StagedShards:
         self.staging, self._dtype = staging, dtype
         self._ties = ties(entries)
         # Quantised weights travel as they are, and rounding their scales would change every value.
-        scales = {scale for _, scale in scales_of({name: entry.tensor for name, entry in entries.items()})}
-        self._cast = {
-            name
-            for name, entry in entries.items()
-            if dtype and is_wide_float(entry.tensor.dtype) and name not in scales
-        }
+        self._scales = {scale for _, scale in scales_of({name: entry.tensor for name, entry in entries.items()})}
         self._geometry = {name: self._geometry_of(name, entry) for name, entry in entries.items()}
         self._own = [name for name in entries if name not in self._ties]
         self._places = {name: entry.place for name, entry in entries.items()}
@@ -78,7 +73,7 @@ class StagedShards:
             name = min(odd)
             change = "new" if name in entries else "missing"
             raise RefitError(f"the tensor set changed: {name!r} is {change}; publish the same tensors, or {_ANEW}")
-        tied = ties(entries) if self._ties else {}
+        tied, lost = ties(entries) if self._ties else {}, self.moved()
         for name, entry in entries.items():
             if (geometry := self._geometry_of(name, entry)) != self._geometry[name]:
                 raise RefitError(
@@ -90,13 +85,14 @@ class StagedShards:
                     f"the shard geometry of {name!r} changed: it is no longer tied to {original!r}; {_ANEW}"
                 )
             if staging == "in_place":
-                self._check_in_place(name, entry)
-        if (lost := self.moved()) is not None:
-            raise RefitError(f"the storage of {lost!r} moved since it was registered in place; {_COPY}, or {_ANEW}")
+                self._check_in_place(name, entry.tensor, lost)
 
     def check_values(self, entries: Mapping[str, LocalTensor]) -> None:
         if self._dtype is not None:
-            check_casts({name: entries[name].tensor for name in self._own if name in self._cast}, self._dtype)
+            pairs = zip(self._own, self._staged, strict=True)
+            check_casts(
+                {name: entries[name].tensor for name, into in pairs if into.tensor.dtype == self._dtype}, self._dtype
+            )
 
     def moved(self) -> str | None:
         """A tensor served in place whose memory has gone, as by share_memory_ or resize_. Reading it could crash."""
@@ -140,21 +136,20 @@ class StagedShards:
         return copied, copy, rest, Pass(moves_of(others), devices_of(others), Mode.DIGEST)
 
     def _wire_dtype(self, name: str, tensor: Tensor) -> torch.dtype:
-        return self._dtype if self._dtype and name in self._cast and is_wide_float(tensor.dtype) else tensor.dtype
+        return self._dtype if self._dtype and name not in self._scales and is_wide_float(tensor.dtype) else tensor.dtype
 
     def _geometry_of(self, name: str, entry: LocalTensor) -> tuple[Any, ...]:
         tensor = entry.tensor
         return entry.full_shape, entry.offset, tuple(tensor.shape), self._wire_dtype(name, tensor), entry.device
 
-    def _check_in_place(self, name: str, entry: LocalTensor) -> None:
-        tensor = entry.tensor
+    def _check_in_place(self, name: str, tensor: Tensor, lost: str | None) -> None:
         if not tensor.is_contiguous():
             raise RefitError(f"{name!r} is not contiguous, so it cannot be served in place; {_COPY}")
         if self._wire_dtype(name, tensor) != tensor.dtype:
             raise RefitError(
                 f"{name!r} needs a cast from {tensor.dtype} to {self._dtype}, which in place cannot do; {_COPY}"
             )
-        if tensor.numel() and tensor.data_ptr() != self._places[name][0]:
+        if tensor.numel() and (tensor.data_ptr() != self._places[name][0] or name == lost):
             raise RefitError(f"the storage of {name!r} moved since it was registered in place; {_COPY}, or {_ANEW}")
 
     def _allocate(self, sources: list[LocalTensor]) -> list[LocalTensor]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
 
 import numpy as np
 
 from blockmgr.errors import FormatError, IntegrityError
 from blockmgr.transfer.plan import Mode, Parts
 from blockmgr.weights import delta, slices
-from blockmgr.weights.passes import Destination, Pass, SliceSource, allocate, differing, in_place
+from blockmgr.weights.passes import Destination, Pass, SliceSource, allocate, differing, digests_at
 from blockmgr.weights.receive.client import ShardClient
 from blockmgr.weights.receive.planner import RefitPlan
 from blockmgr.weights.slices import select
@@ -32,7 +31,6 @@ class ReceiveBuffer:
         self.digests: Parts = np.zeros((len(plan.sizes), 2), np.uint64)
         moves, count = moves._replace(dst=self.memory.data_ptr() + moves.dst), len(plan.sizes)
         self.whole = Destination(np.arange(count), moves, np.full(count, device), [self.memory])
-        self._checks: dict[int, Pass] = {}
 
     def fill(self, key: str, source: SliceSource) -> None:
         self.holds = None
@@ -44,25 +42,25 @@ class ReceiveBuffer:
 
         Returns whether a delta was used. The caller says what it `holds`, once the ranks have confirmed that.
         """
-        deltas, expected, used = client.deltas(), client.expected, set()
+        deltas, expected = client.deltas(), client.expected
         if not deltas or expected is None:
             self.digests = client.pull(self.whole)
             return False
+        lacking = np.ones(len(expected), np.bool_)
         for owner, data in deltas.items():
             rows = self.plan.by_owner[owner]
             try:
                 delta.apply(data, self.memory[self.starts[rows.start] : self.starts[rows.stop]])
-                if len(differing(self._check(owner).run(), expected[rows])):
+                if (digests_at(select(self.whole.moves, rows), self.whole.devices[rows]) != expected[rows]).any():
                     raise FormatError("its result differs from the digests")
-                used.add(owner)
+                lacking[rows] = False
             except FormatError as error:
-                log.warning(
-                    "the delta of %s is dropped for the full version: %s", self.plan.catalog.owners[owner], error
-                )
-        if rest := self.plan.by_owner.keys() - used:
-            client.pull(self._part(sorted(rest)))
+                slot = self.plan.catalog.owners[owner]
+                log.warning("the delta of %s is dropped for the full version: %s", slot, error)
+        if len(rest := np.flatnonzero(lacking)):
+            client.pull(Destination(rest, select(self.whole.moves, rest), self.whole.devices[rest], self.whole.keep))
         self.digests = expected
-        return bool(used)
+        return not lacking.all()
 
     def pull(self, destination: Destination) -> Parts:
         rows = destination.rows
@@ -75,13 +73,3 @@ class ReceiveBuffer:
             name = self.plan.name_of(rows[at])
             raise IntegrityError(f"{name!r} was damaged in this receiver's memory after it had arrived; update again")
         return digests
-
-    def _check(self, owner: int) -> Pass:
-        if owner not in self._checks:
-            part = self._part([owner])
-            self._checks[owner] = Pass(in_place(part.moves), part.devices, Mode.DIGEST)
-        return self._checks[owner]
-
-    def _part(self, owners: Iterable[int]) -> Destination:
-        rows = np.concatenate([self.whole.rows[self.plan.by_owner[owner]] for owner in owners])
-        return Destination(rows, select(self.whole.moves, rows), self.whole.devices[rows], self.whole.keep)

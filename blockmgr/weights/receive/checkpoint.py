@@ -10,12 +10,11 @@ import json
 import math
 import os
 import socket
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ from blockmgr.errors import FormatError, RefitError, StorageError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.paths import local_path
 from blockmgr.runtime.signals import check_signals
-from blockmgr.transfer.plan import Mode, Moves, Parts
+from blockmgr.transfer.plan import Mode, Moves, Parts, repeats
 from blockmgr.weights import slices
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.passes import Destination, Pass, allocate, differing
@@ -39,7 +38,7 @@ MAX_INDEX_BYTES = 100 << 20  # Also for a file's header.
 CHUNK_BYTES = 8 << 20  # The longest read.
 _GAP_BYTES = 32 << 10  # Reading through a shorter gap between a slice's rows is cheaper than another call.
 _SAMPLE_BYTES = 16 << 10
-_LENGTH = struct.Struct("<Q")
+_LENGTH_BYTES = 8
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -53,6 +52,12 @@ _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"{short}{bits}": f"{kind}{bits}" for short, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
 }
+
+
+class _Stored(NamedTuple):
+    file: int
+    offset: int
+    meta: Tensor
 
 
 class Checkpoint:
@@ -75,13 +80,13 @@ class Checkpoint:
         self._made: tuple[Conversion, dict[str, Tensor]] | None = None
         self._stamps = list(map(_stamp, statuses))
         self._starts = np.cumsum([0, *(status.st_size for status in statuses)])
-        self._stored: dict[str, tuple[int, ShardedTensor]] = {}
+        self._stored: dict[str, _Stored] = {}
         for number, file in enumerate(self._files):
-            for entry in self._table(number).tensors:
-                # Under an index the last file wins, as in from_pretrained.
-                if entry.name in self._stored and not is_indexed:
-                    raise RefitError(f"{entry.name!r} is in {file} and in another file; remove one")
-                self._stored[entry.name] = number, entry
+            header = self._header(number)
+            # Under an index the last file wins, as in from_pretrained.
+            if not is_indexed and (twice := header.keys() & self._stored.keys()):
+                raise RefitError(f"{min(twice)!r} is in {file} and in another file; remove one")
+            self._stored |= header
         if not self._stored:
             raise FormatError(f"the checkpoint {self.path} holds no tensors")
         # Copying tools can give new weights the old size and date, but not the old time of change.
@@ -90,17 +95,18 @@ class Checkpoint:
 
     def outline(self) -> dict[str, Tensor]:
         """The stored tensors, on the meta device."""
-        return {name: _empty(entry, "meta") for name, (_, entry) in self._stored.items()}
+        return {name: stored.meta for name, stored in self._stored.items()}
 
     def translate(self, translation: Translation) -> None:
         """Set `catalog` and `unused`, with these names."""
-        entries = [self._stored[source][1]._replace(name=name) for name, source in translation.stored.items()]
-        starts = self._starts.tolist()
+        places = {name: self._stored[source] for name, source in translation.stored.items()}
+        starts, entries = self._starts.tolist(), []
         for name, (conversion, result) in translation.converted.items():
-            meta = conversion.results[result]
-            shard = Shard("", HOST, starts[-1], (0,) * meta.dim(), tuple(meta.shape))
+            places[name] = _Stored(len(starts) - 1, 0, conversion.results[result])
+            starts.append(starts[-1] + places[name].meta.nbytes)
+        for name, (file, offset, meta) in places.items():
+            shard = Shard("", HOST, starts[file] + offset, (0,) * meta.dim(), tuple(meta.shape))
             entries.append(ShardedTensor(name, str(meta.dtype), meta.itemsize, shard.shape, (shard,)))
-            starts.append(starts[-1] + meta.nbytes)
         self._starts, self._converted = np.array(starts), list(translation.converted.values())
         self.catalog = Catalog([ShardTable(tuple(entries))], [str(self.path)])
         self.unused = frozenset(translation.dropped)
@@ -116,17 +122,14 @@ class Checkpoint:
 
     def total(self, name: str) -> Parts:
         """The digest of a whole tensor."""
-        catalog, shard = self.catalog, np.array([self.catalog.index[name]])
-        return self.digest(catalog.moves(shard, catalog.offset[shard], catalog.shape[shard]))
+        return self.digest(self.catalog.whole(np.array([self.catalog.index[name]])))
 
     def sample(self) -> str:
         """A hash of every tensor's name, dtype, shape and first bytes. Copies agree on it, however they are split."""
         facts = []
-        for name, (number, entry) in sorted(self._stored.items()):
-            data = np.empty(min(math.prod(entry.full_shape) * entry.elsize, _SAMPLE_BYTES), np.uint8)
-            with self._reader(number) as read:
-                read(data, entry.shards[0].addr - int(self._starts[number]))
-            facts.append((name, entry.dtype, entry.full_shape, hashlib.sha256(data.data).digest()))
+        for name, meta in sorted(self.outline().items()):
+            data = self._load(name, min(meta.nbytes, _SAMPLE_BYTES))
+            facts.append((name, meta.dtype, meta.shape, hashlib.sha256(data.numpy().data).digest()))
         return short_hash(facts)
 
     def _run(self, whole: Moves, devices: Ints, mode: Mode) -> Parts:
@@ -165,15 +168,18 @@ class Checkpoint:
         if self._made is None or self._made[0] is not conversion:
             self._made = None
             self._made = conversion, {name: each.contiguous() for name, each in conversion.run(self._whole).items()}
-        data = _bytes_of(self._made[1][result])
+        data = self._made[1][result].reshape(-1).view(torch.uint8).numpy()
         yield lambda into, offset: np.copyto(into, data[offset : offset + len(into)])
 
     def _whole(self, name: str) -> Tensor:
-        number, entry = self._stored[name]
-        tensor = _empty(entry, "cpu")
-        with self._reader(number) as read:
-            read(_bytes_of(tensor), entry.shards[0].addr - int(self._starts[number]))
-        return tensor
+        meta = self._stored[name].meta
+        return self._load(name, meta.nbytes).view(meta.dtype).view(meta.shape)
+
+    def _load(self, name: str, nbytes: int) -> Tensor:
+        data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        with self._open(self._stored[name].file) as descriptor:
+            _read(descriptor, data.numpy(), self._stored[name].offset)
+        return data
 
     @contextmanager
     def _open(self, number: int) -> Iterator[int]:
@@ -196,53 +202,40 @@ class Checkpoint:
         if changed:
             raise StorageError(f"{file} changed while it was being loaded; load it again once it is written")
 
-    def _table(self, number: int) -> ShardTable:
-        file, (start, end) = self._files[number], self._starts[number : number + 2].tolist()
+    def _header(self, number: int) -> dict[str, _Stored]:
+        file, size, found = self._files[number], self._stamps[number][1], {}
         with self._open(number) as descriptor:
             try:
-                (length,) = _LENGTH.unpack(os.pread(descriptor, _LENGTH.size, 0))
-                if length > min(MAX_INDEX_BYTES, end - start):
+                length = int.from_bytes(os.pread(descriptor, _LENGTH_BYTES, 0), "little")
+                if length > min(MAX_INDEX_BYTES, size):
                     raise ValueError(f"its header claims {length:,} bytes")
-                header = json.loads(os.pread(descriptor, length, _LENGTH.size))
+                header = json.loads(os.pread(descriptor, length, _LENGTH_BYTES))
                 header.pop("__metadata__", None)
-                base, reached, tensors = start + _LENGTH.size + length, 0, []
+                base, reached = _LENGTH_BYTES + length, 0
                 for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-                    tensor = _tensor(name, entry, file, base + reached)
-                    span = [reached, reached := reached + math.prod(tensor.full_shape) * tensor.elsize]
-                    if entry["data_offsets"] != span:
+                    found[name] = _Stored(number, base + reached, _meta(name, entry))
+                    if entry["data_offsets"] != [reached, reached := reached + found[name].meta.nbytes]:
                         raise ValueError(f"the offsets of {name!r:.200} do not follow from the shapes")
-                    tensors.append(tensor)
-                if base + reached != end:
-                    raise ValueError(
-                        f"it has {end - start:,} bytes, and its header describes {base + reached - start:,}"
-                    )
-            except FormatError:
-                raise
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error) as error:
-                raise FormatError(f"{file} is not a whole safetensors file: {error!s:.300}") from None
-        return ShardTable(tuple(tensors))
+                if base + reached != size:
+                    raise ValueError(f"it has {size:,} bytes, and its header describes {base + reached:,}")
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                raise FormatError(
+                    f"{file} is not a whole safetensors file, or cannot be loaded: {error!s:.300}"
+                ) from None
+        return found
 
 
-def _tensor(name: str, entry: dict[str, Any], file: Path, address: int) -> ShardedTensor:
-    dtype, shape = f"torch.{_DTYPES.get(entry['dtype'])}", tuple(entry["shape"])
-    if dtype not in DTYPES or len(shape) > MAX_AXES:
-        raise FormatError(f"{name!r} in {file} is {entry['dtype']!s:.40} of {len(shape)} axes, which cannot be loaded")
+def _meta(name: str, entry: dict[str, Any]) -> Tensor:
+    dtype, shape = DTYPES.get(f"torch.{_DTYPES.get(entry['dtype'])}"), tuple(entry["shape"])
+    if dtype is None or len(shape) > MAX_AXES:
+        raise ValueError(f"{name!r:.200} is {entry['dtype']!s:.40} of {len(shape)} axes")
     if not all(type(size) is int and size >= 0 for size in shape) or math.prod(filter(None, shape)) > MAX_TENSOR_BYTES:
         raise ValueError(f"{name!r:.200} has the shape {shape}")
     if entry["dtype"] == "F4":  # The file counts values, and torch counts pairs.
         if not shape or shape[-1] % 2:
-            raise FormatError(f"{name!r} in {file} is F4 of the shape {shape}, but torch needs an even last axis")
+            raise ValueError(f"{name!r:.200} is F4 of the shape {shape}, but torch needs an even last axis")
         shape = (*shape[:-1], shape[-1] // 2)
-    shard = Shard(file.name, HOST, address, (0,) * len(shape), shape)
-    return ShardedTensor(name, dtype, DTYPES[dtype].itemsize, shape, (shard,))
-
-
-def _empty(entry: ShardedTensor, device: str) -> Tensor:
-    return torch.empty(entry.full_shape, dtype=DTYPES[entry.dtype], device=device)
-
-
-def _bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
-    return tensor.reshape(-1).view(torch.uint8).numpy()
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _spans(moves: Moves, axis: int = 0) -> Ints:
@@ -256,7 +249,7 @@ def _cut(moves: Moves) -> tuple[Ints, Moves]:
     for axis in range(moves.shape.shape[1]):
         stride = moves.src_strides[:, axis]
         step = np.where(stride - _spans(moves, axis + 1) > _GAP_BYTES, 1, np.maximum(CHUNK_BYTES // stride, 1))
-        rows, nth = slices.repeats(-(-moves.shape[:, axis] // step))
+        rows, nth = repeats(-(-moves.shape[:, axis] // step))
         origin, moves, skipped = origin[rows], select(moves, rows), nth * step[rows]
         moves.shape[:, axis] = np.minimum(step[rows], moves.shape[:, axis] - skipped)
         moves = moves._replace(
@@ -291,13 +284,12 @@ def _files(path: Path) -> tuple[list[Path], bool]:
     if path.suffix != ".json":
         return [path], False
     try:
-        return _beside(path, sorted(set(_json(path)["weight_map"].values()))), True
-    except FormatError:
-        raise
+        names = sorted(map(os.fspath, set(_json(path)["weight_map"].values())))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise FormatError(
             f"{path} is not a safetensors index, which is JSON with a weight_map of file names: {error!s:.200}"
         ) from None
+    return _beside(path, names), True
 
 
 def _configured(folder: Path) -> list[Path]:

@@ -161,12 +161,8 @@ class Fetcher:
             subscription.relay.close()
 
     def _take(self, subscription: _Subscription, head: Head, deadline: Deadline) -> Fetched:
-        plan, client, buffer, published = (
-            subscription.plan,
-            subscription.client,
-            subscription.buffer,
-            head.shard_digests,
-        )
+        plan, client, buffer = subscription.plan, subscription.client, subscription.buffer
+        published = head.shard_digests
         plan.check_ties(None if published is None else lambda name: plan.catalog.total(name, published))
         fetched = functools.partial(Fetched, head.key, head.version, published is not None, plan)
         if buffer is None or subscription.relay is None:

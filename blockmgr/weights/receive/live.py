@@ -13,9 +13,9 @@ from torch.nn import Module
 from blockmgr.errors import ConfigError, IntegrityError, RefitError
 from blockmgr.layouts import device as gpus
 from blockmgr.layouts.geometry import Ints
-from blockmgr.transfer.plan import Mode, Moves, Parts
+from blockmgr.transfer.plan import Moves, Parts
 from blockmgr.weights import slices
-from blockmgr.weights.passes import Destination, Pass, devices_of, differing, in_place, moves_of
+from blockmgr.weights.passes import Destination, devices_of, differing, digests_at, moves_of
 from blockmgr.weights.receive.coverage import short_hash
 from blockmgr.weights.receive.mapping import Recipe, Source, recipe_of
 from blockmgr.weights.receive.modules import ModuleWatch, state_of
@@ -44,7 +44,7 @@ class LiveWeights:
         self._mapping, self.layout = mapping, 0
         self.entries: dict[str, LocalTensor]
         self.devices: Ints
-        self._places: list[tuple[Any, ...]]
+        self._places: dict[str, tuple[Any, ...]]
         self._records: list[_Record]
         self._start_over(tensors, read_state_dict(state_of(tensors)))
 
@@ -76,10 +76,8 @@ class LiveWeights:
         if (module := self.module) is None:
             return False
         entries = read_state_dict(state_of(module))
-        if [(name, entry.place) for name, entry in entries.items()] == list(
-            zip(self.entries, self._places, strict=True)
-        ):
-            self.entries = entries
+        if {name: entry.place for name, entry in entries.items()} == self._places:
+            self.entries = {name: entries[name] for name in self.entries}
             return False
         if self._change(entries) is None and [entries[name].device for name in self.entries] == self.devices.tolist():
             self._adopt(module, {name: entries[name] for name in self.entries})
@@ -88,8 +86,8 @@ class LiveWeights:
         return True
 
     def check_unmoved(self) -> None:
-        for (name, entry), place in zip(self.entries.items(), self._places, strict=True):
-            if not entry.is_at(place):
+        for name, entry in self.entries.items():
+            if not entry.is_at(self._places[name]):
                 raise RefitError(f"the storage of {name!r} moved or was freed; call rebind() with the engine's tensors")
         if isinstance(self._source, ModuleWatch):
             self._source.check()
@@ -98,7 +96,7 @@ class LiveWeights:
         """A hash of what these tensors hold now."""
         self.check_unmoved()
         entries = [self.entries[name] for name in names]
-        digests = Pass(moves_of(entries), devices_of(entries), Mode.DIGEST).run()
+        digests = digests_at(moves_of(entries), devices_of(entries))
         return short_hash((names, [entry.tensor.dtype for entry in entries], digests.tobytes()))
 
     def destination(self, rows: Ints, tensor: Ints, moves: Moves) -> Destination:
@@ -125,7 +123,7 @@ class LiveWeights:
             source._replace(offset=self.entries[name].offset, full_shape=self.entries[name].full_shape)
             for name, source in read_state_dict(values).items()
         ]
-        return Pass(moves_of(sources), devices_of(sources), Mode.DIGEST).run()
+        return digests_at(moves_of(sources), devices_of(sources))
 
     def assign(self, values: Mapping[str, Tensor], digests: Parts) -> None:
         """Write tensors that were computed here, and check that they arrived."""
@@ -157,16 +155,14 @@ class LiveWeights:
         names, found = list(self.entries), set[int]()
         for tensor, moves, digests in records:
             placed = self.destination(tensor, tensor, moves)
-            found.update(
-                tensor[differing(Pass(in_place(placed.moves), placed.devices, Mode.DIGEST).run(), digests)].tolist()
-            )
+            found.update(tensor[differing(digests_at(placed.moves, placed.devices), digests)].tolist())
         return [names[at] for at in sorted(found)]
 
     def _change(self, entries: Mapping[str, LocalTensor]) -> str | None:
         if odd := entries.keys() ^ self.entries.keys():
             return f"{min(odd)!r} is new or missing"
         tied = ties({name: entries[name] for name in self.entries})
-        for name, place in zip(self.entries, self._places, strict=True):
+        for name, place in self._places.items():
             if entries[name].place[2:] != place[2:] or tied.get(name) != self.ties.get(name):
                 return f"the shape, strides, dtype or ties of {name!r} changed"
         return None
@@ -184,8 +180,8 @@ class LiveWeights:
         self._source = tensors if isinstance(tensors, Module) else ModuleWatch(entries, hasattr(tensors, "_metadata"))
         self.entries, self.ties = entries, tied
         self.devices = devices_of(list(entries.values()))
-        self._places = [entry.place for entry in entries.values()]
-        self.addresses = np.array([place[0] for place in self._places], np.int64)
+        self._places = {name: entry.place for name, entry in entries.items()}
+        self.addresses = np.array([place[0] for place in self._places.values()], np.int64)
         self._keep = [entry.tensor.detach() for entry in entries.values()]
 
 

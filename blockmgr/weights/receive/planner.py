@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from blockmgr.errors import RefitError
 from blockmgr.layouts.geometry import Ints
-from blockmgr.transfer.plan import Moves, Parts, logical_strides
+from blockmgr.transfer.plan import Moves, Parts, logical_strides, repeats
 from blockmgr.weights import slices
 from blockmgr.weights.casts import check_casts, is_wide_float, scales_of
 from blockmgr.weights.catalog import Catalog
@@ -284,7 +284,7 @@ def _intersect(catalog: Catalog, wants: _Wants) -> RefitPlan:
     target, tensor, start = (np.array(columns[at], np.int64) for at in (0, 1, 4))
     low, size, steps = (slices.padded(columns[at], catalog.axes, fill) for at, fill in ((2, 0), (3, 1), (5, 0)))
 
-    want, nth = slices.repeats(np.diff(catalog.tensor_starts)[tensor])
+    want, nth = repeats(np.diff(catalog.tensor_starts)[tensor])
     part = catalog.tensor_starts[tensor][want] + nth
     first = catalog.replicas[catalog.slice_starts[part]]
     for axis in range(catalog.axes):  # One axis at a time, so that pairs that do not meet are dropped early.
