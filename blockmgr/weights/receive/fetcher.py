@@ -7,7 +7,6 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from blockmgr.errors import ConfigError, PeerError, RefitError, TransferTimeoutError
@@ -51,16 +50,15 @@ class Fetched(NamedTuple):
     seconds: float
 
 
-@dataclass
-class _Subscription:
+class _Subscription(NamedTuple):
     """What is worked out once for each run of the trainer. In place there is no buffer, and so no relay."""
 
     purpose: tuple[str, bool, int]  # The run, partial= and the live tensors' layout.
     plan: RefitPlan
     client: ShardClient
     installer: Installer
-    buffer: ReceiveBuffer | None = None
-    relay: Relay | None = None
+    buffer: ReceiveBuffer | None
+    relay: Relay | None
 
 
 class Fetcher:
@@ -161,23 +159,21 @@ class Fetcher:
             subscription.relay.close()
 
     def _take(self, subscription: _Subscription, head: Head, deadline: Deadline) -> Fetched:
-        plan, client, buffer = subscription.plan, subscription.client, subscription.buffer
-        published = head.shard_digests
+        (_, plan, client, installer, buffer, relay), published = subscription, head.shard_digests
         plan.check_ties(None if published is None else lambda name: plan.catalog.total(name, published))
-        fetched = functools.partial(Fetched, head.key, head.version, published is not None, plan)
-        if buffer is None or subscription.relay is None:
-            client.acquire(head, None, deadline, self._timeout)
-            install, computed = subscription.installer.ready(client, eager=False)
-            install = functools.partial(self._read_in_place, client, head, install)
-            return fetched(install, computed, "trainer", plan.nbytes, 0.0)
         how: tuple[Origin, int, float] = ("memory", 0, 0.0)
-        if buffer.holds != head.key:
-            try:
-                how = self._land(client, buffer, subscription.relay, head, deadline)
-            finally:
-                subscription.relay.offer()
-        install, computed = subscription.installer.ready(buffer, eager=True)
-        return fetched(install, computed, *how)
+        if buffer is None or relay is None:
+            client.acquire(head, None, deadline, self._timeout)
+            install, computed = installer.ready(client, eager=False)
+            install, how = functools.partial(self._read_in_place, client, head, install), ("trainer", plan.nbytes, 0.0)
+        else:
+            if buffer.holds != head.key:
+                try:
+                    how = self._land(client, buffer, relay, head, deadline)
+                finally:
+                    relay.offer()
+            install, computed = installer.ready(buffer, eager=True)
+        return Fetched(head.key, head.version, published is not None, plan, install, computed, *how)
 
     def _land(
         self, client: ShardClient, buffer: ReceiveBuffer, relay: Relay, head: Head, deadline: Deadline
@@ -214,11 +210,10 @@ class Fetcher:
             self.close()
             threads = resources_of(self._engine).host.threads
             client = ShardClient(peers, agents, plan, self._reader, keeps_base=self._staged, threads=threads)
-            subscription = _Subscription(purpose, plan, client, Installer(plan, self._target))
-            if self._staged:
-                subscription.buffer = ReceiveBuffer(plan, *self._gpus())
-                subscription.relay = Relay(self._directory, peers, subscription.buffer, self._reader)
-            self._subscription = subscription
+            installer = Installer(plan, self._target)
+            buffer = ReceiveBuffer(plan, *self._gpus()) if self._staged else None
+            relay = None if buffer is None else Relay(self._directory, peers, buffer, self._reader)
+            self._subscription = _Subscription(purpose, plan, client, installer, buffer, relay)
         return self._subscription
 
     def _plan(self, catalog: Catalog, partial: bool) -> RefitPlan:
