@@ -132,8 +132,8 @@ class TierChain:
         if not (start := self._ends[group].resume(keys)):
             return 0
         tiers = [tier for tier in self.context.local_tiers() if tier.gauges()[0]]
-        # A tier that the request may outgrow must see all keys, or it would evict the beginning.
-        roomy = all(tier.room(group, keys, len(keys)) == len(keys) for tier in tiers)
+        # A tier that the request outgrows must see all keys, or it would evict the beginning.
+        roomy = all(tier.room(group, keys, len(keys) - start) == len(keys) - start for tier in tiers)
         return start if roomy and all(tier.contains(group, keys[first:start]).all() for tier in tiers[:1]) else 0
 
     def _place(

@@ -44,7 +44,7 @@ def test_a_decoded_block_costs_the_same_work_after_any_prompt(engine):
     assert cost(8192) < 1.1 * cost(512)
 
 
-@pytest.mark.parametrize("host", [0, 1024])
+@pytest.mark.parametrize("host", [0, 600])
 @pytest.mark.parametrize("earlier", [None, 0], ids=["new ids", "all ids"])
 def test_decoding_writes_index_records_in_proportion_to_the_new_blocks(tmp_path, monkeypatch, host, earlier):
     with make_cache(make_kv(), host=host, disk=1024, path=tmp_path) as cache:
@@ -60,6 +60,15 @@ def test_decoding_writes_index_records_in_proportion_to_the_new_blocks(tmp_path,
         cache.check_integrity()
     with make_cache(make_kv(), disk=1024, path=tmp_path) as cache:
         assert cache.match(keys) == 560
+
+
+def test_pins_on_a_request_do_not_make_its_decoded_blocks_cost_more(tmp_path):
+    with make_cache(make_kv(), disk=600, path=tmp_path) as cache:
+        keys = cache.keys(prompt(1, 513))
+        cache.store(keys[:512], [0] * 512).wait(), cache.match(keys, pin="r")
+        tier, seen = tier_of(cache, "disk"), []
+        tier.store = lambda *args, store=tier.store: (seen.append(len(args[2])), store(*args))[1]
+        assert (store_from(cache, keys, 512).wait(), seen) == (513, [2])
 
 
 def test_a_long_request_that_outgrows_its_tier_by_decoding_keeps_its_beginning():
