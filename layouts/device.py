@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import weakref
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from blockmgr import driver
 from blockmgr.driver import Gpu, numa
@@ -99,6 +102,16 @@ def page_lock(address: int, nbytes: int, near: int | None) -> str | None:
         return "this system maps registered memory at another address"
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_WIPEONFORK)
     return None
+
+
+def page_lock_array(array: NDArray[np.uint8], near: int | None) -> str | None:
+    """`page_lock` a view of a mapping, for as long as any view of that lives."""
+    address, whole = array.ctypes.data, array.base
+    assert whole is not None
+    if (why := page_lock(address, array.nbytes, near)) is None:
+        # Holding the mapping keeps the pages in place until they are unlocked.
+        weakref.finalize(whole, lambda _: page_unlock(address), whole.base).atexit = False
+    return why
 
 
 @entry_point

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -44,14 +43,4 @@ def allocate_host(nbytes: int, *, pinned: bool = False, near: int | None = None)
     with contextlib.suppress(OSError):  # A kernel without huge pages refuses the advice.
         mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
     array = whole[start : start + nbytes]
-    if not pinned:
-        return HostMemory(array, "it is system memory")
-    unlocked = device.page_lock(array.ctypes.data, nbytes, near)
-    if unlocked is None:
-        # Holding the mapping keeps the pages in place until they are unlocked.
-        weakref.finalize(whole, _unlock, array.ctypes.data, mapping).atexit = False
-    return HostMemory(array, unlocked)
-
-
-def _unlock(address: int, mapping: mmap.mmap) -> None:
-    device.page_unlock(address)
+    return HostMemory(array, device.page_lock_array(array, near) if pinned else "it is system memory")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-from blockmgr.errors import CapacityError, TransferCancelledError
+from blockmgr.errors import CapacityError, TransferCancelledError, TransferTimeoutError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
+from blockmgr.runtime.handle import TransferHandle
 from blockmgr.transfer.backends.base import Backend
 from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.job import Chunk, Job
@@ -25,6 +28,7 @@ _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 2 << 20, 24 << 20
 # One small chunk is all the background work that a load may find ahead of it at the disk.
 BACKGROUND_WORKERS = 1
 _BACKGROUND_CHUNK_BYTES = 4 << 20
+_GIVE_WAY_SECONDS = 0.02  # For each chunk, so that background work is slowed but never starved.
 _LAYER_GROUP_BYTES = 256 << 10  # Smaller reads would waste the disk, so thin layers go a few at a time.
 
 
@@ -62,7 +66,8 @@ def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | Non
         pool = resources.pool(f"{name}-background", BACKGROUND_WORKERS)
     else:
         pool = resources.pool(name, DISK_WORKERS)
-        resources.disk_priority.claim(job)
+        resources.urgent.add(job)
+        job.completion.when(lambda: job.completion.ended, lambda: resources.urgent.discard(job))
 
     def room(region: Region) -> int:
         return src.room(region) + dst.room(region)
@@ -74,7 +79,7 @@ def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | Non
 
     def work() -> None:
         if request.background:
-            resources.disk_priority.give_way()
+            _give_way(resources.urgent)
         chunk = pending.pop()
         with resources.staging.lend(chunk.blocks * room(chunk.region), job.stop) as buffer:
             move_chunk(resources, job, chunk, src, dst, buffer)
@@ -90,6 +95,14 @@ def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | Non
 
     for _ in range(min(pool.width, len(pending))):
         pool.submit(take_turn)
+
+
+def _give_way(urgent: set[Job]) -> None:
+    deadline = time.monotonic() + _GIVE_WAY_SECONDS
+    with suppress(TransferTimeoutError):
+        while job := next(iter(urgent.copy()), None):
+            job.completion.wait_until(TransferHandle(job.completion).done, max(deadline - time.monotonic(), 0))
+            urgent.discard(job)
 
 
 def chunks(

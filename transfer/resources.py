@@ -22,7 +22,6 @@ from blockmgr.transfer.capabilities import Capabilities
 from blockmgr.transfer.job import Job
 from blockmgr.transfer.kernels.host import HostKernel
 from blockmgr.transfer.plan import Parts, Plan
-from blockmgr.transfer.priority import PriorityGate
 from blockmgr.transfer.sides import Image
 from blockmgr.transfer.staging import StagingPool
 
@@ -52,7 +51,7 @@ class Resources:
         self.host = HostKernel(threads)
         self.staging = StagingPool(staging_bytes)
         self.timer = Timer("deadlines")
-        self.disk_priority = PriorityGate()
+        self.urgent: set[Job] = set()  # The staged copies that background ones give way to.
         self.jobs: set[Job] = set()
         self.closed = self._closing = False
         self._lock = threading.RLock()
@@ -95,17 +94,12 @@ class Resources:
             what = f"{job.request.nbytes:,} bytes over {' → '.join(job.route.hops)}"
             job.abort(TransferTimeoutError(f"{what} did not arrive in {timeout:g} s; retry, or raise timeout="))
 
-        def forget() -> None:
-            cancel()
-            self.jobs.discard(job)
-
         with self._lock:
             if self._closing:
                 raise ClosedError(_CLOSED)
-            cancel = self.timer.call_later(timeout, expire)
+            self.timer.call_later(timeout, expire, unless=job.completion)
             self.jobs.add(job)
-        completion = job.completion
-        completion.when(lambda: completion.released, forget)
+        job.completion.when(lambda: job.completion.released, lambda: self.jobs.discard(job))
 
     @entry_point(closes=True)
     def close(self, *, cancel: bool = False) -> None:

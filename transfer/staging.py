@@ -71,15 +71,6 @@ class StagingPool:
             self.peak = max(self.peak, start + size)
             return Buffer(array, self._address + start)
 
-    def take(self, nbytes: int, stop: bytearray) -> Buffer:
-        """Wait for room, until `stop[0]` is set. Never call it while holding another buffer."""
-        with self._lock:
-            while (buffer := self.try_take(nbytes)) is None:
-                if stop[0]:
-                    raise TransferCancelledError("the transfer was stopped")
-                self._changed.wait(0.05)  # Room is announced; the timeout only serves `stop`.
-            return buffer
-
     def give_back(self, buffer: Buffer) -> None:
         start = buffer.address - self._address
         with self._lock:
@@ -88,7 +79,12 @@ class StagingPool:
 
     @contextlib.contextmanager
     def lend(self, nbytes: int, stop: bytearray) -> Iterator[Buffer]:
-        buffer = self.take(nbytes, stop)
+        """Wait for room, until `stop[0]` is set. Never call it while holding another buffer."""
+        with self._changed:
+            while (buffer := self.try_take(nbytes)) is None:
+                if stop[0]:
+                    raise TransferCancelledError("the transfer was stopped")
+                self._changed.wait(0.05)  # Room is announced; the timeout only serves `stop`.
         try:
             yield buffer
         finally:

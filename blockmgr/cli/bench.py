@@ -19,10 +19,8 @@ from rich.text import Text
 from blockmgr.bench.results import Comparison, Measurement, Report, figure_text
 from blockmgr.bench.runner import run_suites, suite_names
 from blockmgr.bench.shapes import SHAPES
-from blockmgr.cli.terminal import console, table
-from blockmgr.errors import ConfigError
+from blockmgr.cli.terminal import check_plot_path, console, table
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _REPEATS = 7
 _REDRAW_SECONDS = 0.2
 
@@ -42,8 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.plot is not None:
-        _check_plot_path(args.plot)
+    check_plot_path(args.plot)
     names = list(dict.fromkeys(args.suites)) or suite_names()
     with _progress_bar(names) as progress, _stdout_to_stderr():
         report = run_suites(
@@ -63,13 +60,6 @@ def run(args: argparse.Namespace) -> int:
 
         save_plot(report, args.plot)
     return 1 if report.failed else 0
-
-
-def _check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise ConfigError(f"cannot tell the plot's format from {path}; end it in {', '.join(_PLOT_SUFFIXES)}")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ConfigError(f"cannot write the plot to {path}; name a file in a directory that exists and is writable")
 
 
 @contextmanager

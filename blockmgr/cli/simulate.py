@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from blockmgr.cache.simulation.replay import Replay
 from blockmgr.cache.simulation.trace import read_trace
+from blockmgr.cli.terminal import check_plot_path
 from blockmgr.errors import ConfigError, StorageError
 from blockmgr.sizes import format_size, parse_size
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _BAR_WIDTH = 40
 
 
@@ -46,8 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if block_bytes == 0:
         raise ConfigError("--block-bytes is 0; give the size of one block, such as 64MiB")
     capacities = sorted({blocks for text in args.capacity or () for blocks in _capacities(text, block_bytes)})
-    if args.plot and (args.plot.suffix.lower() not in _PLOT_SUFFIXES or not args.plot.parent.is_dir()):
-        raise ConfigError(f"--plot is {args.plot}; name a {', '.join(_PLOT_SUFFIXES)} file in a directory that exists")
+    check_plot_path(args.plot)
     requests = read_trace(args.trace)
     replay = Replay(requests)
     rows = []

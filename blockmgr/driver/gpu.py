@@ -19,7 +19,7 @@ import torch
 
 from blockmgr.driver.nvrtc import Program, compile_for
 from blockmgr.driver.pool import BufferPool
-from blockmgr.driver.runtime import Runtime, Stream, TorchRuntime
+from blockmgr.driver.runtime import Stream, TorchRuntime
 from blockmgr.errors import CapacityError, ConfigError, DeviceError, UnavailableError
 from blockmgr.runtime.forks import cached_property
 
@@ -46,7 +46,7 @@ class Driver:
     `cu` is `cuda.bindings.driver`, imported on first use. `runtime` is what torch knows of the GPUs.
     """
 
-    def __init__(self, runtime: Runtime, cu: Any = None) -> None:
+    def __init__(self, runtime: TorchRuntime, cu: Any = None) -> None:
         self.runtime = runtime
         self._cu = cu
         self._gpus: dict[int, Gpu] = {}

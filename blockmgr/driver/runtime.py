@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,34 +16,15 @@ class Stream(NamedTuple):
     handle: Any
 
 
-class Runtime(Protocol):
-    """What the driver asks of torch, or of the stand-in. Any thread may ask."""
+class TorchRuntime:
+    """The answers of `torch.cuda`, for any thread. It keeps nothing. The stand-in overrides each."""
 
     def count(self) -> int:
         """How many GPUs can run."""
-
-    def has_cuda(self) -> bool:
-        """Whether this torch was built for it. Unlike `count`, this starts nothing."""
-
-    def started(self) -> bool: ...
-
-    def current_device(self) -> int: ...
-
-    def current_stream(self, device: int) -> Any: ...
-
-    def zeros(self, nbytes: int, device: int) -> torch.Tensor:
-        """The zeroing is only queued, on the current stream."""
-
-    def device_of(self, tensor: torch.Tensor) -> int | None: ...
-
-
-class TorchRuntime:
-    """The answers of `torch.cuda`. It keeps nothing."""
-
-    def count(self) -> int:
         return torch.cuda.device_count() if self.has_cuda() and torch.cuda.is_available() else 0
 
     def has_cuda(self) -> bool:
+        """Whether this torch was built for it. Unlike `count`, this starts nothing."""
         return bool(torch.version.cuda)  # A ROCm build also answers as "cuda".
 
     def started(self) -> bool:
@@ -56,6 +37,7 @@ class TorchRuntime:
         return torch.cuda.current_stream(device)
 
     def zeros(self, nbytes: int, device: int) -> torch.Tensor:
+        """The zeroing is only queued, on the current stream."""
         try:
             return torch.zeros(nbytes, dtype=torch.uint8, device=f"cuda:{device}")
         except torch.cuda.OutOfMemoryError as error:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from blockmgr.errors import StorageError, UnavailableError
 from blockmgr.layouts.file import BlockFile, storage_error
@@ -26,8 +24,6 @@ _QUEUES = ("use_aio", "use_uring", "use_posix_aio")
 _REQUESTS_A_POLL = 64  # NIXL submits and reaps no more.
 _SPIN_SECONDS = 200e-6
 _MERGED_BYTES = 2 << 20
-
-_Rows = NDArray[np.uint64]  # NIXL's descriptors: [piece, (address, size, device or file)].
 
 _local = threading.local()
 
@@ -49,19 +45,12 @@ def transfer(
         with file.descriptor() as fd:
             file.check_size(fd)
             agent = thread_agent()
-            in_memory = np.stack([at + buffer.address, sizes, np.zeros_like(at)], axis=1).astype(np.uint64)
-            in_file = np.stack([offsets, sizes, np.full_like(at, fd)], axis=1).astype(np.uint64)
-            regions = (
-                nixl.nixlRegDList(nixl.DRAM_SEG, [(buffer.address, len(buffer.array), 0, "")]),
-                nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")]),
-            )
+            memory = nixl.nixlRegDList(nixl.DRAM_SEG, [(buffer.address, len(buffer.array), 0, "")])
+            pieces = at + buffer.address, offsets, sizes
             try:
-                for region in regions:
-                    agent.raw.registerMem(region, [])
-                for request, pieces in batches(agent, nixl.DRAM_SEG, in_memory, in_file, MAX_REQUESTS, write=write):
-                    complete(agent, request, pieces, limiter)
-                for region in regions:
-                    agent.raw.deregisterMem(region, [])
+                agent.raw.registerMem(memory, [])
+                exchange(agent, nixl.DRAM_SEG, 0, fd, pieces, MAX_REQUESTS, write=write, limiter=limiter)
+                agent.raw.deregisterMem(memory, [])
             except Exception as error:  # NIXL's exception classes share no base of their own.
                 # Releasing a request in flight corrupts the heap, so the whole agent goes, with its queue.
                 del _local.agent
@@ -83,18 +72,31 @@ def _merged(at: Ints, offsets: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
     return at[first], offsets[first], np.add.reduceat(sizes, first)
 
 
-def batches(
-    agent: Agent, segment: Any, in_memory: _Rows, in_file: _Rows, most: int, *, write: bool
-) -> Iterator[tuple[Any, int]]:
-    """NIXL requests of at most `most` pieces, each with its count. One is made only when it is asked for."""
-    nixl = bindings()
-    operation = nixl.NIXL_WRITE if write else nixl.NIXL_READ
-    for rows in (slice(first, first + most) for first in range(0, len(in_file), most)):
+def exchange(
+    agent: Agent,
+    segment: Any,
+    device: int,
+    fd: int,
+    pieces: tuple[Ints, Ints, Ints],
+    most: int,
+    *,
+    write: bool,
+    limiter: IoDepthLimiter | None = None,
+) -> None:
+    """Move pieces, `most` to a request. They are addresses in registered memory, offsets in the file, and sizes."""
+    nixl, (addresses, offsets, sizes) = bindings(), pieces
+    in_memory = np.stack([addresses, sizes, np.full_like(sizes, device)], axis=1).astype(np.uint64)
+    in_file = np.stack([offsets, sizes, np.full_like(sizes, fd)], axis=1).astype(np.uint64)
+    file = nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")])
+    agent.raw.registerMem(file, [])
+    for rows in (slice(first, first + most) for first in range(0, len(sizes), most)):
         lists = nixl.nixlXferDList(segment, in_memory[rows]), nixl.nixlXferDList(nixl.FILE_SEG, in_file[rows])
-        yield agent.raw.createXferReq(operation, *lists, agent.name, "", []), len(in_file[rows])
+        request = agent.raw.createXferReq(nixl.NIXL_WRITE if write else nixl.NIXL_READ, *lists, agent.name, "", [])
+        complete(agent, request, len(sizes[rows]), limiter)
+    agent.raw.deregisterMem(file, [])
 
 
-def complete(agent: Agent, request: Any, pieces: int = 1, limiter: IoDepthLimiter | None = None) -> None:
+def complete(agent: Agent, request: Any, pieces: int, limiter: IoDepthLimiter | None) -> None:
     """NIXL's I/O advances only while it is polled. Pauses stay a small share of the time already spent."""
 
     def post() -> Any:  # Not a bound method: an error's traceback would keep the agent, and its I/O, alive.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Any
@@ -10,8 +11,7 @@ _JSON_VERSION = 1
 
 
 class _Word(str, Enum):
-    def __str__(self) -> str:
-        return str(self.value)
+    __str__ = str.__str__
 
 
 class DeviceClass(_Word):
@@ -112,15 +112,6 @@ class Capabilities:
 
     def to_dict(self) -> dict[str, Any]:
         """What `blockmgr probe --json` prints."""
-        return {
-            "version": _JSON_VERSION,
-            "mask": sorted(map(str, self.mask)),
-            "pools": self.pools,
-            "devices": [_plain(row) for row in self.devices],
-            "backends": [_plain(row) for row in self.backends],
-        }
-
-
-def _plain(row: Row) -> dict[str, Any]:
-    fields = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(row).items()}
-    return {key: str(value) if isinstance(value, Enum) else value for key, value in fields.items()}
+        rows = {"devices": list(map(asdict, self.devices)), "backends": list(map(asdict, self.backends))}
+        record = {"version": _JSON_VERSION, "mask": sorted(self.mask), "pools": self.pools, **rows}
+        return dict(json.loads(json.dumps(record)))

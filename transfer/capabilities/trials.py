@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import selectors
+import socket
 import subprocess
 import sys
 import tempfile
@@ -42,39 +42,26 @@ def run_trials(machine: Machine, names: list[str]) -> Machine:
 
 def _reports(names: list[str]) -> Iterator[dict[str, Any]]:
     """One report for each name in turn, up to and including the first that ends the child."""
-    with tempfile.TemporaryDirectory(prefix="blockmgr-probe-") as directory:
-        child = subprocess.Popen(
-            [*COMMAND, *names],
-            cwd=directory,
-            env=_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-        )
-        assert child.stdout is not None
+    ours, theirs = socket.socketpair()  # Unlike a pipe, it can be read by lines with a timeout.
+    with ours, theirs, ours.makefile("rb") as lines, tempfile.TemporaryDirectory(prefix="blockmgr-probe-") as directory:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": theirs, "stderr": subprocess.DEVNULL}
+        child, started = subprocess.Popen([*COMMAND, *names], cwd=directory, env=_environment(), **streams), False
         try:
-            with selectors.DefaultSelector() as selector:
-                selector.register(child.stdout, selectors.EVENT_READ)
-                output, reported = b"", 0
-                while reported < len(names):
-                    _, started, reports = output.partition(b"ready\n")
-                    lines = reports.split(b"\n")[:-1]
-                    if reported < len(lines):
-                        yield json.loads(lines[reported])
-                        reported += 1
-                        continue
-                    timeout = TRIAL_TIMEOUT if started else START_TIMEOUT
-                    more = child.stdout.read(4096) if selector.select(timeout) else None
-                    if not more:
-                        why = f"did not end within {timeout:g} s" if more is None else f"crashed ({_exit(child)})"
-                        yield from [{"failure": f"its trial {why}"}] * (1 if started else len(names))
-                        return
-                    output += more
+            theirs.close()
+            ours.settimeout(START_TIMEOUT)
+            started = any(line.endswith(b"ready\n") for line in lines)
+            ours.settimeout(TRIAL_TIMEOUT)
+            for reported, line in enumerate(lines, 1):
+                yield json.loads(line)
+                if reported == len(names):
+                    return
+            why = f"crashed ({_exit(child)})"
+        except TimeoutError:
+            why = f"did not end within {ours.gettimeout():g} s"
         finally:
             child.kill()
             _exit(child)
-            child.stdout.close()
+        yield from [{"failure": f"its trial {why}"}] * (1 if started else len(names))
 
 
 def _exit(child: subprocess.Popen[bytes]) -> str:

@@ -168,12 +168,8 @@ class CudaBackend(Backend):
             if self._staging_tried:
                 return
             self._staging_tried = True
-            memory = self.resources.staging.memory
-            if why := devices.page_lock(memory.address, memory.array.nbytes, near):
+            if why := devices.page_lock_array(self.resources.staging.memory.array, near):
                 _log.warning("staging is not page-locked, which costs one more copy: %s", why)
-            else:
-                # NumPy calls this before it lets go of the mapping.
-                weakref.finalize(memory.array.base, devices.page_unlock, memory.address).atexit = False
 
     def warmup(self, layouts: Sequence[PhysicalLayout]) -> None:
         """Do now all that is slow, or that makes the driver wait for the device."""

@@ -7,8 +7,6 @@ import threading
 import weakref
 from collections import defaultdict
 
-import numpy as np
-
 from blockmgr.driver import Gpu
 from blockmgr.errors import StorageError
 from blockmgr.layouts.geometry import Ints
@@ -46,20 +44,13 @@ class GdsChannel:
 
     def transfer(self, fd: int, at: Ints, offsets: Ints, sizes: Ints, *, write: bool) -> None:
         """Move `sizes` bytes between the buffer's `at` and the file's `offsets`."""
-        nixl, agent = bindings(), self._agent
+        segment, pieces = getattr(bindings(), SEGMENT), (at + self.address, offsets, sizes)
         # cuFile knows a file by its descriptor's number, in the whole process. After a failure that number is still
         # registered, and requests may still use it, so it stays open and is never given to another file.
         fd = os.dup(fd)
-        on_gpu = np.stack([at + self.address, sizes, np.full_like(at, self._gpu.index)], axis=1).astype(np.uint64)
-        in_file = np.stack([offsets, sizes, np.full_like(at, fd)], axis=1).astype(np.uint64)
-        file = nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")])
         with self._gpu.current():
             try:
-                agent.raw.registerMem(file, [])
-                segment = getattr(nixl, SEGMENT)
-                for request, _ in posix.batches(agent, segment, on_gpu, in_file, MAX_REQUESTS, write=write):
-                    posix.complete(agent, request)
-                agent.raw.deregisterMem(file, [])
+                posix.exchange(self._agent, segment, self._gpu.index, fd, pieces, MAX_REQUESTS, write=write)
             except Exception as error:  # NIXL's exception classes share no base of their own.
                 self.broken = True  # Other requests of the batch may still land in the buffer.
                 raise StorageError(f"NIXL's {BACKEND} backend failed: {error}") from error

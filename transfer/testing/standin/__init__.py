@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from blockmgr import driver
+from blockmgr.driver.runtime import TorchRuntime
 from blockmgr.transfer import capabilities
 from blockmgr.transfer.capabilities.machine import Machine
 from blockmgr.transfer.testing.standin import kernels
@@ -18,7 +19,7 @@ from blockmgr.transfer.testing.standin.streams import ThreadStream
 __all__ = ["StandIn"]
 
 
-class StandIn:
+class StandIn(TorchRuntime):
     """Inside the `with`, blockmgr finds this many GPUs, whose tensors are CPU tensors at addresses that it knows.
 
     Torch works on those at once and in no stream's order; `enqueue` puts such work on a stream.
