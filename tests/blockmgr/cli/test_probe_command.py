@@ -15,7 +15,7 @@ from tests.api.output import assert_promised
 
 def test_the_real_probe_moves_bytes_quietly_and_leaves_nothing(tmp_path):
     # A UCX device that does not exist makes one real trial fail, beside the ones that work.
-    variables = os.environ | {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "absent0", "TMPDIR": str(tmp_path)}
+    variables = os.environ | {"UCX_TLS": "tcp", "BLOCKMGR_NET_DEVICE": "absent0", "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-m", "blockmgr", "probe", "--json", "--mask", "gpu_discrete"]
     done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True)
     report = json.loads(done.stdout)
