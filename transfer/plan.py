@@ -152,22 +152,33 @@ def plan_tensors(moves: Moves, mode: Mode) -> TensorPlan:
         axes[:, :rank, column] = values[kept]
     run, axes = _simplify(axes, moves.itemsize[kept], mode)
     # With the run as one more axis, a single rule cuts boxes that are too big or have too many axes.
-    ones = np.ones_like(run)
-    axes = np.concatenate([axes, np.stack([run, ones, ones, ones, 0 * ones], axis=1)[:, None]], axis=1)
-    origins = np.stack([kept, moves.src[kept], moves.dst[kept], moves.pos[kept]], axis=1)
+    axes = with_run(axes, run)
+    origins = np.stack([kept, moves.src[kept], moves.dst[kept], moves.pos[kept], 0 * kept], axis=1)
     for axis in range(axes.shape[1]):
         inside = axes[:, axis + 1 :, COUNT].prod(axis=1)
         step = np.maximum(MAX_BOX_BYTES // inside * (axis >= axes.shape[1] - 1 - AXES), 1)
         if (axes[:, axis, COUNT] > step).any():
-            box, index = repeats(-(-axes[:, axis, COUNT] // step))
-            axes, origins, step = axes[box], origins[box], step[box]
-            origins[:, SRC:] += (index * step)[:, None] * axes[:, axis, SRC:PART]
-            axes[:, axis, COUNT] = np.minimum(step, axes[:, axis, COUNT] - index * step)
+            origins, axes = split(origins, axes, axis, step)
     boxes = np.zeros(len(axes), BOX)
-    boxes["src"], boxes["dst"], boxes["pos"] = origins[:, SRC:].T
+    boxes["src"], boxes["dst"], boxes["pos"] = origins[:, SRC:PART].T
     boxes["part"], boxes["run"] = np.arange(len(boxes)), axes[:, -1, COUNT]
     boxes["axes"] = np.ascontiguousarray(axes[:, -1 - AXES : -1]).view(AXIS)[..., 0]
     return TensorPlan(boxes, len(boxes), mode, origins[:, 0], len(moves.shape))
+
+
+def with_run(axes: Ints, run: Ints) -> Ints:
+    """Axes [box, axis, field], with each box's run as one more: an axis of single bytes."""
+    ones = np.ones_like(run)
+    return np.concatenate([axes, np.stack([run, ones, ones, ones, 0 * ones], axis=1)[:, None]], axis=1)
+
+
+def split(origins: Ints, axes: Ints, axis: int, step: Ints) -> tuple[Ints, Ints]:
+    """Cut each box along one axis, into pieces of at most `step`. An origin has an axis's fields, but any count."""
+    box, index = repeats(-(-axes[:, axis, COUNT] // step))
+    origins, axes, step = origins[box], axes[box], step[box]
+    origins[:, SRC:] += (index * step)[:, None] * axes[:, axis, SRC:]
+    axes[:, axis, COUNT] = np.minimum(step, axes[:, axis, COUNT] - index * step)
+    return origins, axes
 
 
 def logical_strides(shape: Sequence[int], itemsize: int) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 from blockmgr.layouts.geometry import Ints
 from blockmgr.runtime.forks import cached_property
 from blockmgr.transfer.kernels.host import ONE_PAIR
-from blockmgr.transfer.plan import AXES, AXIS, BOX, COUNT, DST, PART, POS, SRC, Mode, Parts, Plan
+from blockmgr.transfer.plan import AXES, AXIS, BOX, COUNT, DST, PART, POS, SRC, Mode, Parts, Plan, split, with_run
 
 _FIELDS = ("src", "dst", "src_step", "dst_step", "pos", "bytes", "run", "run_inverse", "offsets", "depth")
 _AXIS = np.dtype([(name, np.int64) for name in ("count", "inverse", "src", "dst", "pos")])
@@ -41,16 +41,14 @@ class Lowered:
         """The tasks as rows of words, in the order of their parts, and the part of each."""
         boxes = self._boxes
         limit = min(max(self._nbytes // _WANTED_TASKS, _MIN_TASK_BYTES), _MAX_TASK_BYTES)
-        ones = np.ones(len(boxes), np.int64)
-        # The run is one more axis, of single bytes. An origin has the same columns, with its box in place of a count.
-        run = np.stack([boxes["run"], ones, ones, ones, 0 * ones], axis=1)
-        axes = np.concatenate([axes_of(boxes), run[:, None]], axis=1)
+        axes = with_run(axes_of(boxes), boxes["run"])
+        # An origin has its box in place of a count.
         origins = np.stack([np.arange(len(boxes)), boxes["src"], boxes["dst"], boxes["pos"], boxes["part"]], axis=1)
         for axis in range(AXES):
-            origins, axes = _split(origins, axes, axis, np.where(axes[:, axis, PART], 1, axes[:, axis, COUNT]))
+            origins, axes = split(origins, axes, axis, np.where(axes[:, axis, PART], 1, axes[:, axis, COUNT]))
         for axis in range(AXES):
-            origins, axes = _split(origins, axes, axis, np.maximum(limit // axes[:, axis + 1 :, COUNT].prod(axis=1), 1))
-        origins, axes = _split(origins, axes, AXES, np.full(len(axes), limit - limit % 512))
+            origins, axes = split(origins, axes, axis, np.maximum(limit // axes[:, axis + 1 :, COUNT].prod(axis=1), 1))
+        origins, axes = split(origins, axes, AXES, np.full(len(axes), limit - limit % 512))
         order = np.argsort(origins[:, PART], kind="stable")
         origins, axes = origins[order], axes[order]
 
@@ -146,17 +144,6 @@ def plan_run(nbytes: int, **fields: int) -> Plan:
 def axes_of(boxes: np.typing.NDArray[np.void]) -> Ints:
     """A copy of the boxes' axes, as [box, axis, field]."""
     return boxes["axes"].copy().view(np.int64).reshape(len(boxes), AXES, -1)
-
-
-def _split(origins: Ints, axes: Ints, axis: int, step: Ints) -> tuple[Ints, Ints]:
-    """Cut each row along one axis, into pieces of at most `step`."""
-    pieces = -(-axes[:, axis, COUNT] // step)
-    row = np.repeat(np.arange(len(pieces)), pieces)
-    start = (np.arange(len(row)) - (np.cumsum(pieces) - pieces)[row]) * step[row]
-    origins, axes = origins[row], axes[row]
-    origins[:, SRC:] += start[:, None] * axes[:, axis, SRC:]
-    axes[:, axis, COUNT] = np.minimum(step[row], axes[:, axis, COUNT] - start)
-    return origins, axes
 
 
 def _inverse(divisors: Ints) -> Ints:
