@@ -111,7 +111,8 @@ class Source:
         dim, rank, world_size = map(_whole, (dim, rank, world_size))
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank {rank} is not one of {world_size}; pass shard(dim, rank, world_size)")
-        return self._then("", lambda view: view.chunk(view.axis(dim), rank, world_size), cuts=True)
+        cut = self._then("", lambda view: view.chunk(view.axis(dim), rank, world_size), cuts=True)._recipe
+        return _source(replace(cut, chunks=(*cut.chunks, (dim, rank, world_size))))
 
     def select(self, dim: int, index: int) -> Source:
         """One slice without its axis, such as one expert of a stack."""
@@ -146,9 +147,8 @@ class Source:
 
     def _then(self, text: str, step: Callable[[View], View], *, cuts: bool = False) -> Source:
         before = _unhooked(self)
-        return _source(
-            Recipe(before.names, before.text + text, lambda catalog: step(before.view(catalog)), cuts or before.cuts)
-        )
+        after = replace(before, text=before.text + text, cuts=cuts or before.cuts)
+        return _source(replace(after, view=lambda catalog: step(before.view(catalog))))
 
     def __repr__(self) -> str:
         return f"<Source of {', '.join(self._recipe.names)}>"
@@ -160,6 +160,7 @@ class Recipe:
     text: str  # Its steps but for `shard`, which changes who holds a value and not what it is.
     view: Callable[[Catalog], View]
     cuts: bool = False  # Whether it may leave part of a tensor to another rank.
+    chunks: tuple[tuple[int, int, int], ...] = ()  # The arguments of each `shard`.
     hook: Hook | None = None
     also: tuple[str, ...] = ()
 
@@ -205,7 +206,10 @@ def _joined(parts: Iterable[Source | str], dim: int, *, new_axis: bool) -> Sourc
 
     names = tuple(name for recipe in recipes for name in recipe.names)
     text = f"{'stack' if new_axis else 'cat'}({', '.join(recipe.text for recipe in recipes)}, {dim})"
-    return _source(Recipe(names, text, join, any(recipe.cuts for recipe in recipes)))
+    chunks = tuple(chunk for recipe in recipes for chunk in recipe.chunks)
+    if len(set(names)) < len(names) and len(set(chunks)) > 1:  # Then `shard` puts one tensor's parts in an order.
+        text += repr(chunks)
+    return _source(Recipe(names, text, join, any(recipe.cuts for recipe in recipes), chunks))
 
 
 def _put(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:

@@ -313,6 +313,7 @@ def test_engines_share_a_name_only_if_their_mappings_and_hooks_give_the_same_wei
 
     mappings = [{}, {"a": "b", "b": "a"}, {"a": Source("a").transpose()}, {"b": Source("b").transpose()}]
     mappings += [{"a": rows(1, 0)}, {"a": scaled(2)}, {"a": scaled(3)}]
+    mappings += [{"a": Source.cat([Source("a").shard(0, at, 2) for at in order])} for order in ((0, 1), (1, 0))]
     for number, mapping in [*enumerate(mappings)] * 2:
         live = {"a": torch.zeros(2, 2), "b": torch.zeros(2, 2)}
         assert (
