@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
 from blockmgr.errors import RefitError
 from blockmgr.layouts.geometry import Ints
+from blockmgr.runtime.forks import cached_property
 from blockmgr.transfer.plan import Moves, Parts
 from blockmgr.weights import slices
 from blockmgr.weights.table import DTYPES, ShardTable

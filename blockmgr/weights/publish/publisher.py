@@ -8,7 +8,7 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -25,6 +25,7 @@ from blockmgr.errors import (
     TransferTimeoutError,
 )
 from blockmgr.runtime.entry import entry_point
+from blockmgr.runtime.forks import cached_property
 from blockmgr.runtime.handle import seconds
 from blockmgr.runtime.signals import locked
 from blockmgr.runtime.threads import start_thread

@@ -9,7 +9,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from blockmgr.errors import RefitError
 from blockmgr.layouts.geometry import Ints
+from blockmgr.runtime.forks import cached_property
 from blockmgr.transfer.plan import Moves, Parts, logical_strides, repeats
 from blockmgr.weights import slices
 from blockmgr.weights.casts import check_casts, is_wide_float, scales_of
