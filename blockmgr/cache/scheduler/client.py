@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,7 +71,7 @@ class _Round:
         """Every rank's reply; an empty list if one has failed or is overdue; None if the seconds pass first."""
         until = min(time.monotonic() + seconds, self._deadline)
         for pending in filter(None, self._pending.values()):
-            if not signals.interruptible(pending.done, until - time.monotonic()) and until < self._deadline:
+            if not pending.done(until - time.monotonic()) and until < self._deadline:
                 return None
         replies = [rank.take(pending, quiet=quiet) for rank, pending in self._pending.items()]
         return [] if None in replies else list(filter(None, replies))
@@ -147,7 +146,7 @@ class CacheClient:
     @entry_point
     def match(self, keys: AnyKeys, *, pin: str | None = None) -> int:
         """The longest hit that all ranks have. Under the name `pin`, each keeps it until its `load`, or `unpin`."""
-        with self._turn():
+        with signals.locked(self._lock):
             if pin is not None:
                 self._lookups.pop(checked_pin(pin), None)
             return self._agree(self._begin(listed_keys(keys), pin), math.inf) or 0
@@ -159,7 +158,7 @@ class CacheClient:
         A frozen rank or peer then delays this request alone. `unpin` abandons it.
         """
         listed, glance = listed_keys(keys), 0.0 if self._lookups else _GLANCE_SECONDS
-        with self._turn():
+        with signals.locked(self._lock):
             if checked_pin(pin) not in self._lookups or self._lookups[pin].keys != listed:
                 self._lookups[pin] = self._begin(listed[:], pin)
             if (hit := self._agree(self._lookups[pin], glance)) is not None:
@@ -183,7 +182,7 @@ class CacheClient:
     def close(self) -> None:
         """The ranks let go of this client's pins."""
         with signals.locked(self._lock):
-            self._closed = True
+            self._closed, self._lookups = True, {}
             for rank in self._ranks:
                 rank.connection.close()
 
@@ -193,12 +192,10 @@ class CacheClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        with signals.locked(self._lock):
-            if self._closed:
-                raise ClosedError("the CacheClient is closed; make a new one")
-            yield
+    def _send(self, call: rpc.Call[RankReply], limit: float) -> _Round:
+        if self._closed:
+            raise ClosedError("the CacheClient is closed; make a new one")
+        return _Round(self._ranks, call, limit)
 
     def _connect(self, deadline: float) -> KeySpace:
         while not (replies := self._ask(GetWeights(), max(deadline - time.monotonic(), self._timeout), quiet=True)):
@@ -213,37 +210,41 @@ class CacheClient:
 
     @entry_point
     def _ask(self, call: rpc.Call[RankReply], limit: float, *, quiet: bool = False) -> list[RankReply]:
-        with self._turn():
-            if replies := _Round(self._ranks, call, limit).wait(quiet=quiet):
+        with signals.locked(self._lock):
+            if replies := self._send(call, limit).wait(quiet=quiet):
                 self._space = _agreed(replies)
             return replies or []
 
     def _begin(self, keys: list[Any], pin: str | None) -> _PendingMatch:
         """A hit is a prefix, so the answer for the keys that fit in a message holds for a longer list too."""
-        sent = keys[:MAX_KEYS]
+        sent = keys[:MAX_KEYS] if len(keys) > MAX_KEYS else keys
         if set(map(type, sent)) - {bytes} or set(map(len, sent)) - {KEY_BYTES}:
             sent = self.bind(sent)
         call = Match(b"".join(sent), pin, counted=True)
-        return _PendingMatch(keys, call, _Round(self._ranks, call, self._timeout))
+        return _PendingMatch(keys, call, self._send(call, self._timeout))
 
     def _agree(self, match: _PendingMatch, seconds: float) -> int | None:
         """The hit, unless a round takes more than so many seconds."""
         # With a window, a rank may lack a hit that is shorter than its own, so this can take several rounds.
         while (replies := match.round.wait(seconds)) and len(hits := {reply.hit for reply in replies}) > 1:
             match.call = replace(match.call, keys=match.call.keys[: min(hits) * KEY_BYTES], counted=False)
-            match.round = _Round(self._ranks, match.call, self._timeout)
+            match.round = self._send(match.call, self._timeout)
         if replies is None:
             return None
-        if replies and seconds == math.inf:  # A lookup's replies may be older than what is known by now.
-            self._space = _agreed(replies)
-        stale = not replies or (isinstance(match.keys, Keys) and not _agreed(replies).owns(match.keys))
-        hit = 0 if stale else replies[0].hit
+        hit = 0
+        if replies:
+            space = _agreed(replies)
+            if seconds == math.inf:  # A lookup's replies may be older than what is known by now.
+                self._space = space
+            if not isinstance(match.keys, Keys) or space.owns(match.keys):
+                hit = replies[0].hit
         if not hit and match.call.pin is not None:
             self.unpin(match.call.pin)
         return hit
 
     def _trouble(self) -> str:
-        return f"a rank's cache does not answer ({next(rank.trouble for rank in self._ranks if rank.trouble)})"
+        why = next((rank.trouble for rank in self._ranks if rank.trouble), "an earlier call is overdue")
+        return f"a rank's cache does not answer ({why})"
 
 
 def _agreed(replies: Sequence[RankReply]) -> KeySpace:

@@ -112,6 +112,13 @@ def test_a_frozen_or_dead_rank_is_a_miss_until_it_is_back(tmp_path_factory, monk
         assert client.match(keys, pin="late") == client.match(keys) == 0 and client.keys(TOKENS) == keys
         rank.thaw()
         until(lambda: client.match(keys[:2]) == 2)
+        rank.freeze(), client.lookup(keys, pin="answered"), rank.thaw()
+        until(lambda: client.match(keys[:2]) == 2)
+        rank.freeze(), client.match(keys), client.lookup(keys, pin="answered")
+        with pytest.raises(PeerError, match="may still hold"):
+            client.clear()
+        client.unpin("answered"), rank.thaw()
+        until(lambda: client.match(keys[:2]) == 2)
         assert rank.room() == 6
         rank.kill()
         assert client.match(keys) == 0
