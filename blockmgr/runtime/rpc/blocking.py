@@ -39,7 +39,6 @@ class BlockingConnection(FramedSocket):
         self._whole(super()._flush)
 
     def _advance(self, seconds: float) -> None:
-        assert self._socket is not None
         ready = select.poll()
         ready.register(self._socket, select.POLLIN | (select.POLLOUT if self._backlog else 0))
         if interruptible(ready.poll, 1000 * min(max(seconds, 0), _LONGEST_POLL_SECONDS)):

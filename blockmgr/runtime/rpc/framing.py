@@ -1,6 +1,6 @@
 """Frames on a stream socket: a header, a name and a message.
 
-A request is named for its service and class, and its id is 0 if it wants no reply. A reply has its request's id, and
+A request is named `service/Class`, and its id is 0 if it wants no reply. A reply has its request's id, and
 either no name or that of an error.
 """
 
@@ -28,6 +28,11 @@ _log = logging.getLogger(__name__)
 _PREFIX = b"bmkv" + struct.pack("<I", VERSION)
 _HEADER = struct.Struct("<8sQHI")  # The prefix, the id, and the sizes of the name and of the message.
 _GONE = "died or closed its engine"
+_ERRORS = {
+    name.encode(): kind
+    for name, kind in vars(errors).items()
+    if isinstance(kind, type) and issubclass(kind, BlockmgrError)
+}
 _MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE_BYTES
 _READ_BYTES = 64 << 10  # Python allocates this much for each read, and more would take a system call.
 
@@ -46,7 +51,6 @@ class FramedSocket:
     def __init__(self, end: socket.socket | sockets.Where, who: str) -> None:
         self.who = who
         self.why_closed: str | None = None
-        self._socket: socket.socket | None = None
         self._why_unwritable: str | None = None
         self._received = bytearray()
         self._backlog = bytearray()
@@ -81,14 +85,10 @@ class FramedSocket:
         """Calls that await replies fail with a `PeerError` that says `why`."""
         if self.why_closed is None:
             self.why_closed = why
-            self._release()
+            self._socket.close()
             self._received, self._backlog = bytearray(), bytearray()
             while self._awaited:
                 self._awaited.popitem()[1][1](None, self.error())
-
-    def _release(self) -> None:
-        if self._socket is not None:
-            self._socket.close()
 
     def _write(self, id: int, name: bytes, body: bytes) -> None:
         if self.why_closed is None:
@@ -100,7 +100,6 @@ class FramedSocket:
                 self.close("has stopped reading")
 
     def _flush(self) -> None:
-        assert self._socket is not None
         try:
             del self._backlog[: self._socket.send(self._backlog, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
@@ -113,7 +112,6 @@ class FramedSocket:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def _receive(self) -> None:
-        assert self._socket is not None
         try:
             while data := self._socket.recv(_READ_BYTES):
                 self._received += data
@@ -128,43 +126,35 @@ class FramedSocket:
     def _take_frames(self) -> bool:
         """False if the first frame is not whole yet."""
         any_taken = False
-        while len(received := self._received) >= _HEADER.size:
-            prefix, id, name_bytes, body_bytes = _HEADER.unpack_from(received)
+        while received := self._received:
+            if len(received) < _HEADER.size and _PREFIX.startswith(received[: len(_PREFIX)]):
+                break
+            prefix, id, name_bytes, body_bytes = _HEADER.unpack(received[: _HEADER.size].ljust(_HEADER.size))
             if prefix != _PREFIX or body_bytes > MAX_MESSAGE_BYTES:
-                return self._refuse_protocol()
+                _log.warning("%s %s", self.who, FOREIGN)
+                self.close(FOREIGN)
+                return True
             start = _HEADER.size + name_bytes
             if len(received) < (end := start + body_bytes):
-                return any_taken
+                break
             name, body = bytes(received[_HEADER.size : start]), received[start:end]
             del received[:end]
             self._on_frame(id, name, body)
             any_taken = True
-        return any_taken if not received or _PREFIX.startswith(received[: len(_PREFIX)]) else self._refuse_protocol()
-
-    def _refuse_protocol(self) -> bool:
-        _log.warning("%s %s", self.who, FOREIGN)
-        self.close(FOREIGN)
-        return True
+        return any_taken
 
     def _on_frame(self, id: int, name: bytes, body: bytearray) -> None:
         if (awaited := self._awaited.pop(id, None)) is None:
             return
         kind, on_reply = awaited
-        reply: object = None
-        error = None
         try:
-            if name:
-                error = _error_type(name)(f"{self.who}: {decode(str, body)}")
-            else:
-                reply = decode(kind, body)
+            reply: Any = decode(str if name else kind, body)
         except BlockmgrError as malformed:
-            error = PeerError(f"{self.who} {FOREIGN}: {malformed}")
-        on_reply(reply, error)
-
-
-def _error_type(name: bytes) -> type[BlockmgrError]:
-    kind = vars(errors).get(name.decode(errors="replace"))
-    return kind if isinstance(kind, type) and issubclass(kind, BlockmgrError) else PeerError
+            reply, name = f"it {FOREIGN}: {malformed}", b"PeerError"
+        if name:
+            on_reply(None, _ERRORS.get(name, PeerError)(f"{self.who}: {reply}"))
+        else:
+            on_reply(reply, None)
 
 
 def _reason(error: Exception) -> str:

@@ -61,12 +61,12 @@ class EventLoop:
         """As `soon`, but at once if this is the loop's thread."""
         callback() if threading.get_ident() == self._thread.ident else self.soon(callback)
 
-    def start(self, work: Callable[[], object]) -> None:
-        """As `soon`, but the work is certain to begin, or this raises. If it returns a coroutine, that is spawned."""
+    def start(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """`spawn` for any thread. The work is certain to begin, in the order of these calls, or this raises."""
         with self._lock:
             if self._closing:
                 raise ClosedError("the engine is closed; make a new one")
-            self.soon(lambda: asyncio.iscoroutine(begun := work()) and self.spawn(begun))
+            self.soon(lambda: self.spawn(work()))
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = self.raw.create_task(work)

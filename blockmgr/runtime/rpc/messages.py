@@ -23,6 +23,7 @@ T = TypeVar("T")
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_ITEMS = 1 << 18  # In all the lists of one message. An item takes one byte to send, and over 50 to hold.
 _DEFAULT_ITEMS = 1024
+_TEXT = "surrogatepass"  # Any str comes back as it was sent.
 _PLAIN = {NoneType, bool, int, str, bytes}
 
 
@@ -49,7 +50,7 @@ class Max(int):
 
 def encode(message: object) -> bytes:
     try:
-        body: bytes = msgpack.packb(message, default=_fields, unicode_errors="surrogatepass")
+        body: bytes = msgpack.packb(message, default=_fields, unicode_errors=_TEXT)
     except (TypeError, ValueError, OverflowError) as error:
         raise ConfigError(f"a message holds only bytes, text, 64-bit numbers and lists: {error}") from None
     if len(body) > MAX_MESSAGE_BYTES:
@@ -66,12 +67,10 @@ def decode(kind: type[T], body: bytes | bytearray) -> T:
             raise ValueError(f"it has over {MAX_ITEMS:,} items")
         return finished
 
+    hook = count if len(body) > MAX_ITEMS else None  # A shorter body cannot hold too many.
     try:
-        message: T = check(
-            msgpack.unpackb(
-                body, list_hook=count, max_array_len=MAX_ITEMS, max_map_len=0, unicode_errors="surrogatepass"
-            )
-        )
+        plain = msgpack.unpackb(body, list_hook=hook, max_array_len=MAX_ITEMS, max_map_len=0, unicode_errors=_TEXT)
+        message: T = check(plain)
     except (ValueError, TypeError) as error:
         raise FormatError(f"a message is not a valid {getattr(kind, '__name__', kind)}: {error!s:.200}") from None
     return message

@@ -10,7 +10,8 @@ import stat
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from blockmgr.errors import CapacityError, ConfigError
+from blockmgr.errors import ConfigError
+from blockmgr.runtime.entry import shortage
 from blockmgr.runtime.forks import parent_only
 
 Where = str | tuple[str, int]
@@ -19,7 +20,6 @@ UNREACHABLE_SECONDS = 15  # The kernel of a frozen process still answers, so thi
 
 _MAX_PATH_BYTES = 107
 _MAX_NAME_BYTES = 80
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
 def parse(address: str | os.PathLike[str]) -> Where:
@@ -57,9 +57,8 @@ def listen(where: Where) -> socket.socket:
             listener.listen(socket.SOMAXCONN)
             return listener
     except OSError as error:
-        if error.errno in _SHORTAGES:
-            raise CapacityError(f"cannot listen at {spelt(where)!r}: {error.strerror}; see `ulimit -n`") from error
-        raise ConfigError(f"cannot listen at {spelt(where)!r}: {error.strerror}; choose another address") from error
+        refusal = ConfigError(f"cannot listen at {spelt(where)!r}: {error.strerror}; choose another address")
+        raise shortage(error) or refusal from error
 
 
 def connect(where: Where) -> socket.socket:

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from blockmgr.errors import CapacityError, ConfigError, FormatError, PeerError, TransferTimeoutError
 from blockmgr.runtime import rpc
 from blockmgr.runtime.handle import Completion, TransferHandle
-from blockmgr.runtime.rpc import server as server_module
+from blockmgr.runtime.rpc import connection as connection_module
 from blockmgr.runtime.threads import WorkerPool
 
 LONG = 60
@@ -203,7 +203,7 @@ def test_a_handlers_failure_is_a_typed_error(server, client, pool, inline):
 
 
 def test_unanswered_calls_are_limited(server, client, monkeypatch):
-    monkeypatch.setattr(server_module, "MAX_UNANSWERED", 2)
+    monkeypatch.setattr(connection_module, "MAX_UNANSWERED", 2)
     server.serve(Later, lambda *_: TransferHandle(Completion()))
     with pytest.raises(CapacityError, match="to answer"):
         [client.call(Later()) for _ in range(3)][-1].wait(LONG)
@@ -222,6 +222,16 @@ def test_one_way_messages_arrive_in_order_and_then_the_close(server, client):
         client.send(News(text))
     client.close()
     assert [heard.get(timeout=LONG) for _ in range(3)] == ["a", "b", "closed"]
+
+
+def test_a_server_can_call_its_client(loop, server):
+    async def ask():
+        with contextlib.closing(rpc.Connection(loop, server.where, "the server")) as connection:
+            connection.handlers.serve(Echo, lambda message, _: message.data * 2)
+            return await connection.call(Echo(b"ab"), "back")
+
+    server.serve(Echo, lambda message, caller: caller.call(message), "back")
+    assert on_loop(loop, ask) == b"abab"
 
 
 def test_a_server_that_closes_fails_its_calls_and_frees_its_address(loop, server, client):

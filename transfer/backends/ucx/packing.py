@@ -13,8 +13,11 @@ from numpy.typing import NDArray
 from blockmgr.errors import TransferCancelledError
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.geometry import Geometry, Ints
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.layouts.storage import Kind
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.ucx.protocol import PackedClaim
+from blockmgr.transfer.backends.ucx.transport.window import StagingWindow
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Mode, Parts, Plan
 from blockmgr.transfer.region import Region, within
@@ -69,16 +72,12 @@ def on_wire(config: LayoutConfig, region: Region) -> Geometry:
     )
 
 
-def wire_bytes(config: LayoutConfig, chunk: Chunk) -> int:
-    return chunk.blocks * chunk.region.parts * config.part_bytes
-
-
-def pack(
-    resources: Resources, job: Job, side: Side, chunk: Chunk, address: int, digests: bool, threads: int | None
-) -> Claim:
+def pack(resources: Resources, job: Job, chunk: Chunk, window: StagingWindow, offset: int, digests: bool) -> Claim:
+    request, threads = job.request, _prepare(window, job.request.src)
+    side = pipeline.side_of(request.src, request.src_ids, request.tags)
     mode = Mode.COPY_AND_DIGEST if digests else Mode.COPY
     parts, bad = [], np.zeros(chunk.blocks, np.bool_)
-    for step, (rows, _), wire in _steps(resources, job, side, chunk, address):
+    for step, (rows, _), wire in _steps(resources, job, side, chunk, window.address + offset):
         with _staging(resources, job, side, step) as buffer:
             found = pipeline.run_kernel(resources, job, side.read(step, buffer), wire, step.region, mode, threads)
             if digests and (unsealed := side.check(step, buffer, found)) is not None:
@@ -88,12 +87,13 @@ def pack(
 
 
 def unpack(
-    resources: Resources, job: Job, side: Side, chunk: Chunk, address: int, claim: Claim, threads: int | None
+    resources: Resources, job: Job, side: Side, chunk: Chunk, window: StagingWindow, offset: int, claim: Claim
 ) -> Claim:
     """Returns what landed. A disk does not seal the blocks that are wrong."""
+    threads = _prepare(window, job.request.dst)
     mode = Mode.COPY_AND_DIGEST if len(claim.parts) or side.needs_digests else job.mode
     parts, bad = [], np.zeros(chunk.blocks, np.bool_)
-    for step, index, wire in _steps(resources, job, side, chunk, address):
+    for step, index, wire in _steps(resources, job, side, chunk, window.address + offset):
         with _staging(resources, job, side, step) as buffer, side.open(step, buffer) as destination:
             found = pipeline.run_kernel(resources, job, wire, destination, step.region, mode, threads)
             if job.stopped:
@@ -121,6 +121,12 @@ def run_slices(
     from blockmgr.transfer.backends.cuda import run_now
 
     return run_now(plan, device, src_base=src, dst_base=dst, stream=stream)
+
+
+def _prepare(window: StagingWindow, layout: PhysicalLayout) -> int | None:
+    """Returns how many threads copy a piece: all of them, where there is no wire or disk to leave the cores to."""
+    window.show_to(layout.device)
+    return None if window.shared and layout.kind is not Kind.DISK else 1
 
 
 def _steps(resources: Resources, job: Job, side: Side, chunk: Chunk, address: int) -> list[tuple[Chunk, _Index, Image]]:

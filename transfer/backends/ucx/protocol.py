@@ -61,8 +61,8 @@ class OpenWindow(Call[tuple[WindowAddress, bool]]):
     file: Ticket | None
 
 
-class AwaitRecall(Call[None]):
-    """Answered when the owner wants the window back for another client, or when it is closed."""
+class RecallWindow(Message):
+    """The one message from the owner, which repeats it while it wants the window back for another client."""
 
     window: int
 

@@ -25,7 +25,7 @@ from blockmgr.transfer.backends.ucx.client.blocks import RemoteCopy, RemoteStora
 from blockmgr.transfer.backends.ucx.client.peer import Peer
 from blockmgr.transfer.backends.ucx.server.leases import Lease
 from blockmgr.transfer.backends.ucx.server.memory import Notice, SharedBlocks, SharedMemory, SharedTensors
-from blockmgr.transfer.backends.ucx.server.server import Server
+from blockmgr.transfer.backends.ucx.server.server import Server, ServerConnection
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
 from blockmgr.transfer.backends.ucx.transport.network import Network
 from blockmgr.transfer.job import Job
@@ -58,7 +58,7 @@ class PeerService(Backend):
             undo.callback(self._context.close, 0)
             self._server = Server(self._context)
             undo.pop_all()
-        self._contact = blob.Contact(self._context.transport.name, network.host, self._server.port)
+        self._contact = blob.Contact(self._context.transport.name, network.host, int(self._server.where[1]))
         self.name, self.endpoint = self._contact.name, self._contact.endpoint
         self.metadata = blob.encode_contact(self._contact)
         self._lock = threading.RLock()
@@ -71,7 +71,7 @@ class PeerService(Backend):
         return shaped.allocate_system().build(), self.attach(self.export(shaped.allocate_system().build()))
 
     def submit(self, job: Job) -> None:
-        self.loop.start(RemoteCopy(self._context, job, self._memories).start)
+        self.loop.start(RemoteCopy(self._context, job, self._memories).run)
 
     def export(self, layout: PhysicalLayout) -> bytes:
         """The blob of the whole layout, the same each time until it is revoked."""
@@ -81,8 +81,26 @@ class PeerService(Backend):
             self._exported[layout] = lease.id
             return lease.blob
 
-    def share(self, layout: PhysicalLayout, *, writable: bool = True, on_transfer: OnTransfer = None) -> Lease:
-        return self._offer(_local(layout), None, writable, on_transfer)
+    def share(
+        self,
+        layout: PhysicalLayout,
+        allowed: Ints | None = None,
+        *,
+        writable: bool = True,
+        on_transfer: OnTransfer = None,
+    ) -> Lease:
+        _local(layout)._check_usable()
+        if on_transfer is not None:
+            if not callable(on_transfer):
+                raise ConfigError(f"on_transfer is {on_transfer!r:.80}; pass a function that takes a Notice")
+            self._context.handlers.start()  # Or a shortage of threads would lose a notice.
+        writable = bool(writable) and not (isinstance(layout._storage, BlockFile) and layout._storage.read_only)
+        with self._lock:
+            id = next(self._ids)
+            memory = self._memories.setdefault(layout, id)
+        flags = writable, allowed is not None, on_transfer is not None
+        offer = blob.encode_offer(blob.Offer(self._contact, id, memory, layout.kind, layout._geometry, *flags))
+        return self._add(id, SharedBlocks(self.resources, layout, allowed, writable, on_transfer), offer)
 
     def lease(
         self,
@@ -97,7 +115,7 @@ class PeerService(Backend):
         """The holder is the peer that attaches the blob, or the `holder` that a handler was called by."""
         allowed = np.unique(block_ids(blocks, _local(layout).config.num_blocks, "leased"))
         limit = handle.seconds(seconds, "seconds")
-        return self._limit(self._offer(layout, allowed, writable, on_transfer), limit, holder)
+        return self._limit(self.share(layout, allowed, writable=writable, on_transfer=on_transfer), limit, holder)
 
     def promise(self, *, seconds: float, holder: rpc.Connection) -> Lease:
         """A lease with no memory of its own. Until it ends, the caller leaves alone whatever it stands for."""
@@ -107,20 +125,6 @@ class PeerService(Backend):
     def share_tensors(self, tensors: Iterable[Tensor]) -> Lease:
         """Let peers read slices of these tensors, which are all on the host or all on one GPU."""
         return self._add(next(self._ids), SharedTensors(self.resources, tensors))
-
-    def _offer(self, layout: PhysicalLayout, allowed: Ints | None, writable: bool, on_transfer: OnTransfer) -> Lease:
-        layout._check_usable()
-        if on_transfer is not None:
-            if not callable(on_transfer):
-                raise ConfigError(f"on_transfer is {on_transfer!r:.80}; pass a function that takes a Notice")
-            self._context.handlers.start()  # Or a shortage of threads would lose a notice.
-        writable = bool(writable) and not (isinstance(layout._storage, BlockFile) and layout._storage.read_only)
-        with self._lock:
-            id = next(self._ids)
-            memory = self._memories.setdefault(layout, id)
-        flags = writable, allowed is not None, on_transfer is not None
-        offer = blob.encode_offer(blob.Offer(self._contact, id, memory, layout.kind, layout._geometry, *flags))
-        return self._add(id, SharedBlocks(self.resources, layout, allowed, writable, on_transfer), offer)
 
     def _add(self, id: int, memory: SharedMemory | None, offer: bytes = b"") -> Lease:
         with self._lock:
@@ -134,7 +138,7 @@ class PeerService(Backend):
             lease.revoke()
             raise
         if holder is not None:
-            self.loop.here(lambda: self._server.hold(lease, holder))
+            lease.hold(holder)
         return lease
 
     def revoke(self, layout: PhysicalLayout) -> None:
@@ -154,7 +158,7 @@ class PeerService(Backend):
 
     def shares_memory(self, connection: rpc.Connection) -> bool:
         """Whether the peer that called a handler runs on this machine, and can map our memory files."""
-        return (client := self._server.clients.get(connection)) is not None and client.shares_memory
+        return isinstance(connection, ServerConnection) and connection.shares_memory
 
     def connect(self, metadata: bytes) -> Peer:
         """The engine whose `metadata` this is."""
@@ -177,7 +181,8 @@ class PeerService(Backend):
         """Give back the lease that `remote` was attached from, after the copies that were started on it."""
         storage = _remote(remote)
         if storage.offer.leased:
-            self.loop.soon(storage.peer.tell, protocol.ReleaseLease(storage.offer.export), storage.copies)
+            with contextlib.suppress(ClosedError):
+                self.loop.start(lambda: storage.peer.tell(protocol.ReleaseLease(storage.offer.export), storage.copies))
 
     def remove(self, peer: Peer | PhysicalLayout) -> None:
         """The peer is given as itself or as one of its layouts."""

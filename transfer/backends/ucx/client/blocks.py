@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -16,6 +17,7 @@ from blockmgr.errors import BlockIdError, CapacityError, ConfigError
 from blockmgr.layouts.geometry import Geometry, Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
+from blockmgr.runtime.forks import cached_property
 from blockmgr.runtime.rpc import MAX_MESSAGE_BYTES
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.registry import Hop
@@ -23,7 +25,7 @@ from blockmgr.transfer.backends.ucx import packing, protocol
 from blockmgr.transfer.backends.ucx.blob import Offer
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.client.peer import Peer
-from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, RemoteReader, fetch
+from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, Piece, RemoteReader
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope, typed
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim
@@ -44,17 +46,36 @@ _MIN_PIECE_BYTES = 4 << 20  # Each piece costs both sides about as long as copyi
 
 @dataclass(frozen=True, eq=False)
 class RemoteStorage:
-    """A layout that a peer offered. `copies` has those that run on it, and belongs to the loop's thread."""
+    """A layout that a peer offered. `copies` has the tasks that run on it, and belongs to the loop's thread."""
 
     peer: Peer
     offer: Offer
-    copies: set[asyncio.Task[Any]] = field(default_factory=set)
+    copies: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     kind: Kind = Kind.REMOTE
     backend: str = "UCX"
 
     @property
     def note(self) -> str:
         return f"the {self.offer.kind} layout of the peer at {self.peer.endpoint}"
+
+
+class _BlockPiece(Piece):
+    """A chunk of a job, selected at its source. Any thread may use it."""
+
+    def __init__(self, job: Job, chunk: Chunk) -> None:
+        self.chunk, self._request = chunk, (request := job.request)
+        self.selection = _selection(job, request.src_ids, chunk)
+        self.nbytes = chunk.blocks * chunk.region.parts * request.src.config.part_bytes
+        self._planned = request.src._geometry, request.dst._geometry, chunk.region
+
+    @cached_property
+    def run_bytes(self) -> float:
+        return _run_bytes(*self._planned)
+
+    @cached_property
+    def runs(self) -> Runs:
+        request, rows = self._request, self.chunk.rows
+        return plan_blocks(*self._planned, Mode.COPY).runs(request.src_ids[rows], request.dst_ids[rows])
 
 
 class RemoteCopy:
@@ -89,15 +110,11 @@ class RemoteCopy:
         if one == other and len(both := np.intersect1d(request.src_ids, request.dst_ids)):
             raise BlockIdError(f"block {both[0]} is both a source and a destination; copy through other blocks")
 
-    def start(self) -> None:
-        task = self._context.loop.spawn(self._run())
+    async def run(self) -> None:
         for end in self._ends:
-            end.copies.add(task)
-            task.add_done_callback(end.copies.discard)
+            end.copies.add(task := asyncio.current_task())
             if end.offer.notices:
-                end.peer.owe(task)
-
-    async def _run(self) -> None:
+                end.peer.owed.add(task)
         self._scope = scope = CancelScope(self._context.loop, self._job)
         try:
             async with contextlib.AsyncExitStack() as transfers:
@@ -117,43 +134,37 @@ class RemoteCopy:
         if self._dst is None:
             return await BlockReader(source, self._scope, job, self._ends[0].offer, self._digests).run()
         in_memory = windows[0].shared and self._src is None and _on_host(job.request.src.kind, self._dst.offer.kind)
-        chunks, width = _pieces(job, min(window.nbytes for window in windows), in_memory=in_memory)
-        await self._scope.each(chunks, self._push if self._src is None else self._relay, width)
+        pieces, width = _pieces(job, min(window.nbytes for window in windows), in_memory=in_memory)
+        await self._scope.each(pieces, width, self._push if self._src is None else self._relay)
 
-    async def _push(self, chunk: Chunk) -> None:
-        request, resources = self._request, self._context.resources
-        side = pipeline.side_of(request.src, request.src_ids, request.tags)
-
+    async def _push(self, piece: _BlockPiece) -> None:
+        @self._scope.touching()
         def fill(slot: LentSlot) -> Claim:
-            with self._scope.touching():
-                slot.pair.window.show_to(request.src.device)
-                threads = slot.pair.window.threads(request.src.kind)
-                return packing.pack(resources, self._job, side, chunk, slot.buffer.address, self._digests, threads)
+            window, offset = slot.pair.window, slot.place.offset
+            return packing.pack(self._context.resources, self._job, piece.chunk, window, offset, self._digests)
 
-        await self._send(chunk, request.src.kind, fill)
+        await self._send(piece, self._request.src.kind, fill)
 
-    async def _relay(self, chunk: Chunk) -> None:
+    async def _relay(self, piece: _BlockPiece) -> None:
         # A copy of our own in between, so that neither peer can tie up the other's window.
-        source, nbytes = self._connections[0], packing.wire_bytes(self._request.src.config, chunk)
-        selection = _selection(self._job, self._request.src_ids, chunk)
-        async with source.windows.slot(self._scope, nbytes) as slot:
-            claim = await fetch(source, slot, self._ends[0].offer.export, selection, self._digests)
-            parked = await self._context.loop.on(self._context.workers(), slot.buffer.array[:nbytes].copy)
+        async with (source := self._connections[0]).windows.slot(self._scope, piece.nbytes) as slot:
+            claim = await piece.fetch(source, slot, self._ends[0].offer.export, self._digests)
+            parked = await self._context.loop.on(self._context.workers(), slot.buffer.array[: piece.nbytes].copy)
 
         def fill(slot: LentSlot) -> Claim:
-            slot.buffer.array[:nbytes] = parked
+            slot.buffer.array[: piece.nbytes] = parked
             return claim
 
-        await self._send(chunk, Kind.SYSTEM, fill)
+        await self._send(piece, Kind.SYSTEM, fill)
 
-    async def _send(self, chunk: Chunk, kind: Kind, fill: Callable[[LentSlot], Claim]) -> None:
+    async def _send(self, piece: _BlockPiece, kind: Kind, fill: Callable[[LentSlot], Claim]) -> None:
         """The owner digests what it places, and compares that with the source's digests."""
-        job, request, connection = self._job, self._request, self._connections[-1]
-        async with connection.windows.slot(self._scope, packing.wire_bytes(request.src.config, chunk)) as slot:
+        job, request, connection, chunk = self._job, self._request, self._connections[-1], piece.chunk
+        async with connection.windows.slot(self._scope, piece.nbytes) as slot:
             _say(job, f"{' and '.join(each.packing for each in self._connections)}, packed")
             with connection.in_ucx(self._scope):
-                _, offset, nbytes = slot.place
-                claim = await slot.pair.write(self._context.workers(kind), offset, nbytes, partial(fill, slot))
+                workers = self._context.workers(kind)
+                claim = await slot.pair.write(slot.place.offset, piece.nbytes, workers, partial(fill, slot))
             bad, whole = claim.bad | job.mismatches(chunk, claim.parts), None
             if self._to_disk and chunk.region != request.region:
                 self._ticket = self._ticket or next(connection.tickets)
@@ -187,7 +198,7 @@ class RemoteCopy:
                 connection.send(protocol.CopyEnded(end.offer.export, selection, written, parts, error))
 
 
-class BlockReader(RemoteReader[Chunk]):
+class BlockReader(RemoteReader[_BlockPiece]):
     """Reads a job's blocks, and delivers them to it."""
 
     def __init__(self, connection: ClientConnection, scope: CancelScope, job: Job, offer: Offer, digests: bool) -> None:
@@ -197,25 +208,9 @@ class BlockReader(RemoteReader[Chunk]):
         self.owner_digests = digests
         self._side = pipeline.side_of(request.dst, request.dst_ids, request.tags)
 
-    def pieces(self, *, in_place: bool) -> tuple[list[Chunk], int]:
+    def pieces(self, *, in_place: bool) -> tuple[list[_BlockPiece], int]:
         windows = self.connection.windows
-        if in_place:
-            how = f"{self.connection.reach}, read in place in runs of {self.run_bytes(None):,.0f} bytes"
-            _say(self._job, how, (Hop.UCX_FETCH,))
         return _pieces(self._job, windows.nbytes, in_memory=windows.shared and not in_place and _on_host(*self.kinds))
-
-    def select(self, piece: Chunk) -> tuple[BlockSelection, int]:
-        request = self._request
-        return _selection(self._job, request.src_ids, piece), packing.wire_bytes(request.src.config, piece)
-
-    def run_bytes(self, piece: Chunk | None) -> float:
-        piece = piece or _chunks(self._job, self.connection.windows.nbytes, _MIN_PIECE_BYTES)[0]
-        return _run_bytes(self._request.src._geometry, self._request.dst._geometry, piece.region)
-
-    def runs(self, piece: Chunk) -> Runs:
-        request = self._request
-        plan = plan_blocks(request.src._geometry, request.dst._geometry, piece.region, Mode.COPY)
-        return plan.runs(request.src_ids[piece.rows], request.dst_ids[piece.rows])
 
     def register(self) -> RegisteredMemory | None:
         return self.context.transport.registered_layout(self._request.dst)
@@ -223,19 +218,19 @@ class BlockReader(RemoteReader[Chunk]):
     def await_stream(self) -> None:
         self.context.resources.cuda.wait_for_producer(self._job)
 
-    def unpack(self, piece: Chunk, slot: LentSlot, claim: Claim) -> None:
-        job, window, dst = self._job, slot.pair.window, self._request.dst
+    def unpack(self, piece: _BlockPiece, slot: LentSlot, claim: Claim) -> None:
+        job, chunk, window, offset = self._job, piece.chunk, slot.pair.window, slot.place.offset
         _say(job, f"{self.connection.packing}, packed")
-        window.show_to(dst.device)
-        address, threads = slot.buffer.address, window.threads(dst.kind)
-        job.deliver(piece, *packing.unpack(self.context.resources, job, self._side, piece, address, claim, threads))
+        job.deliver(chunk, *packing.unpack(self.context.resources, job, self._side, chunk, window, offset, claim))
 
-    def digest(self, piece: Chunk) -> Parts:
-        image = Image.of(self._request.dst, self._request.dst_ids[piece.rows])
-        return pipeline.run_kernel(self.context.resources, self._job, image, image, piece.region, Mode.DIGEST, 1)
+    def digest(self, piece: _BlockPiece) -> Parts:
+        image, region = Image.of(self._request.dst, self._request.dst_ids[piece.chunk.rows]), piece.chunk.region
+        return pipeline.run_kernel(self.context.resources, self._job, image, image, region, Mode.DIGEST, 1)
 
-    def confirm(self, piece: Chunk, parts: Parts, claimed: Parts) -> None:
-        self._job.deliver(piece, parts, Claim(claimed, np.zeros(piece.blocks, np.bool_)).refutes(piece.shaped(parts)))
+    def confirm(self, piece: _BlockPiece, parts: Parts, claimed: Parts) -> None:
+        job, chunk = self._job, piece.chunk
+        _say(job, f"{self.connection.reach}, read in place in runs of {piece.run_bytes:,.0f} bytes", (Hop.UCX_FETCH,))
+        job.deliver(chunk, parts, Claim(claimed, np.zeros(chunk.blocks, np.bool_)).refutes(chunk.shaped(parts)))
 
 
 def _on_host(*kinds: Kind) -> bool:
@@ -252,25 +247,22 @@ def _selection(job: Job, ids: Ints, chunk: Chunk) -> BlockSelection:
     return BlockSelection(ids[chunk.rows].tobytes(), *bounds, None if tags is None else tags[chunk.rows].tobytes())
 
 
-def _pieces(job: Job, window: int, *, in_memory: bool) -> tuple[list[Chunk], int]:
+def _pieces(job: Job, window: int, *, in_memory: bool) -> tuple[list[_BlockPiece], int]:
     """Pieces overlap packing with a wire, a disk or a GPU. With none of those, the fewest pieces are fastest."""
     request = job.request
+    if (layer := len(request.region.heads) * request.src.config.part_bytes) > window:
+        raise CapacityError(
+            f"one layer of a block has {layer:,} bytes, and a connection stages {window:,}; "
+            "raise staging_bytes up to 64 MiB, or use smaller blocks"
+        )
     if in_memory and not request.background:
         width, target = 2, window // 2
     else:
         width, largest = 2 if request.background else PIECES_IN_FLIGHT, min(window, MAX_NETWORK_WINDOW_BYTES)
         target = min(max(request.nbytes, PIECES_IN_FLIGHT * _MIN_PIECE_BYTES), largest) // PIECES_IN_FLIGHT
-    return _chunks(job, window, min(target, MAX_PIECE_PARTS * max(request.src.config.part_bytes, PART_BYTES))), width
-
-
-def _chunks(job: Job, window: int, target: int) -> list[Chunk]:
-    part_bytes = job.request.src.config.part_bytes
-    if (layer := len(job.request.region.heads) * part_bytes) > window:
-        raise CapacityError(
-            f"one layer of a block has {layer:,} bytes, and a connection stages {window:,}; "
-            "raise staging_bytes up to 64 MiB, or use smaller blocks"
-        )
-    return list(pipeline.chunks(job, lambda region: region.parts * max(part_bytes, PART_BYTES), window, target, 1))
+    part = max(request.src.config.part_bytes, PART_BYTES)
+    chunks = pipeline.chunks(job, lambda region: region.parts * part, window, min(target, MAX_PIECE_PARTS * part), 1)
+    return [_BlockPiece(job, chunk) for chunk in chunks], width
 
 
 @lru_cache(maxsize=1024)

@@ -13,12 +13,11 @@ import numpy as np
 
 from blockmgr.errors import BlockmgrError, PeerError, TransferTimeoutError
 from blockmgr.layouts.file import ALIGNMENT
-from blockmgr.runtime import rpc
 from blockmgr.transfer.backends.ucx import protocol
 from blockmgr.transfer.backends.ucx.blob import Contact
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import ClientWindows
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxEndpoint
+from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxConnection, UcxRequest
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
 from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
 from blockmgr.transfer.plan import Runs
@@ -32,16 +31,17 @@ class StalledError(PeerError, TransferTimeoutError):
     """A peer has stopped making progress: it is frozen, cut off, or stuck on its disk."""
 
 
-class ClientConnection(rpc.Connection):
+class ClientConnection(UcxConnection):
     """Owns the socket to one peer, its windows, and the watch on its transfers. It belongs to the loop's thread.
 
     `reach` is "CMA", "RDMA" or "TCP". From `break_even` bytes a run, reading in place costs less than packing.
     """
 
     def __init__(self, context: PeerContext, contact: Contact) -> None:
-        super().__init__(context.loop, (contact.host, contact.port), f"the peer at {contact.endpoint}")
-        self.context, self._name = context, contact.name
-        self.windows = ClientWindows(context, self, contact)
+        where = contact.host, contact.port
+        super().__init__(context.transport, where, f"the peer at {contact.endpoint}", contact.name)
+        self.context = context
+        self.windows = ClientWindows(context, self, contact.host)
         self.tickets = itertools.count(1)
         self.reach = "TCP"
         self.break_even: float | None = None
@@ -50,8 +50,7 @@ class ClientConnection(rpc.Connection):
         self._scopes: dict[CancelScope, tuple[int, int]] = {}  # Its pieces at the last look, and its idle looks.
         self._next_look: asyncio.TimerHandle | None = None
         self._moving: bool | None = False  # What the peer has said since the last look. None while it is asked.
-        self._in_good_order = False
-        self.on_close(self._clean_up)
+        self.on_close(self.windows.close)
         self.ask(protocol.Hello(contact.name, context.transport.name, context.locality.describe()), "", self._on_hello)
 
     def error(self) -> PeerError:
@@ -67,24 +66,16 @@ class ClientConnection(rpc.Connection):
 
     def leave(self, why: str, *, lives_on: bool) -> None:
         self.windows.close()
-        self._in_good_order = lives_on
+        self.lives_on = lives_on
         if lives_on:
             self.send(protocol.Goodbye())
         self.close(why)
-
-    def _clean_up(self) -> None:
-        self.windows.close()
-        # UCX may wait for good on a link that is cut, so the end of the connection must reach the handle directly.
-        for scope in [scope for scope in self._scopes if scope.in_ucx]:
-            scope.job.abort(self.error())
-        transport = self.context.transport
-        transport.park(self._name) if self._in_good_order else transport.forget(self._name)
 
     @contextlib.asynccontextmanager
     async def transfer(self, scope: CancelScope) -> AsyncIterator[None]:
         """Around a transfer with this peer, which is given up on if neither it nor the peer makes progress."""
         self._scopes[scope] = 0, 0
-        self._next_look = self._next_look or self._loop.raw.call_later(protocol.STALL_SECONDS / _LOOKS, self._look)
+        self._next_look = self._next_look or self.loop.raw.call_later(protocol.STALL_SECONDS / _LOOKS, self._look)
         try:
             with scope.waiting():
                 await self._greeted.wait()
@@ -105,7 +96,7 @@ class ClientConnection(rpc.Connection):
             if self._moving is not None:
                 self._moving = None
                 self.ask(protocol.AskProgress(), "", lambda moving, _: setattr(self, "_moving", bool(moving)))
-            self._next_look = self._loop.raw.call_later(protocol.STALL_SECONDS / _LOOKS, self._look)
+            self._next_look = self.loop.raw.call_later(protocol.STALL_SECONDS / _LOOKS, self._look)
 
     @property
     def packing(self) -> str:
@@ -138,46 +129,24 @@ class ClientConnection(rpc.Connection):
                 if count:
                     at = np.arange(count) * 2 * ALIGNMENT
                     sizes = np.full(count, _TRIAL_RUNS * ALIGNMENT // count)
-                    async with self.reading(scope, theirs.memory) as endpoint:
-                        runs = Runs(theirs.address + at, buffer.address + at, sizes)
-                        await self.read(scope, endpoint, theirs.memory, ours.memory, runs)
+                    runs = Runs(theirs.address + at, buffer.address + at, sizes)
+                    await self.read(scope, theirs.memory, ours.memory, runs)
                 else:
                     buffer.array[:_TRIAL_BYTES] = buffer.array[_TRIAL_BYTES:]
                 seconds[count] = min(seconds[count], time.perf_counter() - start)
         descriptor = (seconds[_TRIAL_RUNS] - seconds[1]) / (_TRIAL_RUNS - 1)
         return max(descriptor / seconds[0] * _TRIAL_BYTES, ALIGNMENT)
 
-    @contextlib.asynccontextmanager
-    async def exposed(self, scope: CancelScope, lease: int, spans: bytes) -> AsyncIterator[RegisteredMemory | None]:
-        """The lease's memory, which its owner keeps mapped meanwhile. None if it cannot be read in place."""
-        ticket = next(self.tickets)
-        try:
-            with scope.waiting():
-                memory = await self.call(protocol.Expose(lease, ticket, spans))
-            yield memory
-        finally:
-            self.send(protocol.DropTicket(ticket))
-
-    @contextlib.asynccontextmanager
-    async def reading(self, scope: CancelScope, theirs: RegisteredMemory) -> AsyncIterator[UcxEndpoint]:
-        """Around READs of this memory of the peer's."""
-        with self.context.transport.endpoint(self._name, self) as endpoint:
-            with scope.waiting(), self.in_ucx(scope):
-                await self.context.transport.load(endpoint, theirs)
-            yield endpoint
-
-    async def read(
-        self, scope: CancelScope, endpoint: UcxEndpoint, theirs: RegisteredMemory, ours: RegisteredMemory, runs: Runs
-    ) -> None:
+    async def read(self, scope: CancelScope, theirs: RegisteredMemory, ours: RegisteredMemory, runs: Runs) -> None:
         with self.in_ucx(scope):
-            lists = ours.descriptors(runs.dst, runs.nbytes), theirs.descriptors(runs.src, runs.nbytes)
-            await self.context.transport.read(endpoint, lists, int(runs.nbytes.sum()))
+            await self.context.transport.run(self, UcxRequest(theirs, ours, runs), scope.waiting())
 
     @contextlib.contextmanager
     def in_ucx(self, scope: CancelScope) -> Iterator[None]:
+        """UCX may wait for good on a link that is cut, so the end of the connection must reach the handle directly."""
         self.check()
-        scope.in_ucx += 1
+        stop_watching = self.on_close(lambda: scope.job.abort(self.error()))
         try:
             yield
         finally:
-            scope.in_ucx -= 1
+            stop_watching()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+import contextlib
+import weakref
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from blockmgr.errors import BlockmgrError, ConfigError, PeerError, TransferTimeoutError
+from blockmgr.errors import ClosedError, ConfigError, PeerError, TransferTimeoutError
 from blockmgr.layouts import device as gpu
 from blockmgr.runtime import rpc
 from blockmgr.runtime.handle import TransferHandle, seconds
@@ -39,24 +41,29 @@ class Peer:
         self._contact = contact
         self._connection: ClientConnection | None = None
         self._why_left: str | None = None
-        self._owed: set[asyncio.Task[Any]] = set()
+        # Tasks that will tell the peer of a lease or a copy, so that leaving it waits for them a little.
+        self.owed: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def call(
         self, call: rpc.Call[T], service: str = "", *, timeout: float = 10, on_late: Callable[[T], object] | None = None
     ) -> TransferHandle[T]:
         """The reply of the peer's handler. One that comes after a timeout or a cancel goes to `on_late`."""
-        job: PeerJob[T] = PeerJob()
 
-        def on_reply(reply: T, error: BlockmgrError | None) -> None:
-            if not job.completion.end(reply, error) and error is None and on_late is not None:
-                self.context.loop.raw.call_soon(on_late, reply)
+        async def ask(job: PeerJob[T]) -> None:
+            reply = await self.connection().call(call, service)
+            if not job.completion.end(reply) and on_late is not None:
+                on_late(reply)
 
-        what = f"the call {type(call).__name__!r} to"
-        return self._start(job, lambda: self.connection().ask(call, service, on_reply), timeout, what)
+        return self._start(ask, timeout, f"the call {type(call).__name__!r} to")
 
     def send(self, message: object, service: str = "") -> None:
         """A message that has no reply. It is lost if the peer is."""
-        self.context.loop.soon(lambda: None if self._why_left else self.connection().send(message, service))
+
+        async def send() -> None:
+            self.connection().send(message, service)
+
+        with contextlib.suppress(ClosedError):
+            self.context.loop.start(send)
 
     def release(self, lease: int, *, timeout: float = 2) -> TransferHandle[bool]:
         """Give a lease back. The result says whether it was still live."""
@@ -82,27 +89,22 @@ class Peer:
         if expect is not None and np.shape(expect) != (read.num_moves, 2):
             raise ConfigError(f"expect has shape {np.shape(expect)}; pass [{read.num_moves}, 2]")
         target = SliceTarget(expect, device, None if device is None else gpu.current_stream(device), keep)
-        job: PeerJob[Parts] = PeerJob()
 
-        async def run() -> None:
+        async def run(job: PeerJob[Parts]) -> None:
+            scope, connection = CancelScope(self.context.loop, job, patient=patient), self.connection()
+            async with connection.transfer(scope):
+                job.completion.end(await SliceReader(connection, scope, export, read, target).verified())
+
+        return self._start(run, timeout, f"reading {read.nbytes:,} bytes from")
+
+    def _start(self, work: Callable[[PeerJob[T]], Awaitable[None]], timeout: float, what: str) -> TransferHandle[T]:
+        resources, limit, job = self.context.resources, seconds(timeout), PeerJob[T]()
+
+        async def begin() -> None:
             try:
-                scope, connection = CancelScope(self.context.loop, job, patient=patient), self.connection()
-                async with connection.transfer(scope):
-                    job.completion.end(await SliceReader(connection, scope, export, read, target).verified())
+                await work(job)
             except (Exception, asyncio.CancelledError) as error:
                 job.abort(typed(error))
-
-        return self._start(job, run, timeout, f"reading {read.nbytes:,} bytes from")
-
-    def _start(self, job: PeerJob[T], work: Callable[[], object], timeout: float, what: str) -> TransferHandle[T]:
-        resources, limit = self.context.resources, seconds(timeout)
-
-        def begin() -> object:
-            try:
-                return work()
-            except Exception as error:
-                job.abort(typed(error))
-                return None
 
         def expire() -> None:
             late = f"{what} the peer at {self.endpoint} did not end in {limit:g} s; retry, or raise timeout="
@@ -117,37 +119,25 @@ class Peer:
         """Messages can be sent on it at once, even while it is still opening."""
         if self._why_left is not None:
             raise PeerError(f"the peer at {self.endpoint} {self._why_left}; attach or connect again")
-        if (connection := self._connection) is None:
-            connection = self._connection = ClientConnection(self.context, self._contact)
-            connection.on_close(self._forget)
-        return connection
+        if self._connection is None or self._connection.why_closed is not None:
+            self._connection = ClientConnection(self.context, self._contact)
+            self._connection.on_close(lambda: self)  # The service holds a peer only weakly, and must find it to close.
+        return self._connection
 
-    def _forget(self) -> None:
-        self._connection = None
-
-    def tell(self, news: rpc.Call[Any] | None, after: Iterable[asyncio.Task[Any]] = ()) -> None:
+    async def tell(self, news: rpc.Call[Any] | None, after: Iterable[asyncio.Task[Any]] = ()) -> None:
         """Connect, and send news of a lease, if there is any, once these tasks have ended."""
-
-        async def deliver(news: rpc.Call[Any], earlier: set[asyncio.Task[Any]]) -> None:
-            if earlier:
+        connection = self.connection()
+        if news is not None:
+            self.owed.add(asyncio.current_task())
+            if earlier := list(after):
                 await asyncio.wait(earlier)
             await connection.call(news)
-
-        if self._why_left is None:
-            connection = self.connection()
-            if news is not None:
-                self.owe(self.context.loop.spawn(deliver(news, set(after))))
-
-    def owe(self, task: asyncio.Task[Any]) -> None:
-        """The task will tell the peer of a lease or a copy, so leaving the peer waits for it a little."""
-        self._owed.add(task)
-        task.add_done_callback(self._owed.discard)
 
     async def leave(self, why: str, *, lives_on: bool) -> None:
         self._why_left = why
         try:
-            if self._owed:
-                await asyncio.wait(self._owed, timeout=FAREWELL_SECONDS)
+            if owed := list(self.owed):
+                await asyncio.wait(owed, timeout=FAREWELL_SECONDS)
         finally:
             if self._connection is not None:
                 self._connection.leave(why, lives_on=lives_on)

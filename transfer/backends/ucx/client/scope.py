@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from blockmgr.errors import BlockmgrError, TransferCancelledError, TransferError
 from blockmgr.runtime.entry import shortage
 from blockmgr.runtime.handle import Completion
-from blockmgr.runtime.rpc.loop import EventLoop, resolve
+from blockmgr.runtime.rpc.loop import EventLoop
 from blockmgr.transfer.job import Job
 
 T = TypeVar("T")
@@ -71,7 +71,6 @@ class CancelScope:
         self.patient = patient
         self.stopped = False
         self.pieces_done = 0
-        self.in_ucx = 0
         self._loop = loop
         self._waiting: set[asyncio.Task[Any] | None] = set()
         job.completion.when(lambda: job.completion.ended, lambda: loop.soon(self._stop))
@@ -104,25 +103,18 @@ class CancelScope:
         finally:
             self.job.let_go()
 
-    async def each(self, pieces: Sequence[T], work: Callable[[T], Awaitable[None]], width: int) -> None:
+    async def each(self, pieces: Sequence[T], width: int, work: Callable[[T], Awaitable[None]]) -> None:
         """Work on the pieces in order, `width` at a time. The first error is raised at once."""
         if len(pieces) == 1:
             return await work(pieces[0])
-        pending, done = iter(pieces), self._loop.raw.create_future()
-        left = width
+        pending = list(reversed(pieces))
 
         async def take_turns() -> None:
-            nonlocal left
-            try:
-                for piece in pending:
-                    if not done.done():
-                        await work(piece)
-                        self.pieces_done += 1
-            except (Exception, asyncio.CancelledError) as error:
-                resolve(done, None, typed(error))
-            if not (left := left - 1):
-                resolve(done, None)
+            while pending:
+                await work(pending.pop())
+                self.pieces_done += 1
 
-        for _ in range(width):
-            self._loop.spawn(take_turns())
-        await done
+        try:
+            await asyncio.gather(*(self._loop.spawn(take_turns()) for _ in range(min(width, len(pieces)))))
+        finally:
+            pending.clear()

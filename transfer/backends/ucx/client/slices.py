@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,9 @@ from blockmgr.errors import IntegrityError
 from blockmgr.layouts import device as gpu
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.storage import Kind
+from blockmgr.runtime.forks import cached_property
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
-from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, RemoteReader
+from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, Piece, RemoteReader
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim, extents, run_slices
@@ -26,8 +26,8 @@ _LINE = 64
 _PIECE_BYTES = MIN_WINDOW_BYTES - MAX_BOX_BYTES - 2 * _LINE  # With its last slice, a piece fits in any window.
 
 
-class _SlicePiece:
-    """Some slices, with each way to move them. It never changes, so any thread may use it."""
+class _SlicePiece(Piece):
+    """Some slices, with each way to move them. Any thread may use it."""
 
     def __init__(self, slices: NDArray[np.void], rows: slice) -> None:
         self.rows = rows
@@ -49,7 +49,7 @@ class _SlicePiece:
         return slices
 
     @cached_property
-    def to_pack(self) -> bytes:
+    def selection(self) -> bytes:
         return self._with("dst", *self._packed).tobytes()
 
     @cached_property
@@ -102,7 +102,7 @@ class SliceReader(RemoteReader[_SlicePiece]):
     ) -> None:
         super().__init__(connection, scope, lease, Kind.SYSTEM, Kind.SYSTEM if target.device is None else Kind.DEVICE)
         self._slices, self._target = read, target
-        self.verifies = True
+        self.verifies, self.spans = True, read._sources
         self.asks_owner = self.owner_digests = target.expect is None
         self._ours, self._theirs = np.zeros((2, read._plan.num_parts, 2), np.uint64)
 
@@ -123,21 +123,9 @@ class SliceReader(RemoteReader[_SlicePiece]):
     def pieces(self, *, in_place: bool) -> tuple[list[_SlicePiece], int]:
         return self._slices._pieces, PIECES_IN_FLIGHT
 
-    def select(self, piece: _SlicePiece) -> tuple[bytes, int]:
-        return piece.to_pack, piece.nbytes
-
-    def run_bytes(self, piece: _SlicePiece | None) -> float:
-        return piece.run_bytes if piece else max((each.run_bytes for each in self._slices._pieces), default=0)
-
-    def runs(self, piece: _SlicePiece) -> Runs:
-        return piece.runs
-
     def register(self) -> RegisteredMemory | None:
         read = self._slices
         return self.context.transport.registered(read, lambda: extents(read._plan.boxes, "dst"), self._target.device)
-
-    def spans(self) -> bytes:
-        return self._slices._sources
 
     def await_stream(self) -> None:
         assert self._target.device is not None

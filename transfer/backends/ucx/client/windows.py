@@ -10,16 +10,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 
-from blockmgr.runtime import rpc
 from blockmgr.transfer.backends.ucx import memfd, protocol
-from blockmgr.transfer.backends.ucx.blob import Contact
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
+from blockmgr.transfer.backends.ucx.transport.agent import UcxConnection
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
 from blockmgr.transfer.backends.ucx.transport.window import (
     MAX_NETWORK_WINDOW_BYTES,
     MAX_WINDOW_BYTES,
     MIN_WINDOW_BYTES,
-    RECALL_SECONDS,
     WindowPair,
 )
 from blockmgr.transfer.staging import Buffer
@@ -45,9 +43,9 @@ class ClientWindows:
     The window opens for the first piece, and closes when either side needs its place for another peer.
     """
 
-    def __init__(self, context: PeerContext, connection: rpc.Connection, contact: Contact) -> None:
-        self._context, self._connection, self._name = context, connection, contact.name
-        nearby = contact.host == context.network.host and not context.network.rdma
+    def __init__(self, context: PeerContext, connection: UcxConnection, host: str) -> None:
+        self._context, self._connection = context, connection
+        nearby = host == context.network.host and not context.network.rdma
         limit = MAX_WINDOW_BYTES if nearby else MAX_NETWORK_WINDOW_BYTES
         self.nbytes = max(min(context.resources.staging.nbytes, limit), MIN_WINDOW_BYTES)
         self.shared = False  # Whether the last window was, or else whether the first one should be.
@@ -56,6 +54,7 @@ class ClientWindows:
         self._ids = itertools.count(1)
         self._queue = asyncio.Lock()
         self._room = asyncio.Event()
+        connection.handlers.serve(protocol.RecallWindow, self._recalled)
 
     @contextlib.asynccontextmanager
     async def slot(self, scope: CancelScope, nbytes: int) -> AsyncIterator[LentSlot]:
@@ -83,7 +82,7 @@ class ClientWindows:
 
     async def _open(self) -> tuple[int, WindowPair]:
         connection, id = self._connection, next(self._ids)
-        pair = await self._context.client_windows.take(self.nbytes, self._name, connection)
+        pair = await self._context.client_windows.take(self.nbytes, connection)
         pair.on_free = partial(connection.send, protocol.CloseWindow(id))
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as meanwhile:
             undo.callback(pair.retire)
@@ -97,13 +96,11 @@ class ClientWindows:
         pair.opened_at = pair.used_at = time.monotonic()
         pair.on_wanted = partial(self._give_way, pair)
         self._current, self.shared = (id, pair), pair.window.shared
-        connection.ask(protocol.AwaitRecall(id), "", lambda *_: self._context.loop.raw.call_soon(self._recalled, pair))
         return id, pair
 
-    def _recalled(self, pair: WindowPair) -> None:
-        self._give_way(pair)
-        if not pair.retired:
-            self._context.loop.raw.call_later(RECALL_SECONDS, self._recalled, pair)
+    def _recalled(self, recall: protocol.RecallWindow, _: object) -> None:
+        if self._current is not None and self._current[0] == recall.window:
+            self._give_way(self._current[1])
 
     def _give_way(self, pair: WindowPair) -> None:
         # A slot that only a frozen peer holds, for a transfer that has been given up on, is not waited for.

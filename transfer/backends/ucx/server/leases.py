@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from blockmgr.errors import BlockmgrError, ConfigError, PeerError
+from blockmgr.runtime import rpc
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import Completion, TransferHandle
 from blockmgr.transfer.backends.ucx.server.memory import SharedMemory
@@ -46,6 +47,10 @@ class Lease:
         if idle:
             self.completion.end(self._why)
         return was_live
+
+    def hold(self, holder: rpc.Connection) -> None:
+        """End with this connection."""
+        self.completion.when(self.ended.done, holder.on_close(lambda: self.end("holder lost")))
 
     def peek(self) -> SharedMemory:
         if (memory := self.memory) is None:

@@ -77,25 +77,22 @@ class SharedBlocks:
         return None if self.kind is Kind.DISK else transport.registered_layout(self.layout)
 
     def pack(self, fetch: FetchPiece, window: StagingWindow) -> PackedClaim:
-        address, threads = window.address + fetch.slot.offset, window.threads(self.kind)
-        window.show_to(self.layout.device)
-        with self._piece(fetch.selection, fetch.slot.nbytes) as (job, side):
-            return packing.pack(self.resources, job, side, job.whole, address, fetch.digests, threads).encode()
+        with self._piece(fetch.selection, fetch.slot.nbytes) as job:
+            return packing.pack(self.resources, job, job.whole, window, fetch.slot.offset, fetch.digests).encode()
 
     def place(self, place: PlacePiece, window: StagingWindow, begun: dict[bytes, Side]) -> bytes:
         """`begun` has the blocks that reach a disk in several pieces, until the last."""
         if not self.writable:
             raise ConfigError("this export is read-only; its owner can share it with writable=True")
-        address, threads = window.address + place.slot.offset, window.threads(self.kind)
-        window.show_to(self.layout.device)
-        with self._piece(place.selection, place.slot.nbytes) as (job, side):
+        with self._piece(place.selection, place.slot.nbytes) as job:
             chunk, claim = job.whole, Claim.decode(place.claim)
+            side = pipeline.side_of(self.layout, job.request.dst_ids, job.request.tags)
             if place.whole is not None:
                 job, side = Job(self.select(whole := place.whole[1]), _SERVING), begun.setdefault(whole.ids, side)
-            return packing.unpack(self.resources, job, side, chunk, address, claim, threads).bad.tobytes()
+            return packing.unpack(self.resources, job, side, chunk, window, place.slot.offset, claim).bad.tobytes()
 
     def digest(self, selection: Selection) -> bytes:
-        with self._piece(selection) as (job, _):
+        with self._piece(selection) as job:
             if self.kind is Kind.DISK:
                 raise LayoutError("blocks on disk are digested as they are fetched")
             image, region = Image.of(self.layout, job.request.src_ids), job.whole.region
@@ -123,7 +120,7 @@ class SharedBlocks:
         return Request(layout, ids, layout, ids, region, verify=False, tags=tags)
 
     @contextlib.contextmanager
-    def _piece(self, selection: Selection, nbytes: int | None = None) -> Iterator[tuple[Job, Side]]:
+    def _piece(self, selection: Selection, nbytes: int | None = None) -> Iterator[Job]:
         request = self.select(selection)
         if nbytes not in (None, request.nbytes):
             raise LayoutError(
@@ -135,7 +132,7 @@ class SharedBlocks:
         try:
             if self.layout.device is not None:
                 self.resources.cuda.begin(job)
-            yield job, pipeline.side_of(self.layout, request.src_ids, request.tags)
+            yield job
         finally:
             if self.layout.device is not None:  # The CUDA backend frees a job's events when it ends.
                 job.completion.cancel()

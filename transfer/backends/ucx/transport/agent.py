@@ -7,11 +7,13 @@ import contextlib
 import itertools
 import logging
 import os
+import socket
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ from blockmgr.runtime.rpc.loop import resolve
 from blockmgr.runtime.threads import WorkerPool, join, start_thread
 from blockmgr.transfer.backends.nixl import Agent, bindings, variable
 from blockmgr.transfer.backends.ucx.transport.network import Network
+from blockmgr.transfer.plan import Runs
 
 _log = logging.getLogger(__name__)
 _MAX_PARKED = 64
@@ -65,14 +68,34 @@ class UcxEndpoint:
     since: float = 0  # When its oldest pending request became that.
 
 
-class _Posted(NamedTuple):
-    request: Any
-    future: asyncio.Future[Any]
-    result: object
-    nbytes: int
+class UcxConnection(rpc.Connection):
+    """Either end of a connection to the engine `name`, whose endpoint it gives up as it closes. For the loop's thread.
+
+    If that engine `lives_on`, the endpoint is kept for its return.
+    """
+
+    def __init__(self, transport: UcxTransport, end: socket.socket | tuple[str, int], who: str, name: str = "") -> None:
+        super().__init__(transport.loop, end, who)
+        self.name, self.lives_on = name, False
+        self.on_close(lambda: transport.park(self.name) if self.lives_on else transport.forget(self.name))
 
 
-class BrokenEndpointError(PeerError):
+@dataclass
+class UcxRequest:
+    """A READ, or with a `pool` a WRITE, which runs `first` there. Once it is posted, the poller's thread owns it."""
+
+    src: RegisteredMemory
+    dst: RegisteredMemory
+    runs: Runs
+    pool: WorkerPool | None = None
+    first: Callable[[], Any] = lambda: None
+    ended: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+    handle: Any = None
+    result: object = None
+    nbytes: int = 0
+
+
+class _BrokenEndpointError(PeerError):
     """NIXL failed, so the connection that uses this endpoint must end."""
 
 
@@ -80,7 +103,7 @@ class UcxTransport:
     """Owns the NIXL agent, its endpoints, and a thread that polls its requests. It is called on the loop's thread."""
 
     def __init__(self, network: Network, loop: rpc.EventLoop, reader: WorkerPool) -> None:
-        self._loop = loop
+        self.loop = loop
         self._agent = _start_agent(network)
         self.name = self._agent.name
         self._reader = reader
@@ -89,7 +112,7 @@ class UcxTransport:
         self._registered: weakref.WeakKeyDictionary[object, RegisteredMemory | None] = weakref.WeakKeyDictionary()
         self._endpoints: dict[str, UcxEndpoint] = {}
         self._parked: deque[str] = deque()
-        self._pending: dict[UcxEndpoint, deque[_Posted]] = {}
+        self._pending: dict[UcxEndpoint, deque[UcxRequest]] = {}
         self._unfinished = 0
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
@@ -118,7 +141,7 @@ class UcxTransport:
         if holder not in self._registered:
             try:
                 memory = self._registered[holder] = self.register(*merged(*spans()), device)
-                weakref.finalize(holder, self._loop.soon, self.deregister, memory).atexit = False
+                weakref.finalize(holder, self.loop.soon, self.deregister, memory).atexit = False
             except UnavailableError as error:
                 _log.warning("%s; this memory goes through staging", error)
                 self._registered[holder] = None
@@ -126,26 +149,6 @@ class UcxTransport:
 
     def registered_layout(self, layout: PhysicalLayout) -> RegisteredMemory | None:
         return self.registered(layout, lambda: (layout._geometry.starts, layout._geometry.ends), layout.device)
-
-    @contextlib.contextmanager
-    def endpoint(self, name: str, connection: rpc.Connection) -> Iterator[UcxEndpoint]:
-        """The endpoint to a peer, which UCX opens at the first `load`. A failure of NIXL closes the connection."""
-        connection.check()
-        if name in self._parked:
-            self._parked.remove(name)
-        if (endpoint := self._endpoints.get(name)) is None:
-            endpoint = self._endpoints[name] = UcxEndpoint(name, f"peer-{next(self._serials)}".ljust(len(name), "-"))
-        endpoint.users += 1
-        try:
-            yield endpoint
-        except BrokenEndpointError as error:
-            if self._endpoints.get(name) is endpoint:
-                self.forget(name)
-            connection.close(str(error))
-            raise connection.error() from None
-        finally:
-            endpoint.users -= 1
-            self._invalidate_if_forgotten(endpoint)
 
     def park(self, name: str) -> None:
         """The peer has disconnected but lives on. The endpoints of the last few such peers are kept for their return.
@@ -168,87 +171,84 @@ class UcxTransport:
             with contextlib.suppress(Exception):  # NIXL drops an agent by itself when a transfer finds it dead.
                 self._agent.raw.invalidateRemoteMD(endpoint.alias)
 
-    async def load(self, endpoint: UcxEndpoint, memory: RegisteredMemory) -> None:
+    async def run(self, link: UcxConnection, request: UcxRequest, waiting: AbstractContextManager[None]) -> Any:
+        """Return what `first` did, once NIXL has let go. Inside `waiting` nothing is posted, so it may be cancelled.
+
+        UCX opens the endpoint for the first request. A failure of NIXL closes the connection.
+        """
+        link.check()
+        if (name := link.name) in self._parked:
+            self._parked.remove(name)
+        if (endpoint := self._endpoints.get(name)) is None:
+            endpoint = self._endpoints[name] = UcxEndpoint(name, f"peer-{next(self._serials)}".ljust(len(name), "-"))
+        endpoint.users += 1
+        self._unfinished += 1
+        try:
+            with waiting:
+                async with endpoint.loading:
+                    await self._load(endpoint, request.dst if request.pool else request.src)
+            (request.pool or self._reader).submit(lambda: self._post(endpoint, request))
+            if request.pool is None:  # With no await since the load, so the next one sees it.
+                endpoint.reads.add(request.ended)
+            return await request.ended
+        except _BrokenEndpointError as error:
+            if self._endpoints.get(name) is endpoint:
+                self.forget(name)
+            link.close(str(error))
+            raise link.error() from None
+        finally:
+            if not request.ended.cancelled():  # Only closing cancels, and then the request stays unfinished.
+                endpoint.reads.discard(request.ended)
+                endpoint.users -= 1
+                self._unfinished -= 1
+                self._invalidate_if_forgotten(endpoint)
+
+    async def _load(self, endpoint: UcxEndpoint, memory: RegisteredMemory) -> None:
         """Never beside a READ: if this fails, NIXL forgets the peer, and calls a READ ended that is still landing."""
-        if memory.serial in endpoint.loaded:
-            return
-        async with endpoint.loading:
-            if memory.serial in endpoint.loaded:
-                return
+        if memory.serial not in endpoint.loaded:
             if endpoint.reads:
                 await asyncio.wait(endpoint.reads)
+            metadata = memory.metadata.replace(endpoint.name.encode(), endpoint.alias.encode(), 1)
             try:
-                self._agent.raw.loadRemoteMD(
-                    memory.metadata.replace(endpoint.name.encode(), endpoint.alias.encode(), 1)
-                )
+                self._agent.raw.loadRemoteMD(metadata)
             except Exception as error:
-                raise BrokenEndpointError(f"cannot be reached by UCX ({error})") from error
+                raise _BrokenEndpointError(f"cannot be reached by UCX ({error})") from error
             endpoint.loaded.add(memory.serial)
 
-    async def read(self, endpoint: UcxEndpoint, lists: tuple[Any, Any], nbytes: int) -> None:
-        """READ, and return once NIXL has let go. `lists` are our descriptors and theirs."""
-        async with endpoint.loading:
-            future = self._post(self._reader, endpoint, bindings().NIXL_READ, lists, nbytes, lambda: None)
-            endpoint.reads.add(future)
-            future.add_done_callback(endpoint.reads.discard)
-        await self._outcome(endpoint, future)
+    def _post(self, endpoint: UcxEndpoint, request: UcxRequest) -> None:
+        try:
+            request.result = request.first()
+        except Exception as error:
+            return self.loop.soon(resolve, request.ended, None, error)
 
-    async def write(
-        self, pool: WorkerPool, endpoint: UcxEndpoint, lists: tuple[Any, Any], nbytes: int, first: Callable[[], Any]
-    ) -> Any:
-        """Run `first` on the pool, then WRITE, and return what `first` did once NIXL has let go."""
-        return await self._outcome(endpoint, self._post(pool, endpoint, bindings().NIXL_WRITE, lists, nbytes, first))
+        def post() -> Any:
+            runs, nixl = request.runs, bindings()
+            src, dst = request.src.descriptors(runs.src, runs.nbytes), request.dst.descriptors(runs.dst, runs.nbytes)
+            how = (nixl.NIXL_WRITE, src, dst) if request.pool else (nixl.NIXL_READ, dst, src)
+            request.handle = self._agent.raw.createXferReq(*how, endpoint.alias)
+            return self._agent.raw.postXferReq(request.handle, "")
 
-    def _post(
-        self,
-        pool: WorkerPool,
-        endpoint: UcxEndpoint,
-        operation: Any,
-        lists: tuple[Any, Any],
-        nbytes: int,
-        first: Callable[[], Any],
-    ) -> asyncio.Future[Any]:
-        future = self._loop.raw.create_future()
-
-        def post() -> None:
-            try:
-                result = first()
-            except Exception as error:
-                return self._loop.soon(resolve, future, None, error)
-            raw, request = self._agent.raw, None
-            try:
-                request = raw.createXferReq(operation, *lists, endpoint.alias)
-                running = raw.postXferReq(request, "") == bindings().NIXL_IN_PROG
-            except Exception as error:
-                return self._finish(_Posted(request, future, None, 0), error)
-            posted = _Posted(request, future, result, nbytes)
-            if not running:
-                return self._finish(posted)
+        if not self._ended(request, post):
+            request.nbytes = int(request.runs.nbytes.sum())
             with self._changed:
                 if endpoint not in self._pending:
                     self._pending[endpoint], endpoint.since = deque(), time.monotonic()
                     self._changed.notify()
-                self._pending[endpoint].append(posted)
+                self._pending[endpoint].append(request)
 
-        pool.submit(post)
-        return future
-
-    async def _outcome(self, endpoint: UcxEndpoint, future: asyncio.Future[Any]) -> Any:
-        endpoint.users += 1
-        self._unfinished += 1
+    def _ended(self, request: UcxRequest, post: Callable[[], Any] | None = None) -> bool:
+        """Post the request, or ask about it. One that has ended is freed, and its caller told."""
+        failure = None
         try:
-            return await future
-        finally:
-            if not future.cancelled():  # Only closing cancels, and then the request stays unfinished.
-                endpoint.users -= 1
-                self._unfinished -= 1
-
-    def _finish(self, posted: _Posted, error: Exception | None = None) -> None:
-        if posted.request is not None:
+            if (post() if post else self._agent.raw.getXferStatus(request.handle)) == bindings().NIXL_IN_PROG:
+                return False
+        except Exception as error:
+            failure = _BrokenEndpointError(f"died, or UCX lost it ({error})")
+        if request.handle is not None:
             with contextlib.suppress(Exception):
-                self._agent.raw.releaseXferReq(posted.request)
-        failure = None if error is None else BrokenEndpointError(f"died, or UCX lost it ({error})")
-        self._loop.soon(resolve, posted.future, posted.result, failure)
+                self._agent.raw.releaseXferReq(request.handle)
+        self.loop.soon(resolve, request.ended, request.result, failure)
+        return True
 
     def _poll(self) -> None:
         """UCX's own thread moves the bytes. Requests to one peer end in order, so only its oldest is asked about."""
@@ -273,17 +273,8 @@ class UcxTransport:
 
         Pauses also grow with the wait, so a stuck request is cheap.
         """
-        queued = sum(posted.nbytes for posted in self._pending[endpoint]) / _FASTEST_BYTES_PER_SECOND
+        queued = sum(request.nbytes for request in self._pending[endpoint]) / _FASTEST_BYTES_PER_SECOND
         return min(max((time.monotonic() - endpoint.since) / 4, queued, 50e-6), 0.1)
-
-    def _ended(self, posted: _Posted) -> bool:
-        try:
-            if self._agent.raw.getXferStatus(posted.request) == bindings().NIXL_IN_PROG:
-                return False
-            self._finish(posted)
-        except Exception as error:
-            self._finish(posted, error)
-        return True
 
     def close(self, deadline: float) -> None:
         with self._changed:

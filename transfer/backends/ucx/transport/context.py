@@ -29,7 +29,7 @@ class PeerContext:
         self._blocking = {kind: resources.pool(f"peer-{kind}", _WORKERS) for kind in (Kind.DISK, Kind.DEVICE)}
         # UCX runs one READ at a time, so a second thread would only wait for it, when it could be digesting.
         self.transport = UcxTransport(network, loop, resources.pool("peer-reads", 1))
-        self.client_windows, self.server_windows = (WindowPool(self.transport, loop, network.rdma) for _ in range(2))
+        self.client_windows, self.server_windows = (WindowPool(self.transport, network.rdma) for _ in range(2))
 
     def workers(self, kind: Kind = Kind.SYSTEM) -> WorkerPool:
         """Work that waits for a disk or a stream has its own threads."""

@@ -21,11 +21,16 @@ from blockmgr.layouts import device
 from blockmgr.layouts.file import round_up
 from blockmgr.layouts.memory import HUGE_PAGE
 from blockmgr.layouts.pages import make_huge, replace_pages
-from blockmgr.layouts.storage import Kind
-from blockmgr.runtime import rpc
 from blockmgr.runtime.forks import keep_for_ever
 from blockmgr.runtime.threads import WorkerPool
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxTransport, check_descriptors
+from blockmgr.transfer.backends.ucx.transport.agent import (
+    RegisteredMemory,
+    UcxConnection,
+    UcxRequest,
+    UcxTransport,
+    check_descriptors,
+)
+from blockmgr.transfer.plan import Runs
 from blockmgr.transfer.staging import Buffer, StagingPool
 
 MIN_WINDOW_BYTES = 8 << 20
@@ -55,10 +60,6 @@ class StagingWindow:
         self._huge_bytes = 0
         self._locking = threading.Lock()
         self._page_locked: bool | None = None
-
-    def threads(self, kind: Kind) -> int | None:
-        """How many pack or unpack a piece: all of them, where there is no wire or disk to leave the cores to."""
-        return None if self.shared and kind is not Kind.DISK else 1
 
     def show_to(self, gpu: int | None) -> None:
         """Page-lock it when a GPU first needs it."""
@@ -106,14 +107,14 @@ class WindowPair:
 
     theirs: WindowAddress
 
-    def __init__(self, pool: WindowPool, window: StagingWindow, peer: str, connection: rpc.Connection) -> None:
+    def __init__(self, pool: WindowPool, window: StagingWindow, connection: UcxConnection) -> None:
         self.window = window
         self.ours = WindowAddress(window.address, window.memory)
         self.opened_at = self.used_at = time.monotonic()
         self.clean, self.retired = True, False
         self.on_wanted: Callable[[], object] = lambda: None
         self.on_free: Callable[[], object] = lambda: None
-        self._pool, self._peer, self._connection = pool, peer, connection
+        self._pool, self._connection = pool, connection
         self._users = 1
 
     @contextlib.contextmanager
@@ -125,17 +126,13 @@ class WindowPair:
             self.used_at = time.monotonic()
             self._let_go()
 
-    async def write(self, pool: WorkerPool, offset: int, nbytes: int, fill: Callable[[], Any]) -> Any:
+    async def write(self, offset: int, nbytes: int, pool: WorkerPool, fill: Callable[[], Any]) -> Any:
         """Fill a piece of our window on the pool, and WRITE it into the peer's."""
         if self.window.shared:
             return await self._pool.loop.on(pool, fill)
-        transport, size = self._pool.transport, np.array([nbytes])
-        with transport.endpoint(self._peer, self._connection) as endpoint:
-            await transport.load(endpoint, self.theirs.memory)
-            ours, theirs = (
-                end.memory.descriptors(np.array([end.address + offset]), size) for end in (self.ours, self.theirs)
-            )
-            return await transport.write(pool, endpoint, (ours, theirs), nbytes, fill)
+        runs = Runs(*np.array([[self.ours.address + offset], [self.theirs.address + offset], [nbytes]]))
+        request = UcxRequest(self.ours.memory, self.theirs.memory, runs, pool, fill)
+        return await self._pool.transport.run(self._connection, request, contextlib.nullcontext())
 
     def retire(self) -> None:
         if not self.retired:
@@ -155,8 +152,8 @@ class WindowPool:
     Windows are reused, since peers keep the key of each one for as long as they know us.
     """
 
-    def __init__(self, transport: UcxTransport, loop: rpc.EventLoop, pinned_by_adapter: bool) -> None:
-        self.transport, self.loop = transport, loop
+    def __init__(self, transport: UcxTransport, pinned_by_adapter: bool) -> None:
+        self.transport, self.loop = transport, transport.loop
         self._pinned_by_adapter = pinned_by_adapter
         self._lent: set[WindowPair] = set()
         self._spare: deque[StagingWindow] = deque()
@@ -164,7 +161,7 @@ class WindowPool:
         self._queue = asyncio.Lock()
         self._room = asyncio.Event()
 
-    async def take(self, nbytes: int, peer: str, connection: rpc.Connection) -> WindowPair:
+    async def take(self, nbytes: int, connection: UcxConnection) -> WindowPair:
         """Wait for a place. Meanwhile windows are asked back, one more each time, the least recently used first."""
         async with self._queue:
             asked = 0
@@ -179,7 +176,7 @@ class WindowPool:
         check_descriptors(_ENDPOINT_DESCRIPTORS)  # Both sides open a window before either opens an endpoint.
         if (window := next((spare for spare in self._spare if spare.nbytes == nbytes), None)) is not None:
             self._spare.remove(window)
-        self._lent.add(pair := WindowPair(self, window or StagingWindow(self.transport, nbytes), peer, connection))
+        self._lent.add(pair := WindowPair(self, window or StagingWindow(self.transport, nbytes), connection))
         self._trim(MAX_WINDOWS)
         return pair
 
