@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import chain, compress, repeat, starmap, tee
@@ -15,6 +16,8 @@ from torch.nn import Module, Parameter
 
 from blockmgr.errors import RefitError
 from blockmgr.weights.state import LocalTensor, StateDict
+
+_MARK = 17  # More writes than another thread makes to a tensor in one step.
 
 
 def state_of(tensors: StateDict | Module) -> StateDict:
@@ -47,7 +50,8 @@ class ModuleWatch:
         modules = _all_modules() if names else []
         parents = {id(child): (module, key) for module in modules for key, child in _members(module, "_modules")}
         self._uses: list[tuple[str, int, weakref.ref[Module], list[str]]] = []
-        keys, unused = set(), dict(names)
+        others: dict[tuple[str, tuple[int, ...]], list[Tensor]] = defaultdict(list)
+        unused = dict(names)
         for module in modules:
             for key, tensor in _members(module, "_parameters", "_buffers"):
                 if (storage := _storage(tensor)) in names:
@@ -59,13 +63,14 @@ class ModuleWatch:
                     self._uses.append((names[storage], storage, weakref.ref(root), path))
                     unused.pop(storage, None)
                 elif storage:
-                    keys.add((key, tuple(tensor.shape)))
-        # Nothing leads from a state dict to its module, so any module with such a tensor may be the one.
+                    others[key, tuple(tensor.shape)].append(tensor)
+        # The tensors of a module that has gone are only tensors. Those of one that lives on without them are stale.
         for name in unused.values() if is_from_a_module else ():
-            if (name.rpartition(".")[2], entries[name].full_shape) in keys:
+            alike = others[name.rpartition(".")[2], entries[name].full_shape]
+            if alike and (self._uses or _was_detached_from(entries[name].tensor, alike)):
                 raise RefitError(
-                    f"no module uses the tensor that was given as {name!r}, so this state dict is stale or a copy; "
-                    "pass the module itself as tensors=, or dict(state_dict) if these tensors are what you serve from"
+                    f"no module uses the tensor that was given as {name!r} any more; pass the module itself as "
+                    "tensors=, or its new state dict"
                 )
 
     def check(self) -> None:
@@ -94,6 +99,14 @@ def _may_be_in_a_module(tensor: Tensor) -> bool:
     # The tensor is one user of its storage, and the Python object made here is another.
     storage = tensor.untyped_storage()
     return isinstance(tensor, Parameter) or torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def _was_detached_from(tensor: Tensor, parameters: list[Tensor]) -> bool:
+    """A state dict's tensor counts its writes with its parameter, even once `.to()` has given that other memory."""
+    counted = [each for each in parameters if not each.is_inference()]
+    before = [each._version for each in counted]
+    torch.autograd.graph.increment_version([tensor] * _MARK)
+    return any(each._version == old + _MARK for each, old in zip(counted, before, strict=True))
 
 
 def _all_modules() -> list[Module]:

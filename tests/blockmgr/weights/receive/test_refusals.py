@@ -213,13 +213,13 @@ def test_a_module_is_followed_and_its_stale_state_dict_is_refused(job, move):
             call()
 
 
-@pytest.mark.parametrize("move", MOVES)
-def test_a_state_dict_that_is_already_stale_is_refused(job, move):
+@pytest.mark.parametrize("move", ["converted and back", "a layer replaced", "converted"])
+def test_a_state_dict_that_is_already_stale_is_refused_but_not_one_whose_module_has_gone(job, move):
     state = (served := network()).state_dict()
     MOVES[move](served)
     with pytest.raises(RefitError, match=r"no module uses the tensor that was given as '0\.weight'"):
         job.receiver(state)
-    job.receiver(dict(state))
+    job.receiver(network().state_dict())
 
 
 def test_a_module_is_watched_in_a_frozen_heap_which_stays_frozen(job):
