@@ -44,11 +44,8 @@ class SharedBuffer:
         weakref.finalize(self, handle.close).atexit = False
         file = handle.fileno()
         array = _map(file, nbytes, writable=True)
-        address, pages = array.ctypes.data, array.base
-        assert pages is not None
-        if for_gpu != HOST and gpus.page_lock(address, nbytes, for_gpu) is None:
-            weakref.finalize(pages, lambda _: gpus.page_unlock(address), pages.base).atexit = False
-        else:
+        address = array.ctypes.data
+        if for_gpu == HOST or gpus.page_lock_array(array, for_gpu) is not None:
             # Small pages cost a reader as much as its copy.
             array[::HUGE_PAGE] = 0
             make_huge(address, nbytes - nbytes % HUGE_PAGE)
