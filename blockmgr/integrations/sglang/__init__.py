@@ -31,8 +31,7 @@ def _register() -> None:
     def before_loading(scheduler: object) -> None:
         from blockmgr.integrations.sglang import server
 
-        if (given := server.configured_options()) is not None:
-            server.prepare(given)
+        server.before_loading()
 
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.init_model_worker", before_loading, HookType.BEFORE)
 

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.runtime_context import get_context
+
 from blockmgr.integrations.sglang import server
 
 _writes = 0
@@ -38,7 +40,7 @@ def install() -> None:
 
 def weight_updates() -> int:
     """A count that grows whenever the weights may have changed, or were given a new version."""
-    log = server.overrides()
+    log = get_context().overrides_log()  # The settings that were changed while the server ran, and by whom.
     return _writes + sum("weight_version" in fields or source.endswith("update_model_fields") for source, fields in log)
 
 

@@ -6,8 +6,10 @@ import logging
 import math
 import secrets
 import traceback
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import Any
+
+from sglang.srt.runtime_context import get_context, get_parallel
 
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.options import check_budgets, manager_options
@@ -44,22 +46,16 @@ _OTHER_SETTINGS = ("modelopt_quant", "quantize_and_serve", "rl_quant_profile", "
 _before_loading: dict[str, object] = {}
 
 
-def configured_options() -> dict[str, Any] | None:
-    """The options on the server's command line, if it names this backend."""
-    if setting("hicache_storage_backend") != "dynamic":
-        return None
-    from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+def before_loading() -> None:
+    """If the command line names this backend, refuse wrong options, and note the state of the model's files."""
+    if setting("hicache_storage_backend") == "dynamic":
+        from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 
-    given, *_ = HybridCacheController.parse_storage_backend_extra_config(
-        setting("hicache_storage_backend_extra_config")
-    )
-    return given if str(given.get("module_path")).startswith("blockmgr.") else None
-
-
-def prepare(given: dict[str, Any]) -> None:
-    """Before the weights load, or are even downloaded: refuse wrong options, and note the state of the files."""
-    checked_options(given)
-    _before_loading[setting("model_path")] = file_stamps(setting("model_path"))
+        flag = setting("hicache_storage_backend_extra_config")
+        given, *_ = HybridCacheController.parse_storage_backend_extra_config(flag)
+        if str(given.get("module_path")).startswith("blockmgr."):
+            checked_options(given)
+            _before_loading[setting("model_path")] = file_stamps(setting("model_path"))
 
 
 def checked_options(given: Any) -> dict[str, Any]:
@@ -118,21 +114,12 @@ def settings() -> dict[str, object]:
 
 def replica(storage_config: Any) -> int:
     """SGLang's storage config tells replicas apart only under data-parallel attention."""
-    return int(storage_config.dp_rank or (setting("model_path") and _runtime().get_parallel().dp_rank) or 0)
-
-
-def overrides() -> list[tuple[str, dict[str, Any]]]:
-    """The settings that were changed while the server ran, each with who changed it."""
-    return list(_runtime().get_context().overrides_log())
+    return int(storage_config.dp_rank or (setting("model_path") and get_parallel().dp_rank) or 0)
 
 
 def setting(name: str) -> Any:
-    context = _runtime().get_context()
+    context = get_context()
     return context.config_leaf(name) if context.is_config_namespace_published("model") else None
-
-
-def _runtime() -> Any:
-    return import_module("sglang.srt.runtime_context")
 
 
 def _name_of(path: str, revision: str | None = None, download_dir: str | None = None) -> str:

@@ -87,7 +87,9 @@ class BlockmgrStorage(HiCacheStorage):
         self._slots, self._updates = slots, updates
         # Between an update and its flush, SGLang may still hand over pages of the old weights.
         if updated or (flushed and self._holds_old_pages):
-            self._forget_weights()
+            self._weights = secrets.token_hex(16)
+            for pool, manager in self._managers.items():
+                manager.set_weight_version(self._identity(pool))
             self._holds_old_pages = updated  # Even if it flushed too, since that may have come first.
 
     def _open(self, pool: str) -> BlockManager:
@@ -118,33 +120,26 @@ class BlockmgrStorage(HiCacheStorage):
         fields = {"weights": self._weights, **self._settings, "split": split, "page format": pages}
         return DescribedVersion(repr([self._weights, list(self._settings.values()), split, pages]), fields)
 
-    def _forget_weights(self) -> None:
-        self._weights = secrets.token_hex(16)
-        for pool, manager in self._managers.items():
-            manager.set_weight_version(self._identity(pool))
+    def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
+        manager = self._manager(_KV)
+        return manager.match(manager.bind(keys))
 
-    def _get(self, pool: str, keys: Sequence[str], host_indices: Tensor) -> list[bool]:
+    def batch_get_v1(
+        self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None, pool: str = _KV
+    ) -> list[bool]:
         manager = self._manager(pool)
-        ids = self._pages[pool].ids(host_indices, len(keys))
-        return _leading(_moved(manager.load, manager.bind(keys), ids), len(keys))
+        loaded = _moved(manager.load, manager.bind(keys), self._pages[pool].ids(host_indices, len(keys)))
+        return [index < loaded for index in range(len(keys))]
 
-    def _set(self, pool: str, keys: Sequence[str], host_indices: Tensor, extra_info: Any) -> list[bool]:
+    def batch_set_v1(
+        self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None, pool: str = _KV
+    ) -> list[bool]:
         manager = self._manager(pool)
         prefix = (getattr(extra_info, "prefix_keys", None) or []) if pool == _KV else []
         chain = manager.bind([*prefix, *keys])
         ids = [[None] * len(prefix) + pages for pages in self._pages[pool].ids(host_indices, len(keys))]
         _moved(manager.store, chain, ids)
         return manager.contains(chain[len(prefix) :])
-
-    def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
-        manager = self._manager(_KV)
-        return manager.match(manager.bind(keys))
-
-    def batch_get_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
-        return self._get(_KV, keys, host_indices)
-
-    def batch_set_v1(self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None) -> list[bool]:
-        return self._set(_KV, keys, host_indices, extra_info)
 
     def batch_exists_v2(self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
         held = self.batch_exists(keys)
@@ -163,10 +158,11 @@ class BlockmgrStorage(HiCacheStorage):
         return PoolTransferResult(max(ends, default=0), hits, sorted(ends))
 
     def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return {each.name: self._get(each.name, each.keys or [], each.host_indices) for each in transfers}
+        return {each.name: self.batch_get_v1(each.keys or [], each.host_indices, pool=each.name) for each in transfers}
 
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return {each.name: self._set(each.name, each.keys or [], each.host_indices, extra_info) for each in transfers}
+        store = functools.partial(self.batch_set_v1, extra_info=extra_info)
+        return {each.name: store(each.keys or [], each.host_indices, pool=each.name) for each in transfers}
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -198,7 +194,3 @@ def _moved(copy: Callable[..., TransferHandle[int]], keys: list[bytes], ids: obj
     except BlockmgrError as error:
         _log.warning("%d pages were not moved: %s", len(keys), error)
         return 0
-
-
-def _leading(count: int, total: int) -> list[bool]:
-    return [True] * count + [False] * (total - count)

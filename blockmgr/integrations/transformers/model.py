@@ -82,13 +82,7 @@ class Resumer:
         ids = (torch.arange(2 * (held + 8), device=model.device).view(2, -1) * 37 + 11) % (vocabulary - 4) + 4
         mask, chosen = torch.ones_like(ids), int(ids[0, 0])
         run: dict[str, Any] = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
-        run |= {
-            "eos_token_id": None,
-            "stop_strings": None,
-            "max_time": None,
-            "min_length": None,
-            "min_new_tokens": None,
-        }
+        run |= dict.fromkeys(("eos_token_id", "stop_strings", "max_time", "min_length", "min_new_tokens"))
         run |= {"return_dict_in_generate": True, "output_logits": True}
         run["prefix_allowed_tokens_fn"] = lambda *_: [chosen]  # So that a close choice cannot part the two runs.
 
@@ -100,9 +94,8 @@ class Resumer:
             tensor[0, :, 3:] = computed[0]
         outputs = self.generate(ids, mask, batch, [held, 0], run)[0], model.generate(ids, attention_mask=mask, **run)
         got, expected = (torch.stack(output.logits).nan_to_num(neginf=0).double() for output in outputs)
-        exact = batch[0].element_size() >= 4 and not (
-            ids.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        )
+        tf32 = ids.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        exact = batch[0].element_size() >= 4 and not tf32
         errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1)  # [step, row]
         # In 16 bits, rounding alone moves logits by a few percent, and by more where it sends a token to other experts.
         error = float((errors if exact else errors.median(dim=0).values).max())

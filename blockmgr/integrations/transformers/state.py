@@ -50,19 +50,14 @@ def model_state(model: Any) -> str:
     def describe(value: Any) -> object:
         if isinstance(value, _PLAIN):
             return value
-        if isinstance(value, Module):
-            return describe_once(value)
         if isinstance(value, Tensor):
             return tensors_name([("a buffer", value)])
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not isinstance(value, Module):
             return sorted(repr((describe(key), describe(item))) for key, item in value.items())
         if isinstance(value, list | tuple):
             return [describe(item) for item in value]
         if isinstance(value, set | frozenset):
             return sorted(repr(describe(item)) for item in value)
-        return describe_once(value)
-
-    def describe_once(value: Any) -> object:
         if id(value) not in seen:
             seen[id(value)] = None  # For an object that leads back to itself.
             seen[id(value)] = hashlib.sha256(repr(describe_object(value)).encode()).hexdigest()

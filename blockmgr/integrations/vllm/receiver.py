@@ -16,7 +16,10 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 
 from blockmgr.errors import BlockmgrError, ConfigError, RefitError
 from blockmgr.integrations.options import check_names
-from blockmgr.integrations.vllm import reload, tickets
+from blockmgr.integrations.vllm import tickets
+from blockmgr.integrations.vllm.reload.install import install
+from blockmgr.integrations.vllm.reload.trace import dry_run
+from blockmgr.integrations.vllm.reload.verdict import judge
 from blockmgr.integrations.vllm.worker import LIVE
 from blockmgr.registry import Registry, exchange
 from blockmgr.runtime.handle import seconds
@@ -53,15 +56,24 @@ class WeightReceiver(WeightTransferEngine):
         super().__init__(*args, **kwargs)
         self._info = InitInfo()
         self._receiver: Receiver | None = None
-        self._fetch: _Prefetch | None = None
+        self._fetch: Future[object] | None = None
+        self._ticket = contextlib.ExitStack()  # Holds the registry entry of the fetch's progress.
         self._group = get_world_group().cpu_group
         self.half_written = False
 
-    def parse_init_info(self, init_dict: dict[str, Any]) -> dict[str, Any]:
-        return init_dict
+    def parse_init_info(self, init_dict: dict[str, Any]) -> InitInfo:
+        check_names(init_dict, [field.name for field in fields(InitInfo)], "init_info")
+        info = InitInfo(**init_dict)
+        if not info.registry or not info.model:
+            raise ConfigError("init_info needs registry and model, the same as the trainer's Publisher was given")
+        if info.staging not in ("host", "in_place"):
+            raise ConfigError(f'staging is {info.staging!r:.80}; give "host" or "in_place"')
+        if not isinstance(info.ticket, str) or not isinstance(info.partial, bool):
+            raise ConfigError(f"ticket is {info.ticket!r:.80} and partial {info.partial!r:.80}; give text and a bool")
+        seconds(info.timeout)
+        return info
 
-    def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        info = _checked(init_info)
+    def init_transfer_engine(self, info: InitInfo) -> None:
         moved = any(getattr(info, name) != getattr(self._info, name) for name in ("registry", "model", "staging"))
         # Closing is how a fetch is ended. Whether it has ended by itself is not asked: ranks could differ on that.
         if self._receiver is None or moved or self._fetch is not None:
@@ -76,7 +88,8 @@ class WeightReceiver(WeightTransferEngine):
             )
         self._info = info
         if info.ticket:
-            self._fetch = _Prefetch(self._receiver, info)
+            registry = self._ticket.enter_context(Registry(info.registry))
+            self._fetch = _prefetch(self._receiver, registry, info)
 
     def start_weight_update(self) -> None:
         """Nothing is touched before `update_weights`."""
@@ -92,8 +105,8 @@ class WeightReceiver(WeightTransferEngine):
         if fetch is None:
             self._receiver.prepare(timeout=self._info.timeout, version=self._info.version)
         else:
-            with contextlib.closing(fetch):
-                fetch.wait()
+            with self._ticket:
+                fetch.result()
         identity = self._receiver.commit().identity
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
@@ -104,60 +117,37 @@ class WeightReceiver(WeightTransferEngine):
     update_weights = receive_weights  # vLLM's own needs an accelerator.
 
     def _load(self, published: Iterable[tuple[str, Tensor]]) -> None:
-        report, spans = reload.dry_run(self.model, published, self.vllm_config, self.device, partial=self._info.partial)
+        report, spans = dry_run(self.model, published, self.vllm_config, self.device, partial=self._info.partial)
         # Each rank takes only its own layers, experts and slices, so none can judge the publication alone.
-        reload.judge(exchange(report.encode(), self._group, timeout=_COMMIT_SECONDS))
+        judge(exchange(report.encode(), self._group, timeout=_COMMIT_SECONDS))
         self.half_written = True
-        reload.install(self.model, published, self.model_config, self.device, spans)
+        install(self.model, published, self.model_config, self.device, spans)
 
     def finish_weight_update(self) -> None:
         """`update_weights` has left nothing to do."""
 
     def shutdown(self) -> None:
-        with contextlib.ExitStack() as parts:
-            for part in (self._fetch, self._receiver):
-                if part is not None:
-                    parts.callback(part.close)
-            self._receiver = self._fetch = None
+        receiver, self._receiver, self._fetch = self._receiver, None, None
+        with self._ticket:
+            if receiver is not None:
+                receiver.close()
 
 
-class _Prefetch:
-    """Owns a thread that runs `prepare`, and the registry entry of its progress. Called on the worker's thread."""
+def _prefetch(receiver: Receiver, registry: Registry, info: InitInfo) -> Future[object]:
+    """Run `prepare` on a thread, and report its progress under the ticket for as long as `registry` is open."""
+    name = tickets.prefix(info.ticket) + secrets.token_hex(8)
+    ended: Future[object] = Future()
 
-    def __init__(self, receiver: Receiver, info: InitInfo) -> None:
-        self._name = tickets.prefix(info.ticket) + secrets.token_hex(8)
-        self._ended: Future[object] = Future()
-        with contextlib.ExitStack() as undo:
-            self._registry = undo.enter_context(Registry(info.registry))
-            self._registry.keep(self._name, tickets.encode(tickets.FetchStatus()))
-            start_thread("refit", self._run, receiver, info)
-            undo.pop_all()
-
-    def _run(self, receiver: Receiver, info: InitInfo) -> None:
+    def fetch() -> None:
         try:
             status = tickets.FetchStatus(receiver.prepare(timeout=info.timeout, version=info.version).version)
-            self._ended.set_result(None)
+            ended.set_result(None)
         except Exception as error:
             status = tickets.FetchStatus(error=f"{type(error).__name__}: {error}")
-            self._ended.set_exception(error)
+            ended.set_exception(error)
         with contextlib.suppress(BlockmgrError):  # Whoever waits for the entry has a deadline.
-            self._registry.keep(self._name, tickets.encode(status))
+            registry.keep(name, tickets.encode(status))
 
-    def wait(self) -> None:
-        self._ended.result()
-
-    def close(self) -> None:
-        self._registry.close()
-
-
-def _checked(given: dict[str, Any]) -> InitInfo:
-    check_names(given, [field.name for field in fields(InitInfo)], "init_info")
-    info = InitInfo(**given)
-    if not info.registry or not info.model:
-        raise ConfigError("init_info needs registry and model, the same as the trainer's Publisher was given")
-    if info.staging not in ("host", "in_place"):
-        raise ConfigError(f'staging is {info.staging!r:.80}; give "host" or "in_place"')
-    if not isinstance(info.ticket, str) or not isinstance(info.partial, bool):
-        raise ConfigError(f"ticket is {info.ticket!r:.80} and partial {info.partial!r:.80}; give text and a boolean")
-    seconds(info.timeout)
-    return info
+    registry.keep(name, tickets.encode(tickets.FetchStatus()))
+    start_thread("refit", fetch)
+    return ended

@@ -53,9 +53,8 @@ def refit(
     with Registry(registry) as entries:
         # The server has another working directory.
         url = os.fspath(registry) if "://" in os.fspath(registry) else os.path.abspath(registry)
-        interruptible(
-            client.post, "init_weight_transfer_engine", init_info=source | {"registry": url, "ticket": ticket}
-        )
+        source |= {"registry": url, "ticket": ticket}
+        interruptible(client.call, "init_weight_transfer_engine", init_info=source)
         version = tickets.fetched_version(entries, ticket, timeout + _GRACE_SECONDS)
     _install(client, version)
     return version
@@ -64,26 +63,26 @@ def refit(
 def _install(client: _ServerClient, version: int | str) -> None:
     """Nothing here is interruptible, so that Ctrl-C cannot leave the server paused or in the middle of an update."""
     # A server that its user has paused may be asleep, and would run on memory that it does not have.
-    resume = not client.get("is_paused")["is_paused"]
+    resume = not client.call("is_paused", "GET")["is_paused"]
     client.outcome = ". It keeps its weights"
     try:
         if resume:
             # This lets running requests finish and queues new ones. /pause?mode=wait would answer those with 503.
-            client.post("sleep?level=0&mode=wait")
-        client.post("pause?mode=keep&clear_cache=true")
-        client.post("start_weight_update")
+            client.call("sleep?level=0&mode=wait")
+        client.call("pause?mode=keep&clear_cache=true")
+        client.call("start_weight_update")
         try:
-            client.post("update_weights", update_info={})
+            client.call("update_weights", update_info={})
         except RefitError as error:
             if client.answered and tickets.HALF_WRITTEN not in str(error):
                 raise
             resume, why = False, str(error).removesuffix(client.outcome)
             raise RefitError(f"{why}. It is left paused: refit all of it again, then POST /resume") from None
         client.outcome = ". It has the new weights, and may still be paused"
-        client.post("finish_weight_update", weight_version=str(version))
+        client.call("finish_weight_update", weight_version=str(version))
     finally:
         if resume:
-            client.post("wake_up?tags=scheduling")
+            client.call("wake_up?tags=scheduling")
 
 
 class _ServerClient:
@@ -109,13 +108,8 @@ class _ServerClient:
         if url.scheme in proxies:
             self._proxy_hint = f" (through the proxy in {url.scheme}_proxy; add {url.hostname} to no_proxy to avoid it)"
 
-    def get(self, route: str) -> Any:
-        return self._ask(route, None)
-
-    def post(self, route: str, **body: Any) -> Any:
-        return self._ask(route, json.dumps(body).encode())
-
-    def _ask(self, route: str, body: bytes | None) -> Any:
+    def call(self, route: str, method: str = "POST", **fields: Any) -> Any:
+        body = json.dumps(fields).encode() if method == "POST" else None
         request = urllib.request.Request(f"{self._server}/{route}", body, self._headers)
         try:
             with self._opener.open(request, timeout=self._timeout) as reply:

@@ -48,9 +48,8 @@ class Weight:
         return served if served.stride() == template.stride() else None
 
     def allocate(self, device: torch.device | str) -> Tensor:
-        return torch.empty_strided(
-            self.template.shape, self.template.stride(), dtype=self.template.dtype, device=device
-        )
+        template = self.template
+        return torch.empty_strided(template.shape, template.stride(), dtype=template.dtype, device=device)
 
     def initialize(self, data: Tensor) -> Tensor:
         if self.loaded_bytes < data.nbytes:

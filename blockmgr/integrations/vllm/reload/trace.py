@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -22,7 +22,7 @@ from blockmgr.integrations.vllm.reload import support
 from blockmgr.integrations.vllm.reload.layers import ModelLayer, Weight, model_layers
 from blockmgr.integrations.vllm.reload.verdict import DryRunReport
 from blockmgr.transfer.tensors import digest
-from blockmgr.weights.casts import check_casts
+from blockmgr.weights.casts import check_casts, is_wide_float
 
 _aten = torch.ops.aten
 
@@ -88,7 +88,6 @@ class _LoadTracer(TorchDispatchMode):
         self._by_storage: Any = WeakIdKeyDictionary()
         self._values: list[_Use] = []  # The published tensors, and those computed from them.
         self._taken: set[str] = set()
-        self._watching = True
 
     def run(
         self, model: Any, layers: list[ModelLayer], published: Iterable[tuple[str, Tensor]], device: torch.device
@@ -108,13 +107,11 @@ class _LoadTracer(TorchDispatchMode):
                 model.load_weights(stream)
             for _ in stream:
                 pass
-        for use in self._uses.values():
-            self._taken |= use.sources
 
     def _stream(self, published: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         while True:
-            self._asked, self._watching = self._asked + 1, False
-            try:
+            self._asked += 1
+            with _disable_current_modes():
                 if (pair := next(published, None)) is None:
                     return
                 name, tensor = pair
@@ -123,8 +120,6 @@ class _LoadTracer(TorchDispatchMode):
                 if tensor.ndim == 2 and len(tensor) == self._vocabulary:
                     self._report.digests[name] = f"{tensor.dtype} {tuple(tensor.shape)} {digest(tensor)}"
                 self._follow(tensor, {name})
-            finally:
-                self._watching = True
             yield name, tensor
 
     def _follow(self, tensor: Tensor, sources: set[str]) -> None:
@@ -134,8 +129,6 @@ class _LoadTracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._watching:
-            return func(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         for tensor in inputs:
             if use := self._use(tensor):
@@ -211,7 +204,7 @@ class _LoadTracer(TorchDispatchMode):
             name = min(value.sources)
             self._report.reads.append((name, serials[name], value.size, value.read))
             serials[name] += 1
-        self._report.taken = list(self._taken)
+        self._report.taken = list(self._taken.union(*(use.sources for use in self._uses.values())))
         return self._report
 
 
@@ -238,7 +231,7 @@ def _check_copy(source: Tensor, target: Tensor, name: str) -> None:
         raise RefitError(f"{name} gives shape {tuple(source.shape)} where the server has {tuple(target.shape)}")
     if source.dtype == target.dtype:
         return
-    if all(each.is_floating_point() and each.element_size() > 1 for each in (source, target)):
+    if is_wide_float(source.dtype) and is_wide_float(target.dtype):
         _check_range(source, target.dtype, name)
     elif source.is_floating_point() or target.is_floating_point() or not _same_integers(source, target.dtype):
         raise RefitError(
@@ -252,5 +245,5 @@ def _same_integers(source: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _check_range(source: Tensor, dtype: torch.dtype, name: str) -> None:
-    if source.is_floating_point() and source.element_size() > 1 and dtype.is_floating_point and not source.is_meta:
+    if is_wide_float(source.dtype) and dtype.is_floating_point and not source.is_meta:
         check_casts({name: source}, dtype)

@@ -9,11 +9,8 @@ from dataclasses import dataclass, field
 
 from blockmgr.errors import RefitError
 
-_DERIVED_FROM_CONFIG = (
-    ".inv_freq",
-    ".cos_cached",
-    ".sin_cached",
-)  # Old checkpoints have them, and no model reads them.
+# Old checkpoints have these, and no model reads them.
+_DERIVED_FROM_CONFIG = (".inv_freq", ".cos_cached", ".sin_cached")
 
 
 @dataclass
