@@ -94,6 +94,7 @@ class Executor:
 
     def __init__(self, ranks):
         self.models, self.sleeping_tags = [torch.nn.Linear(4, 4) for _ in range(ranks)], set()
+        self.drafter = torch.nn.Linear(4, 4)
 
     @property
     def is_sleeping(self):
@@ -105,7 +106,11 @@ class Executor:
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
         workers = [
-            SimpleNamespace(parallel_config=SimpleNamespace(rank=rank), get_model=partial(self.get_model, rank))
+            SimpleNamespace(
+                parallel_config=SimpleNamespace(rank=rank),
+                get_model=partial(self.get_model, rank),
+                get_draft_model=lambda: self.drafter,
+            )
             for rank in range(len(self.models))
         ]
         return [method(worker, *args) if callable(method) else None for worker in workers]

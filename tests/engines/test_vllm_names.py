@@ -68,6 +68,16 @@ def test_an_image_that_vllm_may_have_taken_for_another_is_not_stored(llama, tmp_
         assert engine.run(PROMPT, **image("uuid", 2, 40)) == 32
 
 
+def test_an_image_that_the_old_weights_may_have_encoded_is_not_stored(llama):
+    with seeing(llama, extra=HOST) as engine:
+        engine.run(PROMPT, **image("cat", 1, 40))
+        engine.admit(PROMPT[:5], 5)
+        engine.core.collective_rpc(lambda _: engine.write_weights())
+        assert engine.run(PROMPT, **image("cat", 1, 40)) == 0
+        engine.forget()
+        assert engine.run(PROMPT, **image("cat", 1, 40)) == 32
+
+
 def test_an_adapter_that_was_trained_further_between_two_starts_misses(llama, tmp_path):
     weights = tmp_path / "adapter" / "adapter_model.safetensors"
     weights.parent.mkdir()

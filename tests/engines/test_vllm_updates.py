@@ -2,10 +2,13 @@
 
 import errno
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 from vllm.config import WeightTransferConfig
+from vllm.model_executor.offloader import get_offloader
 from vllm.v1.request import RequestStatus
 
 from tests.engines.driver import Engine
@@ -41,6 +44,21 @@ def in_a_pause(engine):
     engine.core.resume_scheduler()
 
 
+def in_a_pause_that_keeps_the_cache_and_steps(engine):
+    aborted, _ = (engine.admit(tokens(5, seed), 5) for seed in (8, 9))
+    engine.core.pause_scheduler("keep", clear_cache=False)
+    engine.abort(aborted)
+    engine.step()
+    engine.write_weights()
+    engine.core.resume_scheduler()
+
+
+def in_the_drafter(engine):
+    engine.core.model_executor.drafter.weight.data[0, 0] += 1
+    engine.weights += 1
+    engine.core.collective_rpc("start_draft_weight_update")
+
+
 def after_a_sleep(engine):
     engine.core.sleep(2)
     engine.core.wake_up()
@@ -64,6 +82,7 @@ def in_a_cpu_kernel(engine):
     [
         *(in_a_call_to_the_workers, in_a_call_that_fails, before_a_bare_reset, before_a_reset_that_vllm_refuses),
         *(in_a_pause, after_a_sleep, in_a_buffer, in_a_cpu_kernel),
+        *(in_a_pause_that_keeps_the_cache_and_steps, in_the_drafter),
     ],
 )
 def test_a_change_on_one_rank_ends_the_old_kv_and_the_name(llama, update, tmp_path):
@@ -76,6 +95,33 @@ def test_a_change_on_one_rank_ends_the_old_kv_and_the_name(llama, update, tmp_pa
         assert engine.run(PROMPT) == 128
     with Engine(llama, DENSE, ranks=2, extra=options) as engine:
         assert engine.run(PROMPT) == 0
+
+
+def test_a_new_weight_version_is_taken_as_news_of_a_change(llama):
+    with Engine(llama, DENSE, extra=HOST) as engine:
+        engine.run(PROMPT)
+        engine.write_weights()
+        engine.core.set_weight_version("2")
+        assert engine.run(PROMPT) == 0
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "shared", "offloaded"])
+def test_weights_that_lie_outside_their_parameter_are_read_there(llama, kind, monkeypatch):
+    weight, held = torch.ones(4), torch.empty(0)
+    if kind == "wrapped":
+        held = TwoTensor(torch.ones(4), weight)
+    elif kind == "shared":
+        held.partitions = {0: weight}
+    else:
+        layer = SimpleNamespace(_param_offloaders={"weight": SimpleNamespace(_cpu_storage=weight)})
+        monkeypatch.setattr(get_offloader(), "module_offloaders", [layer], raising=False)
+    with Engine(llama, DENSE, extra=HOST) as engine:
+        engine.core.model_executor.models[0].register_buffer("held", held)
+        for added, hit in [(0, 0), (0, 128), (1, 0)]:
+            weight += added
+            engine.weights += added
+            assert engine.core.reset_prefix_cache()
+            assert engine.run(PROMPT) == hit
 
 
 def test_without_a_change_a_server_keeps_its_blocks_its_peers_and_its_next_start(llama, tmp_path):
@@ -121,19 +167,21 @@ def test_the_weights_are_not_read_while_they_are_asleep(llama):
 def refit(engine, identity, *, partial):
     """The calls that the weight receiver's update makes and gets."""
 
-    def update(method, *rest, real=engine.core.model_executor.collective_rpc):
+    def update(method, *rest, real=engine.core.model_executor.collective_rpc, **named):
         if method == "update_weights":
             engine.write_weights()
             for worker in engine.workers:
                 worker._worker.set_weights(identity, partial=partial)
-        return real(method, *rest)
+        elif method == "finish_weight_update":  # vLLM derives some of a drafter's weights here.
+            engine.core.model_executor.drafter.weight.data += 1
+        return real(method, *rest, **named)
 
     engine.core.pause_scheduler()
     engine.core.collective_rpc("start_weight_update")
     engine.core.model_executor.collective_rpc = update
     engine.core.collective_rpc("update_weights")
-    del engine.core.model_executor.collective_rpc
     engine.core.collective_rpc("finish_weight_update")
+    del engine.core.model_executor.collective_rpc
     engine.core.resume_scheduler()
 
 
@@ -160,6 +208,7 @@ def test_a_partial_refit_builds_on_the_name_of_its_base(llama, other, partial, h
             second.write_weights()
         for engine in (first, second):
             refit(engine, "update", partial=partial)
+            assert engine.core.reset_prefix_cache()
         first.run(PROMPT)
         assert second.run(PROMPT) == hit
 

@@ -37,6 +37,9 @@ class MediaNames:
             self._seen.popitem(last=False)
         return name
 
+    def distrust(self) -> None:
+        self._seen.update(dict.fromkeys(self._seen))
+
     def _content(self, feature: Any) -> str | None:
         if feature.data is None or not self._encodes_here:
             return None

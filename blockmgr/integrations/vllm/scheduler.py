@@ -155,6 +155,12 @@ class ConnectorScheduler:
         self._weights = self._client.bind([_WEIGHTS])[0]
         self._forget_old_weights()
 
+    def distrust_media(self) -> None:
+        """vLLM's encoder cache has outlived the weights, so the items that it may hold are not cached."""
+        self._media.distrust()
+        for tracked in self._tracked.values():
+            tracked.media.clear()
+
     def _forget_old_weights(self) -> None:
         """vLLM keeps its own prefix cache across a weight update, and would serve it."""
         self._pool.evict_blocks(set(range(len(self._pool.blocks))))

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.offloader import get_offloader
 
 from blockmgr.errors import BlockmgrError
 from blockmgr.weights.fingerprint import tensors_name
 
 
-def weights_snapshot(model: Any) -> object:
-    """Equal to an earlier one only if the weights are. It digests them where they lie."""
-    tensors, packed = [], []
-    for prefix, module in model.named_modules():
-        # Buffers that no checkpoint holds, such as rotary tables, are derived, and some are cast at their first use.
-        held = {**module._parameters, **module._buffers}
-        for name in sorted(held.keys() - module._non_persistent_buffers_set):
-            if held[name] is not None:
-                tensors.append((f"{prefix}.{name}", held[name]))
-        packed += _packed_weights(module)
+def weights_snapshot(worker: Any) -> object:
+    """Equal to an earlier one only if the model's and the drafter's weights are. It digests them where they lie."""
+    held, packed = [], []
+    for model in (worker.get_model(), worker.get_draft_model()):
+        for module in model.modules() if model is not None else ():
+            # Buffers that no checkpoint holds, such as rotary tables, are derived. Some are cast at their first use.
+            own = {**module._parameters, **module._buffers}
+            held += [(name, own[name]) for name in sorted(own.keys() - module._non_persistent_buffers_set)]
+            packed += _packed_weights(module)
+    # With --offload-group-size, a parameter is a buffer that several layers take turns in.
+    for layer in getattr(get_offloader(), "module_offloaders", ()):
+        held += [(name, offloaded._cpu_storage) for name, offloaded in layer._param_offloaders.items()]
     try:
-        return tensors_name(tensors), packed
+        return tensors_name((name, part) for name, tensor in held for part in _plain_parts(tensor)), packed
     except BlockmgrError:  # They are half loaded, or cannot be read. Then they count as changed at each check.
         return object()
+
+
+def _plain_parts(tensor: Any) -> Iterator[Tensor]:
+    """TorchAO's tensors and vLLM's shared parameters keep their bytes in other tensors."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _plain_parts(getattr(tensor, name))
+    elif tensor is not None:
+        yield from tensor.partitions.values() if hasattr(tensor, "partitions") else [tensor]
 
 
 def _packed_weights(module: Any) -> list[object]:

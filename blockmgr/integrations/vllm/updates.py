@@ -1,7 +1,7 @@
 """Noticing that the weights have changed, which vLLM tells no connector.
 
 A server's weights change in a call to its workers (`reload_weights`, a weight transfer engine, a worker extension), or
-around a sleep or a cache reset, and all of these pass through vLLM's engine core. A program that has the core in its
+around a pause or a cache reset, and all of these pass through vLLM's engine core. A program that has the core in its
 own process can also write them whenever the engine is idle. After any of these, and before the next step is scheduled,
 the workers compare their weights with a snapshot. So a pause that changed nothing costs one digest, and keeps the name.
 """
@@ -50,25 +50,29 @@ class UpdateWatch:
         _wrap(core, "add_lora", self._add_lora)
         _wrap(core, "remove_lora", self._remove_lora)
         _wrap(core, "_reset_caches", self._reset_caches)
-        _wrap(core.scheduler, "reset_prefix_cache", self._reset_prefix_cache)
+        _wrap(core, "_finish_pause", self._doubt)
+        _wrap(core.scheduler, "reset_prefix_cache", self._doubt)  # Also if vLLM refuses the reset: few callers look.
         _wrap(core.scheduler, "schedule", self._schedule)
+        if not self._own_receiver:  # `refit` makes this call too, for weights that it has named.
+            _wrap(core, "set_weight_version", self._doubt)
         if not isinstance(core, EngineCoreProc):
             _wrap(core, "add_request", self._add_request)
 
     def _collective_rpc(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         method = arguments["method"]
-        if method in _HARMLESS_CALLS or (self._own_receiver and method == "finish_weight_update"):
-            return call()
-        if self._own_receiver and method == "start_weight_update":
+        own = method if self._own_receiver else None
+        if own == "start_weight_update":
             # A partial update builds on the present name, which must still be true.
-            if self._in_doubt and "weights" not in self._core.model_executor.sleeping_tags:
+            if "weights" not in self._core.model_executor.sleeping_tags:
                 self._check()
-            return call()
-        self._in_doubt = True
+        elif own != "finish_weight_update" and method not in _HARMLESS_CALLS:
+            self._in_doubt = True
         result = call()
-        if self._own_receiver and method == "update_weights":  # It has named the weights, and taken their snapshot.
+        if own == "update_weights":  # It has named the weights.
             self._in_doubt = False
             self._end_old_kv()
+        elif own == "finish_weight_update" and not self._in_doubt:
+            self._on_workers(_weights_changed)  # Only now has vLLM derived a drafter's weights from the new ones.
         return result
 
     def _add_request(self, call: Callable[[], Any], _: object) -> Any:
@@ -92,13 +96,13 @@ class UpdateWatch:
         finally:
             self.pausing = False
 
-    def _reset_prefix_cache(self, call: Callable[[], Any], _: object) -> Any:
-        self._in_doubt = True  # Also if vLLM refuses the reset: few callers look.
+    def _doubt(self, call: Callable[[], Any], _: object) -> Any:
+        self._in_doubt = True
         return call()
 
     def _schedule(self, call: Callable[[], Any], _: object) -> Any:
-        # A paused engine may take an empty step while its weights are unmapped, or not loaded yet.
-        if self._in_doubt and (self._core.scheduler.running or not self._core.is_sleeping()):
+        # An empty step may come while the weights are unmapped, or not written yet. Paused requests do not count here.
+        if self._in_doubt and self._core.scheduler.has_unfinished_requests():
             self._check()
         return call()
 
@@ -115,7 +119,9 @@ class UpdateWatch:
 
     def _end_old_kv(self) -> None:
         self._connector.weights_replaced()
-        if self._core.vllm_config.model_config.is_multimodal_model and not self._core.scheduler.running:
+        if self._core.scheduler.running:  # They may still need what the old weights encoded.
+            self._connector.distrust_media()
+        elif self._core.vllm_config.model_config.is_multimodal_model:
             self._core.reset_encoder_cache()
 
     def _on_workers(self, function: Callable[[Any, list[str]], object]) -> list[object]:
@@ -123,7 +129,7 @@ class UpdateWatch:
 
 
 def _weights_changed(worker: Any, addresses: list[str]) -> bool:
-    return _connector_of(worker, addresses).weights_changed(worker.get_model())
+    return _connector_of(worker, addresses).weights_changed(worker)
 
 
 def _forget_weights(worker: Any, addresses: list[str]) -> None:

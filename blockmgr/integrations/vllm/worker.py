@@ -56,7 +56,6 @@ class ConnectorWorker:
         # vLLM can keep the good start of a load only where it has every earlier block.
         self._keeps_prefix = len(kv_cache_config.kv_cache_groups) == 1 and not (groups[0].window or groups[0].state)
         self._names = WeightNames(vllm_config, kv_cache_config, options)
-        self._model: Any = None
         self._snapshot: object = None
         self.rank: int = parallel.rank
         listened = getattr(vllm_config.kv_events_config, "enable_kv_cache_events", False) and parallel.rank == 0
@@ -91,11 +90,10 @@ class ConnectorWorker:
     def set_weights(self, identity: str, *, partial: bool = False) -> None:
         """The weight receiver has written the weights that `identity` names."""
         self.manager.set_weight_version(self._names.rename(identity, partial=partial))
-        self.weights_changed(self._model)
 
-    def weights_changed(self, model: Any) -> bool:
+    def weights_changed(self, worker: Any) -> bool:
         """Whether the weights differ from those at the last call."""
-        before, self._model, self._snapshot = self._snapshot, model, weights_snapshot(model)
+        before, self._snapshot = self._snapshot, weights_snapshot(worker)
         return before != self._snapshot
 
     def forget_weights(self) -> None:
