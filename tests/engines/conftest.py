@@ -1,9 +1,15 @@
 import itertools
+import os
+import sys
 
 import pytest
 
 from blockmgr.bench.suites.engines.server import VllmServer
+from tests.engines.forks import ForkedServer
 from tests.tiny_models import tiny_model
+
+# Each release would throw out what the other has cached about models.
+os.environ.setdefault("VLLM_CACHE_ROOT", f"{sys.prefix}/cache")
 
 # Few blocks and a small batch, so that vLLM evicts, preempts and cuts prompts into chunks.
 SMALL = {
@@ -25,12 +31,13 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
-    """Starts servers without waiting for them, and stops what is left at the end."""
+    """Starts servers without waiting for them, and stops what is left at the end. Forked ones start sooner."""
     logs, numbers, servers = tmp_path_factory.mktemp("logs"), itertools.count(), []
 
-    def launch(model, *flags, env=None):
+    def launch(model, *flags, env=None, forked=True):
         small = [*itertools.chain(*SMALL.items()), "--enable-prompt-tokens-details"]
-        servers.append(VllmServer(str(model), [*small, *flags], logs / f"{next(numbers)}.log", env))
+        kind = ForkedServer if forked else VllmServer
+        servers.append(kind(str(model), [*small, *flags], logs / f"{next(numbers)}.log", env))
         return servers[-1]
 
     yield launch

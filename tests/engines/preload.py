@@ -1,7 +1,9 @@
-"""What the fork server of refitting.py imports, once for all engines."""
+"""What the fork server of forks.py imports, once for all engines and servers."""
 
+import gc
 import importlib
 import os
+import sys
 
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -14,12 +16,18 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
 }
 os.environ.update(ENVIRONMENT)
+sys.dont_write_bytecode = False
 for module in (
     "vllm.entrypoints.llm",
+    "vllm.entrypoints.launchers.api_server.entry",
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
     "vllm.model_executor.models.qwen3_moe",
+    "blockmgr.integrations.vllm.connector",
     "blockmgr.integrations.vllm.receiver",
     "tests.engines.refitting",
 ):
     importlib.import_module(module)
+# vLLM inspects each new architecture in a new interpreter, so as not to start CUDA. There is none here.
+sys.modules["vllm.model_executor.models.registry"]._run_in_subprocess = lambda inspect: inspect()
+gc.freeze()  # vLLM collects several times in a start.

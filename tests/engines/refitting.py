@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import multiprocessing
 import tempfile
 import traceback
 from pathlib import Path
@@ -13,12 +12,10 @@ import vllm
 from safetensors.torch import load_file, save_file
 
 from blockmgr import Publisher
+from tests.engines.forks import FORKS
 from tests.tiny_models import tiny_model, tokens
 
 ONLY_ON_0_32 = pytest.mark.skipif(vllm.__version_tuple__[:2] != (0, 32), reason="0.36 has no CPU kernels for it")
-# Children are forked from a process that has only imported things: this one may have threads by now.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tests.engines.preload"])
 
 
 @contextlib.contextmanager

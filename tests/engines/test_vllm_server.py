@@ -127,7 +127,7 @@ def test_a_server_offloads_restarts_restores_and_is_refitted(plain, launch, llam
 
     new = tiny_model(seed=1)
     new.save_pretrained(tmp_path / "new")
-    server, fresh = ready(launch(llama, *flags), launch(tmp_path / "new", env=ONE_PROCESS))
+    server, fresh = ready(launch(llama, *flags, forked=False), launch(tmp_path / "new", env=ONE_PROCESS))
     assert re.search(r"INFO .* 18 blocks", server.log.read_text())
     check(server, plain, intact, 288)
     assert ask(server, damaged).agrees_with(ask(plain, damaged))
@@ -207,6 +207,8 @@ def test_a_model_with_sliding_and_full_layers(launch, tmp_path):
     assert server.metric("blockmgr_hit_blocks_total") == 9 + 2
     server.reset()
     check(server, plain, prompt[:200], 192)
+    for each in (server, plain):
+        each.stop()
 
 
 def test_a_misspelt_option_stops_the_start_before_the_weights_load(plain, launch, llama):
