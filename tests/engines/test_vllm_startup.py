@@ -12,7 +12,7 @@ from blockmgr.integrations import vllm as integration
 from blockmgr.integrations.vllm import BlockmgrConnector
 from blockmgr.integrations.vllm.groups import group_rules
 from blockmgr.integrations.vllm.startup import before_loading
-from tests.engines.driver import Engine, Layer, vllm_config
+from tests.engines.driver import POLICIES_APART, Engine, Layer, vllm_config
 from tests.engines.layers import DENSE, HOST, PROMPT, SHAPE, layers
 
 
@@ -77,6 +77,7 @@ def test_a_wrong_option_is_refused_before_the_model_loads(llama, config, told):
         ("parallel_config", "prefill_context_parallel_size", 2, "--decode-context-parallel-size"),
         ("parallel_config", "enable_elastic_ep", True, "--enable-elastic-ep"),
         ("model_config", "enable_sleep_mode", True, "--enable-sleep-mode"),
+        ("model_config", "enable_cumem_allocator", True, "--enable-cumem-allocator"),
         ("model_config", "is_diffusion", True, "diffusion"),
         ("aux_output_config", "enabled", True, "--enable-return-routed-experts"),
     ],
@@ -112,6 +113,12 @@ def test_pooling_over_the_whole_prompt_is_refused(llama):
 def test_layers_whose_kv_depends_on_the_prompts_end_are_refused(llama):
     with pytest.raises(ConfigError, match="RSWA"):
         Engine(llama, layers(*[Layer("RSWA", SHAPE, {"rswa_window": 32})] * 2), extra=HOST)
+
+
+@pytest.mark.skipif(POLICIES_APART, reason="its specs no longer say so")
+def test_a_plugins_layers_that_attend_to_later_tokens_are_refused(llama):
+    with pytest.raises(ConfigError, match="cannot cache this model's layers"):
+        Engine(llama, layers(*[Layer("FullAttention", SHAPE, {"non_causal": True})] * 2), extra=HOST)
 
 
 def test_layers_that_it_cannot_cache_are_refused_with_the_way_out(llama):

@@ -33,7 +33,7 @@ def checkpoint_name(vllm_config: Any) -> str:
     name = fingerprint(path, revision=revision, download_dir=load.download_dir)
     if _at_start.get(path, stamps := file_stamps(path)) != stamps:
         raise ConfigError(f"{path!r} changed while vLLM was loading it; start again")
-    return name if load.load_format in _DEFAULT_FILES else f"{name} {load.load_format}"
+    return name if load.load_format in _DEFAULT_FILES else f"{name} {load.load_format} {load.model_loader_extra_config}"
 
 
 class _Adapter(NamedTuple):

@@ -63,6 +63,7 @@ def _rule(vllm_config: Any, group: Any) -> GroupRule:
     if "ChunkedLocalAttention" in kinds:
         raise ConfigError("chunked local attention can be cached only with --disable-hybrid-kv-cache-manager")
     # With a reference sliding window, a token's KV also depends on where the prompt ended.
-    if "FullAttention" not in kinds or "RSWA" in kinds or group.host_resident:
+    causal = "RSWA" not in kinds and not any(getattr(spec, "non_causal", False) for spec in layer_specs(group))
+    if "FullAttention" not in kinds or not causal or group.host_resident:
         raise ConfigError(f"BlockmgrConnector cannot cache this model's layers, which have a {kind.__name__}")
     return GroupRule(tokens)

@@ -82,8 +82,9 @@ def _refusals(config: Any, transfer: Any) -> Iterator[str]:
         yield "supports prefill context parallelism only together with --decode-context-parallel-size"
     if parallel.enable_elastic_ep:
         yield "needs all ranks to start together; leave out --enable-elastic-ep"
-    if model.enable_sleep_mode and loads_from_peers(transfer):
-        yield "cannot load from peers into memory that sleep remaps; leave out the registry or --enable-sleep-mode"
+    if (model.enable_sleep_mode or model.enable_cumem_allocator) and loads_from_peers(transfer):
+        flag = "--enable-sleep-mode" if model.enable_sleep_mode else "--enable-cumem-allocator"
+        yield f"cannot load from peers into memory that sleep remaps; leave out the registry or {flag}"
     if config.aux_output_config.enabled:
         yield "keeps no record of the experts that a hit was routed to; leave out --enable-return-routed-experts"
     if model.is_diffusion:
