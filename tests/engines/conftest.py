@@ -1,15 +1,10 @@
 import itertools
-import os
-import sys
 
 import pytest
 
 from blockmgr.bench.suites.engines.server import VllmServer
 from tests.engines.forks import ForkedServer
 from tests.tiny_models import tiny_model
-
-# Each release would throw out what the other has cached about models.
-os.environ.setdefault("VLLM_CACHE_ROOT", f"{sys.prefix}/cache")
 
 # Few blocks and a small batch, so that vLLM evicts, preempts and cuts prompts into chunks.
 SMALL = {

@@ -8,11 +8,10 @@ it asserts that every page it would attend to holds just those.
 import copy
 import hashlib
 import itertools
-import json
 import pickle
 import time
 from collections import Counter, deque
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models import registry
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import kv_cache_utils
@@ -42,6 +42,7 @@ from blockmgr.integrations.vllm import identity
 
 BLOCK = 16
 POLICIES_APART = vllm.__version_tuple__ >= (0, 35)
+registry._run_in_subprocess = lambda inspect: inspect()  # As in preload.py.
 
 
 def vllm_config(model, role="kv_both", extra=None, **arguments):
@@ -89,12 +90,18 @@ def plan(config, layers, ranks):
     return kv_cache_utils.generate_scheduler_kv_cache_config(per_rank), per_rank
 
 
+@lru_cache(4096)
+def page_content(cause, shape):
+    content = bytearray(hashlib.shake_128(cause.encode()).digest(shape.numel()))
+    return torch.frombuffer(content, dtype=torch.uint8).view(shape)
+
+
 class Executor:
     """Calls each rank's worker in this process. `model` is all that the connector sees of a rank's weights."""
 
     def __init__(self, ranks):
         self.models, self.sleeping_tags = [torch.nn.Linear(4, 4) for _ in range(ranks)], set()
-        self.drafter = torch.nn.Linear(4, 4)
+        self.drafter, self.worker_methods = torch.nn.Linear(4, 4), {}
 
     @property
     def is_sleeping(self):
@@ -110,10 +117,14 @@ class Executor:
                 parallel_config=SimpleNamespace(rank=rank),
                 get_model=partial(self.get_model, rank),
                 get_draft_model=lambda: self.drafter,
+                weight_transfer_engine=SimpleNamespace(half_written=False),
+                **{name: partial(work, rank) for name, work in self.worker_methods.items()},
             )
             for rank in range(len(self.models))
         ]
-        return [method(worker, *args) if callable(method) else None for worker in workers]
+        if callable(method):
+            return [method(worker, *args) for worker in workers]
+        return [getattr(worker, method, lambda *_: None)(*args) for worker in workers]
 
     def sleep(self, level):
         self.sleeping_tags = {"weights", "kv_cache"}
@@ -318,8 +329,7 @@ class Engine:
                     seen = tokens[: min((place + 1) * size, reach)]
                     cause = [weights, lora, [item for item in media if item[0] < len(seen)], rank, layer, seen]
                     page = pages[table[place]]
-                    content = bytearray(hashlib.shake_128(json.dumps(cause).encode()).digest(page.numel()))
-                    content = torch.frombuffer(content, dtype=torch.uint8).view(page.shape)
+                    content = page_content(repr(cause), page.shape)
                     if reach == end:
                         page.copy_(content)
                     else:

@@ -167,21 +167,19 @@ def test_the_weights_are_not_read_while_they_are_asleep(llama):
 def refit(engine, identity, *, partial):
     """The calls that the weight receiver's update makes and gets."""
 
-    def update(method, *rest, real=engine.core.model_executor.collective_rpc, **named):
-        if method == "update_weights":
-            engine.write_weights()
-            for worker in engine.workers:
-                worker._worker.set_weights(identity, partial=partial)
-        elif method == "finish_weight_update":  # vLLM derives some of a drafter's weights here.
-            engine.core.model_executor.drafter.weight.data += 1
-        return real(method, *rest, **named)
+    executor = engine.core.model_executor
 
+    def update(rank):
+        engine.write_weights(rank)
+        engine.workers[rank]._worker.set_weights(identity, partial=partial)
+
+    def finish(_):  # vLLM derives some of a drafter's weights here.
+        executor.drafter.weight.data += 1
+
+    executor.worker_methods = {"update_weights": update, "finish_weight_update": finish}
     engine.core.pause_scheduler()
-    engine.core.collective_rpc("start_weight_update")
-    engine.core.model_executor.collective_rpc = update
-    engine.core.collective_rpc("update_weights")
-    engine.core.collective_rpc("finish_weight_update")
-    del engine.core.model_executor.collective_rpc
+    for method in ("start_weight_update", "update_weights", "finish_weight_update"):
+        engine.core.collective_rpc(method)
     engine.core.resume_scheduler()
 
 
