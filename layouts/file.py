@@ -13,7 +13,10 @@ import struct
 import time
 import weakref
 from collections.abc import Iterator
-from typing import TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from blockmgr.errors import ClosedError, DiskFullError, FormatError, LayoutError, StorageError
 from blockmgr.layouts.config import LayoutConfig, decode_config, encode_config, first_difference
@@ -24,9 +27,10 @@ from blockmgr.runtime.signals import interruptible
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
-VERSION = 1
+VERSION = 2  # A file that is not packed is still written as version 1.
 ALIGNMENT = 4096  # Direct I/O accepts multiples of this on every common device.
 SEAL_BYTES = 16
+NO_CELL = -1
 
 MAGIC = b"blockmgr-blocks\n"
 _ALLOCATED = struct.Struct("<I")  # The header's body is this flag, and then the config.
@@ -38,17 +42,47 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def seals_offset(config: LayoutConfig) -> int:
-    """Where a slot's seals start: one for each layer and head, after the data."""
-    return round_up(config.block_bytes, SEAL_BYTES)
-
-
 def slot_bytes(config: LayoutConfig) -> int:
-    return round_up(seals_offset(config) + config.num_layers * config.num_heads * SEAL_BYTES, ALIGNMENT)
+    """An unpacked slot has the data, and then a seal for each layer and head."""
+    seals = config.num_layers * config.num_heads * SEAL_BYTES
+    return round_up(round_up(config.block_bytes, SEAL_BYTES) + seals, ALIGNMENT)
 
 
-def file_bytes(config: LayoutConfig) -> int:
-    return HEADER_BYTES + config.num_blocks * slot_bytes(config)
+class FileShape(NamedTuple):
+    """A file's slots. With `packed_bytes` they have that size, and hold packed blocks.
+
+    A block that does not pack is laid out as in an unpacked slot, and the end of that goes in a cell. Cells are cut
+    from overflow slots, which hold no block of their own. Cell c is in slot c // `cells_per_slot`.
+    """
+
+    config: LayoutConfig
+    packed_bytes: int = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.packed_bytes or slot_bytes(self.config)
+
+    @property
+    def cell_bytes(self) -> int:
+        return slot_bytes(self.config) - self.slot_bytes
+
+    @property
+    def cells_per_slot(self) -> int:
+        return self.packed_bytes // self.cell_bytes if self.packed_bytes else 1
+
+    @property
+    def file_bytes(self) -> int:
+        return HEADER_BYTES + self.config.num_blocks * self.slot_bytes
+
+    def slot_offset(self, slots: Any) -> Any:
+        """Of one slot or of an array, as is `cell_offset`."""
+        return HEADER_BYTES + slots * self.slot_bytes
+
+    def cell_offset(self, cells: Any) -> Any:
+        return self.slot_offset(cells // self.cells_per_slot) + cells % self.cells_per_slot * self.cell_bytes
+
+    def resized(self, slots: int) -> FileShape:
+        return self._replace(config=replace(self.config, num_blocks=slots))
 
 
 def storage_error(error: OSError, action: str) -> StorageError:
@@ -61,18 +95,24 @@ def storage_error(error: OSError, action: str) -> StorageError:
 
 
 class BlockFile:
-    """An open block file, created if there is none. It stays on disk when closed. Any thread may use it."""
+    """An open block file, created if there is none. It stays on disk when closed. Any thread may use it.
+
+    In a packed file, the owner keeps each slot's cell in `cells`. A write says in `overflowed` which blocks did not
+    pack. It leaves those out that have no cell, so the owner gives them one and writes them again.
+    """
 
     kind, backend = Kind.DISK, "POSIX"
 
-    def __init__(self, path: StrPath, config: LayoutConfig, *, read_only: bool = False) -> None:
+    def __init__(self, path: StrPath, config: LayoutConfig, *, packed_bytes: int = 0, read_only: bool = False) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
-        self.config = config
+        self.config, self.shape = config, FileShape(config, packed_bytes)
+        self.cells = np.full(config.num_blocks if packed_bytes else 0, NO_CELL)
+        self.overflowed = np.zeros(len(self.cells), np.bool_)
         self.read_only = read_only
         try:
             self._fd = self._open()
         except OSError as error:
-            raise storage_error(error, f"use {self.path!r} for {file_bytes(config):,} bytes of blocks") from error
+            raise storage_error(error, f"use {self.path!r} for {self.shape.file_bytes:,} bytes of blocks") from error
         self._close = weakref.finalize(self, os.close, self._fd)
         self._close.atexit = False
         status = os.fstat(self._fd)
@@ -120,7 +160,7 @@ class BlockFile:
         if not header:
             return False
         stored, allocated = decode_header(header, self.path)
-        if allocated and (difference := first_difference(encode_config(stored), encode_config(self.config))):
+        if allocated and (difference := first_difference(_fields(stored), _fields(self.shape))):
             name, theirs, ours = difference
             raise LayoutError(
                 f"{self.path!r} was made with {name}={theirs}, not {ours}; use that config or another path"
@@ -130,12 +170,12 @@ class BlockFile:
     def _allocate(self, fd: int) -> None:
         # The first header marks the file as ours, so that a crash in between leaves one that the next open finishes.
         try:
-            os.pwrite(fd, encode_header(self.config, allocated=False), 0)
+            os.pwrite(fd, encode_header(self.shape, allocated=False), 0)
             os.fdatasync(fd)
             os.ftruncate(fd, HEADER_BYTES)  # What a crash left may be of another size, and have holes.
-            allocate(fd, file_bytes(self.config))
+            allocate(fd, self.shape.file_bytes)
             os.fsync(fd)
-            os.pwrite(fd, encode_header(self.config, allocated=True), 0)
+            os.pwrite(fd, encode_header(self.shape, allocated=True), 0)
             os.fdatasync(fd)
         except OSError:
             os.unlink(self.path)
@@ -146,9 +186,9 @@ class BlockFile:
         status = os.fstat(fd)
         if not status.st_nlink:
             raise StorageError(f"{self.path!r} was deleted or replaced while it was open; build the layout again")
-        if (size := status.st_size) < file_bytes(self.config):
+        if (size := status.st_size) < self.shape.file_bytes:
             raise StorageError(
-                f"{self.path!r} is truncated: it has {size:,} of {file_bytes(self.config):,} bytes; "
+                f"{self.path!r} is truncated: it has {size:,} of {self.shape.file_bytes:,} bytes; "
                 "restore it, or delete it to start empty"
             )
 
@@ -173,7 +213,7 @@ class BlockFile:
     @contextlib.contextmanager
     def rewriting(self, first: int, last: int) -> Iterator[None]:
         """Writing part of a slot rewrites the sectors around it, so such writers take turns, in every process."""
-        span = HEADER_BYTES + first * slot_bytes(self.config), (last + 1 - first) * slot_bytes(self.config)
+        span = self.shape.slot_offset(first), (last + 1 - first) * self.shape.slot_bytes
         with contextlib.ExitStack() as stack:
             try:
                 # The lock belongs to an open file, which a duplicate would share, so the file is opened anew.
@@ -222,11 +262,16 @@ def _try_direct_io(fd: int) -> bool:
     return True
 
 
-def encode_header(config: LayoutConfig, *, allocated: bool) -> bytes:
-    return frame(MAGIC, VERSION, _ALLOCATED.pack(allocated) + json.dumps(encode_config(config)).encode())
+def _fields(shape: FileShape) -> dict[str, int | str]:
+    return encode_config(shape.config) | {"packed_bytes": shape.packed_bytes}
 
 
-def decode_header(header: bytes, path: str) -> tuple[LayoutConfig, bool]:
+def encode_header(shape: FileShape, *, allocated: bool) -> bytes:
+    version, fields = (VERSION, _fields(shape)) if shape.packed_bytes else (1, encode_config(shape.config))
+    return frame(MAGIC, version, _ALLOCATED.pack(allocated) + json.dumps(fields).encode())
+
+
+def decode_header(header: bytes, path: str) -> tuple[FileShape, bool]:
     if not header.startswith(MAGIC):
         raise FormatError(f"{path!r} is not a blockmgr block file and was left as it is; choose another path")
     if len(header) < HEADER_BYTES:
@@ -235,6 +280,8 @@ def decode_header(header: bytes, path: str) -> tuple[LayoutConfig, bool]:
     try:
         if body is None:
             raise ValueError("wrong checksum")
-        return decode_config(json.loads(body[_ALLOCATED.size :])), bool(_ALLOCATED.unpack_from(body)[0])
-    except (ValueError, RecursionError) as error:
+        fields = dict(json.loads(body[_ALLOCATED.size :]))
+        packed_bytes = fields.pop("packed_bytes", 0)
+        return FileShape(decode_config(fields), packed_bytes), bool(_ALLOCATED.unpack_from(body)[0])
+    except (ValueError, TypeError, RecursionError) as error:
         raise FormatError(f"the header of {path!r} is damaged ({error}); delete the file to start empty") from error

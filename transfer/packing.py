@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from blockmgr.layouts.config import LayoutConfig
+from blockmgr.layouts.file import ALIGNMENT, SEAL_BYTES, FileShape, round_up, slot_bytes
 from blockmgr.layouts.geometry import Geometry
 
 _GROUP, _PACKED_GROUP, _ROW = 256, 192, 4096
@@ -31,9 +32,9 @@ class Packing(NamedTuple):
     notes_bytes: int
 
 
-def packs(config: LayoutConfig) -> bool:
-    """Only bfloat16 has exponent bits to spare."""
-    return config.dtype == torch.bfloat16 and config.layer_bytes >= _GROUP and config.block_bytes < 1 << 32
+def packs(config: LayoutConfig, values: torch.dtype | None = None) -> bool:
+    """Only bfloat16 has exponent bits to spare. `values` is the real dtype of a config of plain bytes."""
+    return (values or config.dtype) == torch.bfloat16 and config.layer_bytes >= _GROUP and config.block_bytes < 1 << 32
 
 
 def body_bytes(config: LayoutConfig) -> int:
@@ -44,6 +45,20 @@ def body_bytes(config: LayoutConfig) -> int:
 def least_notes_bytes(config: LayoutConfig) -> int:
     """The notes of a block in which every exponent has a code. Each other one adds a byte."""
     return config.num_layers * (_TABLE_ENTRY + -(-(config.layer_bytes // _GROUP * _GROUP) // _ROW))
+
+
+def packed_shape(config: LayoutConfig) -> FileShape:
+    """The smallest slots that leave 1% of a block for escapes, and cost a block that does not pack 2.5% at most.
+
+    Blocks that are too small to gain keep unpacked slots. Stored files depend on this rule.
+    """
+    data = round_up(config.num_layers * body_bytes(config), SEAL_BYTES)
+    rest = config.num_layers * config.num_heads * SEAL_BYTES + least_notes_bytes(config) + config.block_bytes // 100
+    for size in range(round_up(data + rest, ALIGNMENT), unpacked := slot_bytes(config), ALIGNMENT):
+        cells = size // (unpacked - size)
+        if 40 * size * (cells + 1) <= 41 * unpacked * cells:
+            return FileShape(config, size)
+    return FileShape(config)
 
 
 @lru_cache(maxsize=1024)

@@ -150,6 +150,8 @@ def run_kernel(
     resources: Resources, job: Job, src: Image, dst: Image, region: Region, mode: Mode, threads: int | None = None
 ) -> Parts:
     """Copy between two images, on a GPU if either is on one, and wait."""
+    if recode := src.recode or dst.recode:
+        return recode(resources, job, dst if src.recode else src, mode)
     plan = plan_blocks(src.geometry, dst.geometry, region, mode)
     if src.device is not None or dst.device is not None:
         return resources.cuda.run(job, plan, src, dst)

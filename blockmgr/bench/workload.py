@@ -13,13 +13,15 @@ from blockmgr.transfer.engine import TransferEngine
 
 
 class Workload:
-    """`count` blocks of random bytes, at random places in `kv`, and room for them side by side in `host`.
+    """`count` blocks at random places in `kv`, and room for them side by side in `host`.
+
+    They are random bytes, or `values` over and over.
 
     Peers reach the same memory, on the same huge pages, through `scattered` [layer, outer, block, word] and
     `packed` [block, layer, outer, word]. All layers share one allocation, which lets torch move a block in one call.
     """
 
-    def __init__(self, shape: Shape, count: int) -> None:
+    def __init__(self, shape: Shape, count: int, values: torch.Tensor | None = None) -> None:
         capacity, words = 2 * count, shape.piece_bytes // 8
         random = np.random.default_rng(0)
         self.nbytes = count * shape.block_bytes
@@ -27,7 +29,11 @@ class Workload:
         self.slots = list(range(count))
         self.scattered = _words(2 * self.nbytes).view(shape.layers, 2, capacity, words)
         self.packed = _words(self.nbytes).view(count, shape.layers, 2, words)
-        self._truth = torch.from_numpy(random.bit_generator.random_raw(self.packed.shape).view(np.int64))
+        if values is None:
+            truth = random.bit_generator.random_raw(self.packed.shape).view(np.int64)
+        else:
+            truth = np.resize(values.view(torch.int64).numpy(), self.packed.shape)
+        self._truth = torch.from_numpy(truth)
 
         config = shape.config(capacity)
         page = (config.page_size, shape.heads, shape.head_dim)

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from blockmgr.errors import BlockIdError, ConfigError, LayoutError
@@ -28,6 +29,7 @@ class LayerGroup:
 
     With a sliding `window` of so many tokens, it needs only the blocks in the window. With `state`, as for Mamba, it
     needs only the last. `block_tokens` is how many tokens a block stands for, if that is not the layout's `page_size`.
+    `dtype` is that of the values in a layout of plain bytes. It lets bfloat16 pack on disk, and is in no key.
     """
 
     layout: PhysicalLayout
@@ -35,6 +37,7 @@ class LayerGroup:
     window: int | None = None
     state: bool = False
     block_tokens: int | None = None
+    dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.layout, PhysicalLayout) or not isinstance(self.layout._storage, MemoryStorage):
@@ -42,6 +45,8 @@ class LayerGroup:
         for name, value in (("window", self.window), ("block_tokens", self.block_tokens)):
             if value is not None and (type(value) is not int or value < 1):
                 raise ConfigError(f"{name} is {value!r:.80}; pass a number of tokens, 1 or more")
+        if self.dtype is not None and not isinstance(self.dtype, torch.dtype):
+            raise ConfigError(f"dtype is {self.dtype!r:.80}; pass a torch dtype, such as torch.bfloat16")
         if self.state and self.window is not None:
             raise ConfigError("a group has a window or is a state, not both; leave one out")
 

@@ -31,14 +31,15 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(rows, indent=2))
         return 0
-    shown = table(args.directory, "directory", "model", "rank", "group", "block", "held", "files", "weight versions")
+    shown = table(args.directory, "directory", "model", "rank", "group", "block", "held", "files", "sets of weights")
     for row in rows:
         shown.add_row(
             os.path.basename(row["directory"]),
             "?" if row["model"] is None else repr(row["model"])[1:-1],
             f"{row['rank']} of {row['world_size']}" if row["model"] else "?",
             str(row["group"]),
-            f"{row['block_tokens'] or '?'} tokens, {row['dtype']}, {format_size(row['block_bytes'])}",
+            f"{row['block_tokens'] or '?'} tokens, {row['dtype']}, {format_size(row['block_bytes'])}"
+            + ", packed" * row["packed"],
             f"{row['blocks']:,} of {row['capacity']:,}",
             format_size(row["file_bytes"]),
             str(row["weight_versions"]),
@@ -55,12 +56,14 @@ def print_problems(rows: list[dict[str, Any]]) -> None:
 
 
 def describe(holding: Holding) -> dict[str, Any]:
-    owner, config = holding.owner or {}, holding.config
+    owner, shape = holding.owner or {}, holding.shape
+    config = shape.config if shape else None
     return {
         "directory": holding.directory,
         "group": holding.group,
         **{name: owner.get(name) for name in ("model", "rank", "world_size", "block_tokens", "window")},
-        "dtype": str(config.dtype).removeprefix("torch.") if config else "?",
+        "dtype": str(owner.get("values") or config.dtype).removeprefix("torch.") if config else "?",
+        "packed": bool(shape and shape.packed_bytes),
         "block_bytes": config.block_bytes if config else 0,
         "blocks": len(holding.entries.slots),
         "capacity": config.num_blocks if config else 0,

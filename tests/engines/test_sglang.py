@@ -20,6 +20,8 @@ import torch
 
 import blockmgr.integrations.sglang
 from blockmgr import BlockIdError, BlockManager, ConfigError, LayoutError, UnavailableError
+from blockmgr.cache.tiers.disk.survey import survey
+from blockmgr.cli.inspect import describe
 from blockmgr.integrations.sglang import hooks
 from blockmgr.integrations.sglang import server as backend_server
 from tests.blockmgr.weights.hub import download
@@ -109,6 +111,12 @@ def test_a_chain_is_stored_in_batches_and_read_from_its_middle(attach):
     backend.close()
     assert attach(target).batch_get_v1([*KEYS[2:], "0" * 64], slots(target, range(2, 7))) == [True] * 4 + [False]
     assert contents(target)[2:6] == contents(source)[2:6]
+
+
+def test_pages_of_bfloat16_are_packed_and_shown_as_such(attach, tmp_path):
+    attach(mha()).close()
+    (row,) = map(describe, survey(str(next(tmp_path.rglob("rank-0")))))
+    assert (row["dtype"], row["packed"]) == ("bfloat16", True)
 
 
 def test_a_corrupt_page_ends_the_hit(attach, tmp_path):

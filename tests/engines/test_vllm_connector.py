@@ -11,6 +11,8 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
 from blockmgr import LayoutError
+from blockmgr.cache.tiers.disk.survey import survey
+from blockmgr.cli.inspect import describe
 from blockmgr.integrations.vllm import identity, scheduler
 from blockmgr.integrations.vllm.pages import wrap_groups
 from tests.damage import block_files, flip_a_bit, flip_bits_throughout
@@ -172,6 +174,13 @@ def test_corrupt_bytes_do_not_stay_in_vllms_memory(llama, specs, tmp_path):
         engine.drain()
         assert engine.workers[0]._worker.manager.stats()["disk_corrupt_blocks"]
         assert not any(pages.view(torch.uint8).any() for pages in engine.tensors[0].values())
+
+
+def test_a_directory_shows_the_dtype_of_vllms_pages(llama, tmp_path):
+    with Engine(llama, DENSE, extra=disk(tmp_path)) as engine:
+        engine.run(PROMPT)
+    (row,) = map(describe, survey(str(next(tmp_path.rglob("rank-0")))))
+    assert row["dtype"] == "bfloat16"
 
 
 def test_a_tensor_with_more_blocks_than_vllm_uses_is_not_taken_for_split_pages(llama):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmgr import FormatError, LayoutConfig, LayoutError, PhysicalLayout, StorageError
-from blockmgr.layouts.file import decode_header, file_bytes
+from blockmgr.layouts.file import FileShape, decode_header
 from blockmgr.transfer.testing import Seeded, checksum, fill
 
 CONFIG = LayoutConfig(4, 2, 2, 4, 16, torch.float16, 2)
@@ -25,10 +25,10 @@ def test_a_file_is_preallocated_private_kept_and_reopened(tmp_path):
     first.flush()
     first.close()
     status = path.stat()
-    assert status.st_blocks * 512 >= status.st_size == file_bytes(CONFIG)
+    assert status.st_blocks * 512 >= status.st_size == FileShape(CONFIG).file_bytes
     assert status.st_mode & 0o777 == 0o600
     assert checksum(disk(str(path), total_layers=2)) == checksum(first)
-    assert decode_header(path.read_bytes(), str(path))[0].block_bytes == CONFIG.block_bytes
+    assert decode_header(path.read_bytes(), str(path))[0].config.block_bytes == CONFIG.block_bytes
 
 
 @pytest.mark.parametrize("change", [{"num_blocks": 5}, {"dtype": torch.bfloat16}, {"num_heads": 4}, {"total_heads": 4}])
@@ -54,12 +54,12 @@ def test_any_damage_to_the_header_is_refused_and_left_alone(tmp_path, at, bit):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "f").write_bytes(b"blockmgr-blocks\n\x02".ljust(8192, b"\0"))
-    with pytest.raises(FormatError, match=r"format 2 .* upgrade"):
+    (tmp_path / "f").write_bytes(b"blockmgr-blocks\n\x03".ljust(8192, b"\0"))
+    with pytest.raises(FormatError, match=r"format 3 .* upgrade"):
         disk(tmp_path / "f")
 
 
-@pytest.mark.parametrize("size", [100, 4096, file_bytes(CONFIG) - 1])
+@pytest.mark.parametrize("size", [100, 4096, FileShape(CONFIG).file_bytes - 1])
 def test_a_truncated_file(tmp_path, size):
     disk(tmp_path / "f")
     os.truncate(tmp_path / "f", size)
@@ -86,4 +86,4 @@ def test_an_interrupted_creation_is_finished_by_the_next_open(tmp_path, monkeypa
         disk(tmp_path / "f")
     with ThreadPoolExecutor(4) as pool:
         assert len(list(pool.map(disk, [tmp_path / "f"] * 4))) == 4
-    assert (tmp_path / "f").stat().st_size == file_bytes(CONFIG)
+    assert (tmp_path / "f").stat().st_size == FileShape(CONFIG).file_bytes

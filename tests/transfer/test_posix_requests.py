@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockmgr import LayoutConfig
-from blockmgr.layouts.file import BlockFile, file_bytes
+from blockmgr.layouts.file import BlockFile
 from blockmgr.transfer.backends import posix
 from blockmgr.transfer.staging import StagingPool
 
@@ -37,6 +37,6 @@ def test_more_requests_than_an_agent_holds_all_land(tmp_path):
     buffer.array.view(np.uint32)[:] = np.arange(count * 1024)
     at = np.arange(count) * 4096
     file = BlockFile(tmp_path / "blocks", config)
-    posix.transfer(file, buffer, at, file_bytes(config) - 4096 - at, np.full(count, 4096), write=True)
+    posix.transfer(file, buffer, at, file.shape.file_bytes - 4096 - at, np.full(count, 4096), write=True)
     stored = np.fromfile(tmp_path / "blocks", np.uint8, offset=4096).reshape(count, 4096)
     assert np.array_equal(stored[::-1].ravel(), buffer.array)

@@ -1,9 +1,9 @@
-"""Block files, through NIXL's POSIX backend: slots are staged, and their seals are checked or renewed."""
+"""A block file as one end of a copy: slots are staged, and their seals are checked or renewed."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,65 +11,52 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.layouts.config import LayoutConfig
-from blockmgr.layouts.file import ALIGNMENT, HEADER_BYTES, SEAL_BYTES, BlockFile, round_up, seals_offset, slot_bytes
+from blockmgr.layouts.file import ALIGNMENT, SEAL_BYTES, BlockFile, round_up, slot_bytes
 from blockmgr.layouts.geometry import Geometry, Ints
-from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.transfer.backends import posix
 from blockmgr.transfer.backends.iodepth import IoDepthLimiter
 from blockmgr.transfer.job import Chunk, Job
-from blockmgr.transfer.pipeline import DISK_WORKERS, StagedBackend
+from blockmgr.transfer.packing import Packing, body_bytes
 from blockmgr.transfer.plan import Parts
 from blockmgr.transfer.region import Region, within
 from blockmgr.transfer.seal import seal, slot_tags
-from blockmgr.transfer.sides import Image, Side
+from blockmgr.transfer.sides import Image
 from blockmgr.transfer.staging import Buffer
 
 _MAX_IO_BYTES = 1 << 30  # Linux cuts a single read or write short at 2 GiB.
 
 
-class PosixBackend(StagedBackend):
-    """Copies to and from block files. Each worker keeps a NIXL agent of its own. Any thread may call it."""
-
-    def probe(self, shaped: NeedsMemory, device: int) -> tuple[PhysicalLayout, PhysicalLayout]:
-        return shaped.allocate_system().build(), shaped.allocate_disk("POSIX.blocks").build()
-
-    @staticmethod
-    def side(layout: PhysicalLayout, ids: Ints, tags: Parts | None) -> Side:
-        assert isinstance(layout._storage, BlockFile)
-        return DiskSide(layout._storage, ids, tags)
-
-    def warmup(self, layouts: Sequence[PhysicalLayout]) -> None:
-        """Import NIXL here, and have the readers start their agents."""
-        posix.thread_agent()
-        for _ in range(DISK_WORKERS):
-            self.resources.pool("disk-read", DISK_WORKERS).call(lambda: bool(posix.thread_agent()))
-
-
 class SlotWindow(NamedTuple):
-    """The aligned pieces of a slot that hold some layers and the seals, and where they sit once staged."""
+    """The aligned pieces of a slot that hold some layers and the seals, and where they sit once staged.
+
+    The blocks are found through `geometry` in unpacked slots, and through `packing` in packed ones.
+    """
 
     offsets: Ints
     at: Ints
     sizes: Ints
     room: int
+    data_end: int
     seals: slice
     geometry: Geometry
+    packing: Packing
 
 
 @lru_cache(maxsize=1024)
-def window(config: LayoutConfig, layers: range) -> SlotWindow:
-    held = within(layers, config.layers)
-    start = held.start * config.layer_bytes // ALIGNMENT * ALIGNMENT
-    end = round_up(held.stop * config.layer_bytes, ALIGNMENT)
-    tail, slot = config.block_bytes // ALIGNMENT * ALIGNMENT, slot_bytes(config)
+def window(config: LayoutConfig, layers: range, packed_bytes: int = 0) -> SlotWindow:
+    held, layer = within(layers, config.layers), body_bytes(config) if packed_bytes else config.layer_bytes
+    start, end = held.start * layer // ALIGNMENT * ALIGNMENT, round_up(held.stop * layer, ALIGNMENT)
+    data, slot = config.num_layers * layer, packed_bytes or slot_bytes(config)
+    tail = data // ALIGNMENT * ALIGNMENT
     spans = [(start, slot)] if end >= tail else [(start, end), (tail, slot)]
     pieces = [(at, min(_MAX_IO_BYTES, stop - at)) for first, stop in spans for at in range(first, stop, _MAX_IO_BYTES)]
     offsets, sizes = np.array(pieces, np.int64).T
     room = int(sizes.sum())
-    first_seal = room - (slot - seals_offset(config))
+    first_seal = round_up(data_end := room - (slot - data), SEAL_BYTES)
     seals = slice(first_seal, first_seal + Region.of(config).parts * SEAL_BYTES)
     geometry = Geometry.packed(config, start=-start, block_stride=room)
-    return SlotWindow(offsets, np.cumsum(sizes) - sizes, sizes, room, seals, geometry)
+    packing = Packing(config.layer_bytes, config.num_layers, room, -start, seals.stop, room - seals.stop)
+    return SlotWindow(offsets, np.cumsum(sizes) - sizes, sizes, room, data_end, seals, geometry, packing)
 
 
 class DiskSide:
@@ -140,7 +127,7 @@ class DiskSide:
         """The chunk's I/O: offsets in the staging buffer, offsets in the file, and sizes."""
         staged = window(self._config, chunk.region.layers)
         at = np.arange(chunk.blocks)[:, None] * staged.room + staged.at
-        offsets = HEADER_BYTES + self._slots[chunk.rows, None] * slot_bytes(self._config) + staged.offsets
+        offsets = self.file.shape.slot_offset(self._slots[chunk.rows, None]) + staged.offsets
         return at.ravel(), offsets.ravel(), np.tile(staged.sizes, chunk.blocks)
 
     def move(self, chunk: Chunk, buffer: Buffer, *, write: bool) -> None:
@@ -162,5 +149,4 @@ class DiskSide:
     def _padding(self, chunk: Chunk, buffer: Buffer) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """The bytes on both sides of the seals. They are zero, so no bit of a slot changes unnoticed."""
         slots, seals = self._staged(chunk, buffer)
-        gap = seals_offset(self._config) - self._config.block_bytes
-        return slots[:, seals.start - gap : seals.start], slots[:, seals.stop :]
+        return slots[:, window(self._config, chunk.region.layers).data_end : seals.start], slots[:, seals.stop :]

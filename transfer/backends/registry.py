@@ -60,7 +60,7 @@ BACKENDS = {
         fix="check that `nvidia-smi` works and that the driver is new enough for torch's CUDA version",
     ),
     "POSIX": Registration(
-        "blockmgr.transfer.backends.disk:PosixBackend",
+        "blockmgr.transfer.backends.files:PosixBackend",
         (Hop.POSIX_READ, Hop.POSIX_WRITE),
         fix="install the `nixl` wheel from PyPI, and allow Linux AIO or io_uring in the container",
         connects="host memory ↔ disk",

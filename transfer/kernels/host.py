@@ -61,6 +61,7 @@ class HostKernel:
         packing: Packing,
         *,
         pack: bool,
+        other_base: int = 0,
         threads: int | None = None,
         background: bool = False,
         stop: bytearray = _NEVER,
@@ -72,7 +73,7 @@ class HostKernel:
         """
         if packing.notes_bytes < 4 * packing.layers or (pack and plan.nbytes != packing.layers * packing.layer_bytes):
             raise ValueError(f"{packing} does not fit the plan")
-        bases, flags = ((0, base), plan.mode | _PACK) if pack else ((base, 0), plan.mode | _UNPACK)
+        bases, flags = ((other_base, base), plan.mode | _PACK) if pack else ((base, other_base), plan.mode | _UNPACK)
         form = np.array(packing, np.int64).tobytes()
         both = self._call(plan, src_ids, dst_ids, *bases, flags, threads, background, stop, form)
         parts, ends = np.split(both, [len(both) - len(src_ids)])

@@ -20,10 +20,11 @@ from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.results import Measurement, Target
 from blockmgr.bench.shapes import Shape
 from blockmgr.cache.manager import BlockManager
-from blockmgr.cache.tiers.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT
+from blockmgr.cache.tiers.disk.directory import costs
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
 from blockmgr.layouts.file import SEAL_BYTES, slot_bytes
 from blockmgr.transfer.engine import TransferEngine
+from blockmgr.transfer.packing import packed_shape
 from blockmgr.transfer.testing import Seeded, checksum, fill
 
 _PAGE = 16
@@ -51,7 +52,8 @@ def run(bench: Bench) -> None:
 def _budget(config: LayoutConfig, tier: str, blocks: int, directory: Path) -> dict[str, Any]:
     if tier == "host":
         return {"host_bytes": blocks * (config.block_bytes + config.num_layers * config.num_heads * SEAL_BYTES)}
-    return {"disk_dir": directory, "disk_bytes": FIXED_BYTES + blocks * (slot_bytes(config) + INDEX_BYTES_PER_SLOT)}
+    fixed, each = costs(packed_shape(config))
+    return {"disk_dir": directory, "disk_bytes": fixed + blocks * each}
 
 
 def _fresh_keys(cache: BlockManager, blocks: int) -> list[bytes]:

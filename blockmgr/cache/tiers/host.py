@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from blockmgr.cache.tasks import Steps, Task
-from blockmgr.cache.tiers.base import Blocks, Copy, Rows, TierContext
+from blockmgr.cache.tiers.base import Blocks, Copy, Rows, Source, TierContext
 from blockmgr.cache.tiers.slots import SlotTier
 from blockmgr.layouts.file import SEAL_BYTES
 from blockmgr.layouts.layout import PhysicalLayout
@@ -44,12 +43,10 @@ class HostTier(SlotTier):
     def _blocks(self, group: int, keys: list[bytes], slots: list[int]) -> Blocks:
         return Blocks(self.pools[group].layout, slots, self._digests[group].take(slots, axis=0))
 
-    def _fill(
-        self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Callable[[Blocks], Steps[Rows]]
-    ) -> Steps[Rows]:
+    def _fill(self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Source) -> Steps[Rows]:
         copies: list[Copy] = []
         digests, known = self._digests[group], set[int]()
-        good = yield from pull(Blocks(self.pools[group].layout, slots, on_copy=copies.append))
+        good = yield from pull(range(len(slots)), Blocks(self.pools[group].layout, slots, on_copy=copies.append))
         # A copy with a corrupt block gives no digests at all, so none of its blocks can be kept.
         for ids, handle in copies:
             if (result := completion_of(handle).result) is not None:

@@ -99,11 +99,8 @@ class SlotTier(Tier, ABC):
         pool = self.pools[group]
         if len(rows) < len(keys):
             task.on_release(pool.pin(pool.find(keys)[1]))  # Or the request would evict its own beginning.
-        slots, evicted = pool.index.reserve(len(rows))
-        task.on_release(pool.pin([], slots))
-        self.stats.counts["evicted_blocks"] += len(evicted)
-        self._removed(group, evicted)
-        good = yield from self._fill(task, group, at(keys, rows), slots, partial(source, rows))
+        task.on_release(pool.pin([], slots := self._reserve(group, len(rows))))
+        good = yield from self._fill(task, group, at(keys, rows), slots, lambda some, to: source(at(rows, some), to))
         if good:
             pool.tags[slots] = _number(keys[rows[0]])
             self._insert(group, keys, at(rows, good), at(slots, good))
@@ -146,9 +143,7 @@ class SlotTier(Tier, ABC):
         """These slots as the source of a copy, with what verifies them."""
 
     @abstractmethod
-    def _fill(
-        self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Callable[[Blocks], Steps[Rows]]
-    ) -> Steps[Rows]:
+    def _fill(self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Source) -> Steps[Rows]:
         """Pull blocks into reserved slots. Gives the positions that can be kept."""
 
     def _note_used(self, group: int, keys: list[bytes]) -> None:
@@ -156,6 +151,12 @@ class SlotTier(Tier, ABC):
 
     def _note_gone(self, group: int, slots: Sequence[int]) -> None:
         pass
+
+    def _reserve(self, group: int, count: int) -> list[int]:
+        slots, evicted = self.pools[group].index.reserve(count)
+        self.stats.counts["evicted_blocks"] += len(evicted)
+        self._removed(group, evicted)
+        return slots
 
     def _insert(self, group: int, keys: list[bytes], rows: Rows, slots: list[int]) -> None:
         offered: Sequence[int | None] = slots

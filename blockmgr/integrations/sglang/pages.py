@@ -10,6 +10,7 @@ import torch
 from sglang.srt.mem_cache import hicache_storage
 from torch import Tensor
 
+from blockmgr.cache.groups import LayerGroup
 from blockmgr.errors import BlockIdError, LayoutError
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
 
@@ -45,6 +46,7 @@ class Pages:
             .build()
             for size, views in alike.items()
         ]
+        self.groups = [LayerGroup(layout, dtype=pool.dtype) for layout in self.layouts]
         self.nbytes = sum(layout.config.nbytes for layout in self.layouts)
         self.format = [self._name, str(pool.dtype), getattr(pool, "storage_format_tag", None), self._span]
 

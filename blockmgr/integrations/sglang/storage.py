@@ -102,7 +102,7 @@ class BlockmgrStorage(HiCacheStorage):
             options["disk_dir"] = os.path.join(options["disk_dir"], f"{quote(pool, safe='')}-{server.replica(config)}")
         make = functools.partial(
             BlockManager,
-            self._pages[pool].layouts,
+            self._pages[pool].groups,
             model=f"{config.model_name} {pool}",
             weight_version=self._identity(pool),
             rank=(config.pp_rank * config.attn_cp_size + config.attn_cp_rank) * config.tp_size + config.tp_rank,

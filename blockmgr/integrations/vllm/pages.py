@@ -22,15 +22,16 @@ def wrap_groups(vllm_config: Any, kv_cache_config: Any, tensors: Mapping[str, Te
         # Layers of one group may differ in size, and a layer may read another's KV in place of having its own.
         alike: defaultdict[tuple[int, ...], dict[int, Tensor]] = defaultdict(dict)
         group = kv_cache_config.kv_cache_groups[index]
-        own = specs_by_layer(group)
+        own, dtypes = specs_by_layer(group), {}
         for name in group.layer_names:
             spec = own.get(name) or group.kv_cache_spec
             pages = _pages(tensors[name], kv_cache_config.num_blocks, spec.page_size_bytes, name)
             alike[tuple(pages.shape)].setdefault(pages.data_ptr(), pages)
+            dtypes[tuple(pages.shape)] = getattr(spec, "dtype", tensors[name].dtype)
         for (blocks, runs, run_bytes), layers in alike.items():
             config = LayoutConfig(blocks, len(layers), runs, 1, run_bytes, torch.uint8)
             layout = PhysicalLayout.builder(config).layer_separate().wrap(list(layers.values())).build()
-            groups.append((index, LayerGroup(layout, **rule._asdict())))
+            groups.append((index, LayerGroup(layout, dtype=dtypes[blocks, runs, run_bytes], **rule._asdict())))
     return groups
 
 

@@ -46,6 +46,7 @@ def test_disk_times_fio_and_the_rest_in_a_directory_with_an_awkward_name(tmp_pat
     shared = {"blockmgr, verified", "fio, libaio", "raw NIXL, huge pages", "safetensors"}
     assert set(cases["write, SmolLM2-135M"]) >= shared | {"torch.save"}
     assert set(cases["cold read, SmolLM2-135M"]) >= shared | {"torch.load"}
+    assert "blocks a budget, SmolLM2-135M" in cases
     assert list(directory.iterdir()) == []
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from blockmgr import driver
 from blockmgr.driver import Gpu
 from blockmgr.errors import StorageError, TransferTimeoutError
-from blockmgr.layouts.file import ALIGNMENT, BlockFile, seals_offset, storage_error
+from blockmgr.layouts.file import ALIGNMENT, BlockFile, storage_error
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.runtime.handle import Completion, TransferHandle
@@ -58,6 +58,8 @@ class GdsBackend(Backend):
         if memory.device is None or not isinstance(disk._storage, BlockFile):
             return None
         staged, why = route(src, dst, self.resources.capabilities), self.resources.capabilities.why_not("GDS")
+        if why is None and disk._storage.shape.packed_bytes:
+            why = "the file is packed, and only the host unpacks"
         if why is None and (failure := trial(driver.active().gpu(memory.device), disk._storage, write=disk is dst)):
             why = f"{failure}; {BACKENDS['GDS'].fix}"
         if why is not None:
@@ -127,7 +129,7 @@ class GdsSide(DiskSide):
     def move(self, chunk: Chunk, buffer: Buffer, *, write: bool) -> None:
         config, channel = self.file.config, self._buffer_for(chunk)
         staged, requests = window(config, chunk.region.layers), self.requests(chunk)
-        tail = staged.seals.start - (seals_offset(config) - config.block_bytes)
+        tail = staged.data_end
         pages, offsets = _witnesses(*requests, staged.room, tail)
         on_host = buffer.array[: chunk.blocks * staged.room].view(np.uint64).reshape(-1, ALIGNMENT // 8)
         buffers, unread = (buffer.address, channel.address), np.frombuffer(os.urandom(16), np.uint64)

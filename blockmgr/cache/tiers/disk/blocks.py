@@ -3,51 +3,101 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+
+import numpy as np
 
 from blockmgr.cache.tiers.disk.files import open_private, read_at, read_start, write_at
+from blockmgr.cache.tiers.disk.index import Entries, IndexFile
 from blockmgr.errors import FormatError
-from blockmgr.layouts.config import LayoutConfig
-from blockmgr.layouts.file import MAGIC, VERSION, decode_header, encode_header, file_bytes, slot_bytes
+from blockmgr.layouts.file import MAGIC, NO_CELL, VERSION, BlockFile, FileShape, decode_header, encode_header
 from blockmgr.layouts.framing import HEADER_BYTES, allocate, unframe
+from blockmgr.layouts.geometry import Geometry, Ints
+from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.transfer.packing import packed_shape
 
 
-def recorded_config(path: str) -> LayoutConfig | None:
-    """The config in a block file's header, or None if the file is missing or the header is damaged."""
+def recorded_shape(path: str) -> FileShape | None:
+    """What a block file's header says, or None if the file is missing or the header is damaged."""
     header = read_start(path, HEADER_BYTES)
     if unframe(header, MAGIC, VERSION, path) is None:
         return None
     try:
-        return decode_header(header, path)[0]
+        shape = decode_header(header, path)[0]
     except FormatError:
         return None
+    return shape if shape in (FileShape(shape.config), packed_shape(shape.config)) else None
 
 
-def whole_slots(path: str, config: LayoutConfig) -> int:
+def whole_slots(path: str, shape: FileShape) -> int:
     """How many slots the file is long enough for."""
     size = os.path.getsize(path) if os.path.exists(path) else 0
-    return max(size - HEADER_BYTES, 0) // slot_bytes(config)
+    return max(size - HEADER_BYTES, 0) // shape.slot_bytes
 
 
-def fit(path: str, config: LayoutConfig) -> None:
-    """Give the file this config's header and size, and keep the slots that remain."""
+def open_layout(path: str, shape: FileShape, entries: Entries, *, read_only: bool = False) -> PhysicalLayout:
+    file = BlockFile(path, shape.config, packed_bytes=shape.packed_bytes, read_only=read_only)
+    if shape.packed_bytes:
+        file.cells[entries.slots] = entries.cells
+    return PhysicalLayout(Geometry.packed(shape.config), file)
+
+
+def fit(path: str, shape: FileShape) -> None:
+    """Give the file this shape's header and size, and keep the slots that remain."""
     with open_private(path) as file:
-        fit_open(file.fileno(), config)
+        fit_open(file.fileno(), shape)
 
 
-def fit_open(fd: int, config: LayoutConfig) -> None:
-    header = encode_header(config, allocated=True)
-    if os.fstat(fd).st_size != file_bytes(config) or os.pread(fd, HEADER_BYTES, 0) != header:
-        allocate(fd, file_bytes(config))
+def fit_open(fd: int, shape: FileShape) -> None:
+    header = encode_header(shape, allocated=True)
+    if os.fstat(fd).st_size != shape.file_bytes or os.pread(fd, HEADER_BYTES, 0) != header:
+        allocate(fd, shape.file_bytes)
         write_at(fd, header, 0)
-        os.ftruncate(fd, file_bytes(config))
+        os.ftruncate(fd, shape.file_bytes)
         os.fsync(fd)
 
 
-def move_slots(path: str, config: LayoutConfig, moves: Iterable[tuple[int, int]]) -> None:
-    size = slot_bytes(config)
+def consistent(entries: Entries, shape: FileShape, slots: int) -> Entries:
+    """Those that lie in the first `slots`. Where a lost record leaves two claims to one place, the later one wins."""
+    hosts = entries.cells // shape.cells_per_slot
+    if not (inside := (entries.slots < slots) & (hosts < slots) & (entries.cells >= NO_CELL)).all():
+        entries, hosts = entries.where(inside), hosts[inside]
+    if not len(raw := np.flatnonzero(entries.cells != NO_CELL)[::-1]):
+        return entries
+    kept, row_in = entries.cells == NO_CELL, np.full(slots, -1)
+    kept[raw[np.unique(entries.cells[raw], return_index=True)[1]]] = True
+    row_in[entries.slots] = np.arange(len(kept))
+    rivals = row_in[hosts[raw]]
+    kept[np.minimum(rivals, raw)[rivals >= 0]] = False
+    return entries.where(kept)
+
+
+def shrink(path: str, shape: FileShape, index: IndexFile, entries: Entries, before: int) -> Entries:
+    """Bring the most recent entries that fit from a file of `before` slots into this shape's. The caller records it."""
+    capacity, per_slot = shape.config.num_blocks, shape.cells_per_slot
+    needed = np.arange(1, len(entries.slots) + 1) - (-np.cumsum(entries.cells[::-1] != NO_CELL) // per_slot)
+    entries = entries.where(needed[::-1] <= capacity)
+    _, slots, cells = entries
+    raw = np.flatnonzero(cells != NO_CELL)
+    hosts = np.unique(cells[raw] // per_slot)
+    if max(slots.max(initial=0), hosts.max(initial=0)) < capacity:
+        return entries
+    index.rewrite(entries, before)  # Here and below, what is about to be overwritten loses its record first.
+    hosts = hosts[: -(-len(raw) // per_slot)]
+    if len(strays := raw[~np.isin(cells[raw] // per_slot, hosts)]):
+        free = np.setdiff1d(hosts[:, None] * per_slot + np.arange(per_slot), cells)[: len(strays)]
+        _move(path, shape.cell_offset(cells[strays]), shape.cell_offset(free), shape.cell_bytes)
+        cells[strays] = free
+        index.rewrite(entries, before)
+    used, place = np.concatenate([slots, hosts]), np.arange(before)
+    outside = used[used >= capacity]
+    place[outside] = np.setdiff1d(np.arange(capacity), used)[: len(outside)]
+    _move(path, shape.slot_offset(outside), shape.slot_offset(place[outside]), shape.slot_bytes)
+    slots[:], cells[raw] = place[slots], place[cells[raw] // per_slot] * per_slot + cells[raw] % per_slot
+    return entries
+
+
+def _move(path: str, sources: Ints, targets: Ints, size: int) -> None:
     with open_private(path) as file:
-        for source, target in moves:
-            data = read_at(file.fileno(), size, HEADER_BYTES + source * size)
-            write_at(file.fileno(), data, HEADER_BYTES + target * size)
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+            write_at(file.fileno(), read_at(file.fileno(), size, source), target)
         os.fdatasync(file.fileno())

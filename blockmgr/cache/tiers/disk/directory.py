@@ -8,26 +8,36 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from blockmgr.cache.tiers.disk import blocks, index
+from blockmgr.cache.tiers.disk import blocks, index, migration
 from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start, write_at
 from blockmgr.cache.tiers.disk.index import Entries, IndexFile
 from blockmgr.errors import FormatError
 from blockmgr.layouts import file as block_file
 from blockmgr.layouts.config import LayoutConfig, encode_config, first_difference
+from blockmgr.layouts.file import NO_CELL, FileShape
 from blockmgr.layouts.framing import HEADER_BYTES
 from blockmgr.layouts.layout import PhysicalLayout
-
-# What the files of one layer group take beside their slots, and what each slot adds to its index.
-FIXED_BYTES = HEADER_BYTES + index.index_bytes(0)
-INDEX_BYTES_PER_SLOT = index.RECORD_BYTES * 5 // 4
+from blockmgr.transfer.packing import packed_shape
 
 _SHOWN_NAME = 200  # The header has room for this much of a model's name. Its identity covers all of it.
+
+
+class Budget(NamedTuple):
+    """The shapes that new files get. `split` gives any shapes as many slots as the budget has room for."""
+
+    wanted: Sequence[FileShape]
+    split: Callable[[Sequence[FileShape]], list[FileShape]]
+
+
+def costs(shape: FileShape) -> tuple[int, int]:
+    """What the files of one layer group take beside their slots, and for each slot."""
+    version = index.version_for(shape.packed_bytes)
+    least = index.index_bytes(0, version)
+    return HEADER_BYTES + least, shape.slot_bytes + (index.index_bytes(4, version) - least) // 4
 
 
 def rank_directories(disk_dir: str, rank: int | None = None) -> list[str]:
@@ -60,7 +70,7 @@ class CacheDirectory:
     Once it is open, it writes only through its descriptors, and only the thread that writes the index calls it.
     """
 
-    def __init__(self, path: str, owners: Sequence[Mapping[str, Any]], configs: Sequence[LayoutConfig]) -> None:
+    def __init__(self, path: str, owners: Sequence[Mapping[str, Any]], budget: Budget) -> None:
         self.path = os.path.abspath(path)
         self.indexes: list[IndexFile] = []
         self.layouts: list[PhysicalLayout] = []
@@ -70,10 +80,12 @@ class CacheDirectory:
             os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
             os.makedirs(self.path, 0o700, exist_ok=True)
             self._lock = self._opened.enter_context(contextlib.closing(WriterLock(self.path)))
-            for group, (owner, config) in enumerate(zip(owners, configs, strict=True)):
-                self._check_owner(group, owner, config)
-            for group, (owner, config) in enumerate(zip(owners, configs, strict=True)):
-                self._open(group, owner, config)
+            for group, (owner, shape) in enumerate(zip(owners, budget.wanted, strict=True)):
+                self._check_owner(group, owner, shape.config)
+            self._migrate(owners, budget)
+            self._shapes = budget.split([self._present(*pair) for pair in enumerate(budget.wanted)])
+            for group, (owner, shape) in enumerate(zip(owners, self._shapes, strict=True)):
+                self._open(group, {**owner, "packed": True} if shape.packed_bytes else owner, shape)
             self._lock.mark_used()
             block_file.sync_directory(self.path)
             block_file.sync_directory(os.path.dirname(self.path))
@@ -95,9 +107,9 @@ class CacheDirectory:
         """Give a truncated block file its size back. The slots that it lost read as corrupt."""
         self.check_owned()
         with self._failing_to("mend"):
-            for file, layout in zip(self._block_files, self.layouts, strict=True):
+            for file, shape in zip(self._block_files, self._shapes, strict=True):
                 if os.fstat(file.fileno()).st_nlink:
-                    blocks.fit_open(file.fileno(), layout.config)
+                    blocks.fit_open(file.fileno(), shape)
 
     def erase(self) -> None:
         """Zero every slot, durably.
@@ -110,13 +122,15 @@ class CacheDirectory:
                 os.ftruncate(file.fileno(), HEADER_BYTES)
         self.mend()
 
-    def erase_slots(self, group: int, slots: Sequence[int]) -> None:
+    def erase_slots(self, group: int, slots: Sequence[int], cells: Sequence[int]) -> None:
         """`erase`, for slots that were being written at the time."""
         self.check_owned()
-        fd, zeros = self._block_files[group].fileno(), bytes(block_file.slot_bytes(self.layouts[group].config))
+        fd, shape = self._block_files[group].fileno(), self._shapes[group]
         with self._failing_to("clear"):
             for slot in slots:
-                write_at(fd, zeros, HEADER_BYTES + slot * len(zeros))
+                write_at(fd, bytes(shape.slot_bytes), shape.slot_offset(slot))
+            for cell in set(cells) - {NO_CELL}:
+                write_at(fd, bytes(shape.cell_bytes), shape.cell_offset(cell))
             os.fdatasync(fd)
 
     def close(self) -> None:
@@ -133,13 +147,14 @@ class CacheDirectory:
         index_path, blocks_path = group_paths(self.path, group)
         header = read_start(index_path, HEADER_BYTES)
         try:
-            theirs, stored = index.decode_header(header, index_path), blocks.recorded_config(blocks_path)
+            theirs, stored = index.decode_header(header, index_path), blocks.recorded_shape(blocks_path)
         except FormatError as error:
             raise Occupied(str(error)) from None
         if theirs is not None:
-            difference = first_difference(owner, dict.fromkeys(owner) | theirs)
+            difference = first_difference(owner, dict.fromkeys(owner) | theirs | {"values": owner.get("values")})
         elif stored is not None:
-            difference = first_difference(*(encode_config(replace(one, num_blocks=1)) for one in (config, stored)))
+            both = config, stored.config
+            difference = first_difference(*(encode_config(replace(one, num_blocks=1)) for one in both))
         else:
             difference = None
             starts = header[: len(index.MAGIC)], read_start(blocks_path, len(block_file.MAGIC))
@@ -149,34 +164,51 @@ class CacheDirectory:
             name, ours, found = difference
             raise Occupied(f"{self.path!r} holds another setup, with {name} {found!r:.210} and not {ours!r}")
 
-    def _open(self, group: int, owner: Mapping[str, Any], config: LayoutConfig) -> None:
+    def _present(self, group: int, wanted: FileShape) -> FileShape:
+        """Files stay packed or unpacked, as either of their headers says."""
         index_path, blocks_path = group_paths(self.path, group)
-        before, capacity = blocks.whole_slots(blocks_path, config), config.num_blocks
-        stored = blocks.recorded_config(blocks_path)
+        if (stored := blocks.recorded_shape(blocks_path)) is not None:
+            packed = bool(stored.packed_bytes)
+        elif (fields := index.decode_header(read_start(index_path, HEADER_BYTES), index_path)) is not None:
+            packed = bool(fields.get("packed"))
+        else:
+            return wanted
+        return packed_shape(wanted.config) if packed else FileShape(wanted.config)
+
+    def _migrate(self, owners: Sequence[Mapping[str, Any]], budget: Budget) -> None:
+        """The groups share the budget, so none is packed unless all would keep their blocks."""
+        for group, owner in enumerate(owners):
+            migration.settle(group_paths(self.path, group), owner)
+        shapes = [own if own.packed_bytes else self._present(group, own) for group, own in enumerate(budget.wanted)]
+        moves = []
+        for group, shape in enumerate(budget.split(shapes)):
+            old = blocks.recorded_shape((paths := group_paths(self.path, group))[1])
+            if shape.packed_bytes and old is not None and not old.packed_bytes:
+                move = migration.Migration(paths, owners[group], old)
+                if (room := move.room_needed(shape.config.num_blocks)) is None:
+                    return
+                moves.append((move, room))
+        for move, room in moves:
+            move.run(room)
+
+    def _open(self, group: int, owner: Mapping[str, Any], shape: FileShape) -> None:
+        index_path, blocks_path = group_paths(self.path, group)
+        before, capacity = blocks.whole_slots(blocks_path, shape), shape.config.num_blocks
+        stored = blocks.recorded_shape(blocks_path)
         # A truncated block file has fewer slots than its index was laid out for.
-        recorded = min(stored.num_blocks if stored else 0, indexed_slots(index_path))
+        recorded = min(stored.config.num_blocks if stored else 0, index.indexed_slots(index_path))
         file = self._opened.enter_context(contextlib.closing(IndexFile(index_path, owner, max(before, recorded, 1))))
         self.indexes.append(file)
-        entries = file.read()
-        if before != capacity or recorded > before:
-            entries = entries.where(entries.slots < before).where(slice(-capacity, None))
-            if (outside := np.flatnonzero(entries.slots >= capacity)).size:
-                file.rewrite(entries, before)  # The slots that are about to be overwritten lose their keys first.
-                free = np.setdiff1d(np.arange(capacity), entries.slots)[: len(outside)]
-                blocks.move_slots(blocks_path, config, zip(entries.slots[outside].tolist(), free.tolist(), strict=True))
-                entries.slots[outside] = free
+        entries = blocks.consistent(read := file.read(), shape, before)
+        if before != capacity or recorded > before or len(entries.slots) < len(read.slots):
+            entries = blocks.shrink(blocks_path, shape, file, entries, before)
             if before < capacity:
                 # Lost slots must leave the index before they exist again; the index grows once its blocks have room.
                 file.rewrite(entries, max(before, 1))
-                blocks.fit(blocks_path, config)
+                blocks.fit(blocks_path, shape)
             file.rewrite(entries, capacity)
         self._block_files.append(self._opened.enter_context(open_private(blocks_path)))
-        blocks.fit_open(self._block_files[-1].fileno(), config)
-        self.layouts.append(PhysicalLayout.builder(config).fully_contiguous().allocate_disk(blocks_path).build())
+        blocks.fit_open(self._block_files[-1].fileno(), shape)
+        self.layouts.append(blocks.open_layout(blocks_path, shape, entries))
         self._opened.callback(self.layouts[-1].close)
         self.found.append(entries)
-
-
-def indexed_slots(index_path: str) -> int:
-    """A bound that no header can inflate."""
-    return os.path.getsize(index_path) // index.RECORD_BYTES if os.path.exists(index_path) else 0

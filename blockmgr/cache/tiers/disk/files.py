@@ -7,6 +7,7 @@ import fcntl
 import io
 import os
 import stat
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +43,7 @@ def read_at(fd: int, count: int, offset: int) -> bytearray:
     return data
 
 
-def write_at(fd: int, data: bytes | bytearray | NDArray[np.uint64], offset: int) -> None:
+def write_at(fd: int, data: bytes | bytearray | NDArray[Any], offset: int) -> None:
     view, done = (data.data if isinstance(data, np.ndarray) else memoryview(data)).cast("B"), 0
     while done < len(view):
         done += os.pwrite(fd, view[done:], offset + done)

@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from blockmgr.cache.tiers.disk import index
-from blockmgr.cache.tiers.disk.directory import CacheDirectory, group_paths, groups_in, rank_directories
+from blockmgr.cache.tiers.disk.directory import Budget, CacheDirectory, group_paths, groups_in, rank_directories
 from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, read_start
+from blockmgr.cache.tiers.disk.migration import NEW
 from blockmgr.cache.tiers.disk.survey import holding_of
 from blockmgr.errors import BlockmgrError, DiskFullError, StorageError
-from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import storage_error
 from blockmgr.layouts.framing import HEADER_BYTES
 
@@ -49,7 +49,7 @@ class Setup(NamedTuple):
         ]
 
 
-def open_directory(disk_dir: str, setup: Setup, configs: Sequence[LayoutConfig]) -> tuple[CacheDirectory, str | None]:
+def open_directory(disk_dir: str, setup: Setup, budget: Budget) -> tuple[CacheDirectory, str | None]:
     """The free directory with the most blocks of these weights, or a new one. The text says why others were unfit."""
     try:
         found = {path: _identity(path) for path in rank_directories(disk_dir, setup.rank)}
@@ -75,7 +75,7 @@ def open_directory(disk_dir: str, setup: Setup, configs: Sequence[LayoutConfig])
     for path in itertools.chain(best, others):
         try:
             owners = setup.owners if path in ours and found[path] == plain else headers
-            return CacheDirectory(path, owners, configs), None if path in ours or not reasons else reasons[0]
+            return CacheDirectory(path, owners, budget), None if path in ours or not reasons else reasons[0]
         except Occupied as error:
             reasons.append(str(error))
         except DiskFullError as error:
@@ -108,7 +108,7 @@ def _delete_old_setups(found: Mapping[str, str | None]) -> None:
             with contextlib.suppress(OSError):
                 files = [file for group in groups_in(path) for file in group_paths(path, group)]
                 # The first index goes last of these, so that the next start can finish after a crash.
-                for file in (*reversed(files), os.path.join(path, "lock")):
+                for file in (*(file + NEW for file in files), *reversed(files), os.path.join(path, "lock")):
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(file)
                 os.rmdir(path)

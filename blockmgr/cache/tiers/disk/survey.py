@@ -11,15 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from blockmgr.cache.tiers.disk import blocks, index
-from blockmgr.cache.tiers.disk.directory import group_paths, groups_in, indexed_slots, rank_directories
-from blockmgr.cache.tiers.disk.files import WriterLock, read_start
+from blockmgr.cache.tiers.disk import blocks, index, migration
+from blockmgr.cache.tiers.disk.directory import group_paths, groups_in, rank_directories
+from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, read_start
 from blockmgr.cache.tiers.disk.index import Entries, IndexFile
 from blockmgr.errors import FormatError, IntegrityError, StorageError
-from blockmgr.layouts.config import LayoutConfig
-from blockmgr.layouts.file import BlockFile, storage_error
+from blockmgr.layouts.file import FileShape, storage_error
 from blockmgr.layouts.framing import HEADER_BYTES
-from blockmgr.layouts.geometry import Geometry
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.transfer.engine import TransferEngine
 
@@ -34,7 +32,7 @@ class Holding:
     directory: str
     group: int
     owner: dict[str, Any] | None
-    config: LayoutConfig | None
+    shape: FileShape | None
     entries: Entries
     problems: tuple[str, ...]
     file_bytes: int
@@ -63,14 +61,20 @@ def scrub(directory: str, engine: TransferEngine, *, repair: bool) -> Iterator[t
     """Each holding with the number of its corrupt blocks. `repair` takes those out of the index."""
     with _reading(directory), contextlib.closing(WriterLock(directory)):
         for holding in survey(directory):
-            index_path, blocks_path = group_paths(directory, holding.group)
-            if repair and holding.config is not None:
-                blocks.fit(blocks_path, holding.config)
+            paths = index_path, blocks_path = group_paths(directory, holding.group)
+            if repair and holding.owner is not None:
+                migration.settle(paths, holding.owner)
+                holding = holding_of(directory, holding.group)
+            if migration.is_under_way(paths):
+                yield holding, 0
+                continue
+            if repair and holding.shape is not None:
+                blocks.fit(blocks_path, holding.shape)
             bad = _corrupt(holding, engine)
-            if repair and holding.owner is not None and holding.config is not None and (bad.any() or holding.problems):
-                with contextlib.closing(IndexFile(index_path, holding.owner, holding.config.num_blocks)) as file:
+            if repair and holding.owner is not None and holding.shape is not None and (bad.any() or holding.problems):
+                with contextlib.closing(IndexFile(index_path, holding.owner, holding.shape.config.num_blocks)) as file:
                     file.read()
-                    file.rewrite(holding.entries.where(~bad), holding.config.num_blocks)
+                    file.rewrite(holding.entries.where(~bad), holding.shape.config.num_blocks)
             yield holding, int(bad.sum())
 
 
@@ -78,44 +82,49 @@ def scrub(directory: str, engine: TransferEngine, *, repair: bool) -> Iterator[t
 def _reading(path: str) -> Iterator[None]:
     try:
         yield
+    except Occupied as error:
+        raise StorageError(f"{error}; stop that server first, or use `blockmgr inspect`") from None
     except OSError as error:
         raise storage_error(error, f"read {path!r}") from error.__cause__
 
 
 def holding_of(directory: str, group: int) -> Holding:
-    paths = index_path, blocks_path = group_paths(directory, group)
+    paths = group_paths(directory, group)
+    index_path, blocks_path = migration.current_index(paths), paths[1]
     owner = index.decode_header(read_start(index_path, HEADER_BYTES), index_path)
-    config, problems = blocks.recorded_config(blocks_path), []
-    entries = Entries(np.zeros((0, 2), np.uint64), np.zeros(0, np.int64))
+    shape, problems = blocks.recorded_shape(blocks_path), []
+    entries = Entries(np.zeros((0, 2), np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64))
     if owner is None:
         problems.append("the index is missing, or its header is damaged")
-    if config is None:
+    if shape is None:
         problems.append("the block file is missing, or its header is damaged")
-    if owner is not None and config is not None:
-        capacity = min(config.num_blocks, max(indexed_slots(index_path), 1))
-        body = read_start(index_path, index.index_bytes(capacity))[HEADER_BYTES:]
-        entries, damaged, _, _ = index.scan(body, owner["identity"], capacity)
-        if damaged:
+    if owner is not None and shape is not None:
+        capacity = shape.config.num_blocks
+        found, damaged, _, _ = index.scan_file(index_path, owner, capacity)
+        entries = blocks.consistent(found, shape, capacity)
+        if damaged := damaged + len(found.slots) - len(entries.slots):
             problems.append(f"{damaged:,} index records are damaged")
-        if os.path.getsize(index_path) != index.index_bytes(config.num_blocks):
+        if os.path.getsize(index_path) != index.index_bytes(capacity, index.version_for(owner.get("packed"))):
             problems.append("the index has the wrong size")
-        if blocks.whole_slots(blocks_path, config) < config.num_blocks:
+        if migration.is_under_way(paths):
+            problems.append("it is partly packed; the next start finishes that, and so does verify --repair")
+        elif blocks.whole_slots(blocks_path, shape) < capacity:
             problems.append("the block file is truncated")
     size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
-    return Holding(directory, group, owner, config, entries, tuple(problems), size)
+    return Holding(directory, group, owner, shape, entries, tuple(problems), size)
 
 
 def _corrupt(holding: Holding, engine: TransferEngine) -> np.typing.NDArray[np.bool_]:
-    config, (keys, slots) = holding.config, holding.entries
-    if config is None or not len(slots):
+    shape, (keys, slots, cells) = holding.shape, holding.entries
+    if shape is None or not len(slots):
         return np.zeros(len(slots), np.bool_)
-    path = group_paths(holding.directory, holding.group)[1]
-    bad = slots >= (whole := blocks.whole_slots(path, config))
+    config, path = shape.config, group_paths(holding.directory, holding.group)[1]
+    bad = np.maximum(slots, cells // shape.cells_per_slot) >= (whole := blocks.whole_slots(path, shape))
     if whole < config.num_blocks:
         return bad  # The engine reads no truncated file. The rest is checked once a repair has given it its size.
     step, order = max(min(_BATCH_BYTES // config.block_bytes, _BATCH_BLOCKS, len(slots)), 1), np.argsort(slots)
     scratch = PhysicalLayout.builder(replace(config, num_blocks=step)).fully_contiguous().allocate_system().build()
-    with contextlib.closing(PhysicalLayout(Geometry.packed(config), BlockFile(path, config, read_only=True))) as disk:
+    with contextlib.closing(blocks.open_layout(path, shape, holding.entries, read_only=True)) as disk:
         batches = [order[start : start + step] for start in range(0, len(order), step)][::-1]
         while batches:
             rows = batches.pop()

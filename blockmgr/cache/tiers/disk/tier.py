@@ -6,22 +6,26 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from blockmgr.cache.tasks import Steps, Task
-from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Tier, TierContext, at
-from blockmgr.cache.tiers.disk.directory import FIXED_BYTES, INDEX_BYTES_PER_SLOT, owner_fields
+from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Source, Tier, TierContext, at
+from blockmgr.cache.tiers.disk.directory import Budget, costs, owner_fields
+from blockmgr.cache.tiers.disk.index import Change, Entries
+from blockmgr.cache.tiers.disk.overflow import OverflowCells
 from blockmgr.cache.tiers.disk.setups import Setup, open_directory
 from blockmgr.cache.tiers.disk.writer import IndexWriter
 from blockmgr.cache.tiers.slots import SlotTier
 from blockmgr.errors import DiskFullError, FormatError, StorageError
-from blockmgr.layouts.file import slot_bytes
+from blockmgr.layouts.file import NO_CELL, BlockFile, FileShape
 from blockmgr.runtime.handle import Completion, TransferHandle
+from blockmgr.transfer.engine import resources_of
+from blockmgr.transfer.packing import packed_shape, packs
 
 _log = logging.getLogger(__name__)
 
@@ -51,25 +55,24 @@ class DiskTier(SlotTier):
 
     def __init__(self, context: TierContext, path: str) -> None:
         groups, options, naming = context.groups, context.options, context.options.naming()
-        configs = [layout.config for layout in groups.layouts]
-        sizes = [slot_bytes(config) + INDEX_BYTES_PER_SLOT for config in configs]
-        counts = groups.split(options.disk_bytes, sizes, FIXED_BYTES * len(sizes), "disk_bytes")
+        budget = _budget(context)
         owners = owner_fields(options.model, options.rank, options.world_size, groups.describe())
+        for owner, member in zip(owners, groups.members, strict=True):
+            if member.dtype is not None:
+                owner["values"] = str(member.dtype)
         setup = Setup(options.rank, owners, naming.own.tag, naming.unnamed_tag, options.settings)
-        sized = [replace(config, num_blocks=slots) for config, slots in zip(configs, counts, strict=True)]
+        self._overflows: dict[int, OverflowCells] = {}
         self._last_read = -_QUIET_SECONDS
         self._clears = recovered = 0
         with contextlib.ExitStack() as parts:
-            self._directory, cold = open_directory(path, setup, sized)
+            self._directory, cold = open_directory(path, setup, budget)
             parts.callback(self._directory.close)
             if cold is not None:
                 _log.warning("the disk tier starts cold in %r, because %s", self._directory.path, cold)
                 context.counts["cold_starts"] += 1
             super().__init__(context, self._directory.layouts)
-            for pool in self.pools:
-                entries = self._directory.found.pop(0)
-                pool.index.load(entries.key_list(), entries.slots)
-                pool.tags[entries.slots] = entries.tags()
+            for group in range(len(self.pools)):
+                self._recover(group, entries := self._directory.found.pop(0))
                 recovered += int((entries.tags() == int.from_bytes(naming.own.tag, "little")).sum())
             self._writer = IndexWriter(self._directory, context.lock, partial(context.report_failure, self))
             parts.callback(self._writer.close)
@@ -93,33 +96,70 @@ class DiskTier(SlotTier):
     def flush(self) -> TransferHandle[None]:
         return self._writer.write(sync=True)
 
+    def check_integrity(self) -> None:
+        super().check_integrity()
+        for overflow in self._overflows.values():
+            overflow.check_integrity()
+
     def close(self) -> None:
-        self.pools = []
+        self.pools, self._overflows = [], {}
         self._parts.close()
 
     def _blocks(self, group: int, keys: list[bytes], slots: list[int]) -> Blocks:
         tags = np.frombuffer(b"".join(keys), np.uint64).reshape(-1, 2)
         return Blocks(self._directory.layouts[group], slots, tags=tags)
 
-    def _fill(
-        self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Callable[[Blocks], Steps[Rows]]
-    ) -> Steps[Rows]:
-        task.on_release(partial(self._erase_if_cleared, self._clears, group, slots))
-        # The slots' old keys leave the index file first, so that a kill leaves no entry for a half-written slot.
+    def _recover(self, group: int, entries: Entries) -> None:
+        pool, file = self.pools[group], self._directory.layouts[group]._storage
+        assert isinstance(file, BlockFile)
+        overflow = OverflowCells(pool, file, partial(self._reserve, group))
+        # Only a slot with a key can be pinned, and it stays so when the key is removed.
+        stand_ins = {b"%16d" % slot: slot for slot in overflow.slots_in_use()}
+        pool.index.load([*stand_ins, *entries.key_list()], np.insert(entries.slots, 0, list(stand_ins.values())))
+        pool.tags[entries.slots] = entries.tags()
+        if file.shape.packed_bytes:
+            self._overflows[group] = overflow
+            overflow.recover()
+            pool.index.remove(stand_ins)
+
+    def _fill(self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Source) -> Steps[Rows]:
+        task.on_release(partial(self._after_write, self._clears, group, slots))
+        write, epoch = partial(self._write, task, self._blocks(group, keys, slots), pull), self.context.epoch
+        if (overflow := self._overflows.get(group)) is None:
+            return (yield from write(range(len(slots))))
+        if overflow.expected:
+            overflow.assign(slots, [])
+        good = list((yield from write(range(len(slots)))))
+        written = np.array(slots)[good]
+        raw = overflow.file.overflowed[written]
+        overflow.expected = bool(2 * raw.sum() > len(raw))
+        overflow.settle(written[~raw].tolist())
+        if (left := raw & (overflow.file.cells[written] == NO_CELL)).any():
+            overflow.assign(written[left].tolist(), kept := written.tolist())
+            again = list(compress(good := good[: len(kept)], left))
+            lost = set(again).difference(at(again, (yield from write(again))))
+            good = [row for row in good if row not in lost]
+        return () if epoch.over else good
+
+    def _write(self, task: Task[Any], into: Blocks, pull: Source, rows: Rows) -> Steps[Rows]:
+        # The old keys of the slots and cells leave the index file first, so that a kill leaves none half-written.
         yield from task.wait([written := self._writer.write()])
-        if not written.done():
+        if not written.done() or not rows:
             return ()
         written.wait()
         # A write that holds the engine's blocks takes the disk's full speed, unless loads are using the disk.
         if task.options.offload:
             task.options.background = time.monotonic() - self._last_read < _QUIET_SECONDS
-        return (yield from self._mending(pull(self._blocks(group, keys, slots))))
+        return (yield from self._mending(pull(rows, into.take(rows))))
 
-    def _erase_if_cleared(self, clears: int, group: int, slots: list[int]) -> None:
-        """A write that was under way at a clear may have landed after the files were erased."""
-        if clears != self._clears:
-            self._writer.repairs.append(partial(self._directory.erase_slots, group, slots))
+    def _after_write(self, clears: int, group: int, slots: list[int]) -> None:
+        overflow = self._overflows.get(group)
+        if clears != self._clears:  # The write may have landed after the files were erased.
+            cells = overflow.file.cells[slots].tolist() if overflow else []
+            self._writer.repairs.append(partial(self._directory.erase_slots, group, slots, cells))
             self._writer.write(awaited=False)
+        if overflow:
+            overflow.settle(slots)
 
     def _mending(self, steps: Steps[Rows]) -> Steps[Rows]:
         try:
@@ -132,13 +172,16 @@ class DiskTier(SlotTier):
         # The tail comes first, so that after a restart it is evicted before the blocks that it depends on.
         rows, slots = self.pools[group].find(keys := keys[::-1])
         if rows:
-            self._writer.journals[group].append((slots, at(keys, rows)))
+            cells = self._overflows[group].file.cells[slots] if group in self._overflows else NO_CELL
+            self._writer.journals[group].append(Change(slots, at(keys, rows), cells))
             self._writer.write(awaited=False)
 
     def _note_gone(self, group: int, slots: Sequence[int]) -> None:
         if len(slots):
-            self._writer.journals[group].append((slots, None))
+            self._writer.journals[group].append(Change(slots))
             self._writer.write(awaited=False)
+            if group in self._overflows:
+                self._overflows[group].release(slots)
 
 
 class _NoDisk(Tier):
@@ -157,6 +200,23 @@ class _NoDisk(Tier):
 
     def gauges(self) -> tuple[bool, int, int]:
         return False, 0, 0
+
+
+def _budget(context: TierContext) -> Budget:
+    """Blocks are packed where the budget then holds more. With GDS they are not, since only the host can unpack."""
+    groups = context.groups
+
+    def split(shapes: Sequence[FileShape]) -> list[FileShape]:
+        fixed, sizes = zip(*map(costs, shapes), strict=True)
+        counts = groups.split(context.options.disk_bytes, sizes, sum(fixed), "disk_bytes")
+        return [shape.resized(count) for shape, count in zip(shapes, counts, strict=True)]
+
+    plain = split([FileShape(layout.config) for layout in groups.layouts])
+    if groups.layouts[0].device is not None and resources_of(context.engine).capabilities.why_not("GDS") is None:
+        return Budget(plain, split)
+    pairs = zip(plain, groups.members, strict=True)
+    packed = split([packed_shape(one.config) if packs(one.config, member.dtype) else one for one, member in pairs])
+    return Budget(packed if packed[0].config.num_blocks > plain[0].config.num_blocks else plain, split)
 
 
 def _check_room(path: str, budget: int) -> None:

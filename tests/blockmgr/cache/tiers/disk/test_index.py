@@ -24,7 +24,7 @@ def write(history):
             with closing(index.IndexFile(str(path), FIELDS, CAPACITY)) as file:
                 file.read()
                 keys = [(number := number + 1).to_bytes(16, "big") for _ in slots] if filled else None
-                file.append([(slots, keys)] * (1 + len(slots) % 2 * 7))
+                file.append([index.Change(slots, keys)] * (1 + len(slots) % 2 * 7))
             for position, slot in enumerate(slots):
                 model.pop(slot, None)
                 if keys:
@@ -73,7 +73,7 @@ def test_a_mangled_header_is_damaged_or_newer(at, junk, cut):
 def test_a_key_whose_first_slot_was_never_emptied_is_in_its_last(tmp_path):
     with closing(index.IndexFile(str(tmp_path / "index"), FIELDS, CAPACITY)) as file:
         file.read()
-        file.append([([3, 4], [b"k" * 16, b"j" * 16]), ([7], [b"k" * 16])])
+        file.append([index.Change([3, 4], [b"k" * 16, b"j" * 16]), index.Change([7], [b"k" * 16])])
     assert read((tmp_path / "index").read_bytes()[index.HEADER_BYTES :]) == [(4, b"j" * 16), (7, b"k" * 16)]
 
 
@@ -85,7 +85,7 @@ def test_a_full_journal_waits_for_the_disk_only_if_it_holds_flushed_records(tmp_
 
         def syncs_of_a_fold():
             syncs.clear()
-            file.append([(range(CAPACITY), None)] * index.journal_records(CAPACITY))
+            file.append([index.Change(range(CAPACITY))] * index.journal_records(CAPACITY))
             return len(syncs)
 
         assert syncs_of_a_fold() == 0
