@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import os
 import re
+import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,5 @@ def _file_system_size(path: str) -> int:
     """Where the directory is or will be. 0 if the file system does not say."""
     for folder in (Path(path), *Path(path).parents):
         with contextlib.suppress(OSError):
-            status = os.statvfs(folder)
-            return status.f_blocks * status.f_frsize
+            return shutil.disk_usage(folder).total
     return 0

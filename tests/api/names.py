@@ -8,6 +8,7 @@ import tempfile
 import torch
 
 from blockmgr import BlockManager, LayoutConfig, PhysicalLayout, env
+from blockmgr.cache import metrics as cache_metrics
 from blockmgr.cli.main import COMMANDS
 from blockmgr.integrations.options import CACHE_OPTIONS
 from tests.api import source
@@ -48,7 +49,8 @@ def metrics():
         }
         keys = list(cache.stats())
     for table, kind in (("_TOTALS", "counter"), ("_LEVELS", "gauge")):
-        kinds |= {f"vllm:blockmgr_{key.value}": kind for key in _in_vllm("metrics", table).value.keys}
+        names = eval(ast.unparse(_in_vllm("metrics", table).value), dict(vars(cache_metrics)))
+        kinds |= {f"vllm:blockmgr_{name}": kind for name in names}
     return kinds, keys
 
 

@@ -17,23 +17,19 @@ _MEDIA = {"host": MEDIUM_CPU, "disk": MEDIUM_STORAGE}
 def describe_blocks(request: Any, hashes: Sequence[bytes], first: int, size: int) -> list[Any]:
     """An event for each block from `first` on. Only the scheduler knows the tokens, and only a worker the medium."""
     lora = request.lora_request
-    events = []
-    for place in range(first, len(hashes)):
-        start = place * size
-        extra, _ = generate_block_hash_extra_keys(request, start, start + size, 0)
-        events.append(
-            BlockStored(
-                block_hashes=[maybe_convert_block_hash(hashes[place])],
-                parent_block_hash=maybe_convert_block_hash(hashes[place - 1]) if place else None,
-                token_ids=request.all_token_ids[start : start + size],
-                block_size=size,
-                lora_id=lora.adapter_id if lora else None,
-                lora_name=lora.name if lora else None,
-                medium=None,
-                extra_keys=to_event_extra_keys([extra]),
-            )
+    return [
+        BlockStored(
+            block_hashes=[maybe_convert_block_hash(hashes[place])],
+            parent_block_hash=maybe_convert_block_hash(hashes[place - 1]) if place else None,
+            token_ids=request.all_token_ids[start : start + size],
+            block_size=size,
+            lora_id=lora.adapter_id if lora else None,
+            lora_name=lora.name if lora else None,
+            medium=None,
+            extra_keys=to_event_extra_keys([generate_block_hash_extra_keys(request, start, start + size, 0)[0]]),
         )
-    return events
+        for place, start in enumerate(range(first * size, len(hashes) * size, size), first)
+    ]
 
 
 class EventTranslator:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import logging
 import secrets
@@ -27,13 +26,12 @@ _MEDIA_OPTIONS = (
     *("mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"),
     *("video_pruning_rate", "video_pruning_method"),
 )
-_UNNAMED = "no name"
 
 
-class WeightNames:
-    """Owns the manager's weight version, which also covers the pages' format. The worker's thread calls it.
+class WeightVersions:
+    """Makes the manager's weight versions, which also cover the pages' format. It never changes.
 
-    All ranks make one together, and then make the same calls, so that they arrive at the same versions.
+    All ranks make one together, so that they arrive at the same versions.
     """
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, options: dict[str, Any]) -> None:
@@ -44,34 +42,26 @@ class WeightNames:
         found = _starting_weights(vllm_config, options) if reads else ()
         facts = _page_format(vllm_config, kv_cache_config)
         self._fields = {name: _shown(value) for name, value in facts.items()}
-        said = [(_hash(list(facts.values())), secrets.token_hex(16), found)]
+        said = [(_hash(list(facts.values())), private_name(), found)]
         if world is not None:
             said = [world.broadcast_object(said[0], rank) for rank in range(world.world_size)]
         self._format, private, _ = said[0]
-        self._private, self._changes = f"{private} {parallel.data_parallel_index}", itertools.count()
-        self.current = DescribedVersion("")
         copies = {name for *_, found in said for name in found}
         self.unshared = None in copies or len(copies) > 1
         """Whether the engine was to share its blocks, and cannot."""
         if len(copies - {None}) > 1 and not parallel.rank:
             _log.warning("blocks are private to this engine, since its machines hold unlike copies of the checkpoint")
-        if self.unshared or not copies:
-            self.forget()
-        else:
-            self.rename(copies.pop())
+        private += f" in replica {parallel.data_parallel_index}"
+        self.first = self.of(private if self.unshared or not copies else copies.pop())
 
-    def rename(self, weights: object, *, partial: bool = False) -> DescribedVersion:
-        """After a partial update, the weights are also what they were before."""
-        shown = f"{self.current.fields['weights']!s:.64} and then {weights}" if partial else weights
-        return self._set(f"{self.current if partial else self._format} {weights!r}", shown)
+    def of(self, weights: object) -> DescribedVersion:
+        name = hashlib.sha256(f"{self._format} {weights!r}".encode()).hexdigest()
+        return DescribedVersion(name, {"weights": weights, **self._fields})
 
-    def forget(self) -> DescribedVersion:
-        """A version that no peer and no later start will have."""
-        return self._set(f"{self._private} {next(self._changes)}", _UNNAMED)
 
-    def _set(self, text: str, shown: object) -> DescribedVersion:
-        self.current = DescribedVersion(hashlib.sha256(text.encode()).hexdigest(), {"weights": shown, **self._fields})
-        return self.current
+def private_name() -> str:
+    """A name for weights that no peer and no later start will have."""
+    return f"no name ({secrets.token_hex(16)})"
 
 
 def _starting_weights(vllm_config: Any, options: dict[str, Any]) -> tuple[int | str | None, ...]:

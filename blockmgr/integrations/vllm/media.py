@@ -6,11 +6,10 @@ the item is in its own caches. The tiers outlive those, and other servers' clien
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from cachetools import LRUCache
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from blockmgr.errors import ConfigError
 from blockmgr.weights.fingerprint import tensors_name
@@ -24,17 +23,15 @@ class MediaNames:
 
     def __init__(self, vllm_config: Any) -> None:
         self._encodes_here = vllm_config.ec_transfer_config is None
-        self._seen: OrderedDict[str, str | None] = OrderedDict()
+        self._seen: LRUCache[str, str | None] = LRUCache(_REMEMBERED)
 
     def of(self, feature: Any) -> str | None:
         """None if the model's input is not known, and so must not be cached."""
         name = self._content(feature)
         # Where one identifier has stood for two contents, vLLM may compute with either.
-        if self._seen.pop(feature.identifier, name) != name:
+        if self._seen.get(feature.identifier, name) != name:
             name = None
         self._seen[feature.identifier] = name
-        if len(self._seen) > _REMEMBERED:
-            self._seen.popitem(last=False)
         return name
 
     def distrust(self) -> None:
@@ -43,19 +40,8 @@ class MediaNames:
     def _content(self, feature: Any) -> str | None:
         if feature.data is None or not self._encodes_here:
             return None
-        parts = [part for key in sorted(feature.data) for part in _leaves(key, feature.data[key].data)]
-        # With --mm-processor-cache-type shm, the scheduler gets an address in place of the tensors.
-        if not all(isinstance(value, Tensor) for _, value in parts):
-            return None
+        parts = tree_leaves_with_path({key: feature.data[key].data for key in sorted(feature.data)})
         try:
-            return tensors_name(parts)
-        except ConfigError:
+            return tensors_name((keystr(path), part) for path, part in parts)
+        except ConfigError:  # With --mm-processor-cache-type shm, the scheduler gets an address in place of tensors.
             return None
-
-
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _leaves(f"{name}.{index}", item)
-    else:
-        yield name, value

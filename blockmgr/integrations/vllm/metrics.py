@@ -9,28 +9,17 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
+from blockmgr.cache.metrics import CACHE_COUNTERS, CACHE_GAUGES, TIER_COUNTERS, TIER_GAUGES
+
 _TIERS = ("host", "disk", "peers")
-_LEVELS = {
-    "used_bytes": "Bytes that the tier holds.",
-    "capacity_bytes": "The tier's budget.",
-    "available": "Ranks on which the tier's circuit breaker is closed.",
-    "queued_bytes": "Bytes waiting to be stored.",
-    "registry_away": "Ranks that cannot use the registry, and so find no new peers.",
-}
+_LEVELS = CACHE_GAUGES | TIER_GAUGES
 _TOTALS = {
-    "hit_blocks": "Blocks loaded from the tier.",
-    "loaded_bytes": "Bytes loaded from the tier.",
+    **CACHE_COUNTERS,
+    **TIER_COUNTERS,
     "loads": "Loads from the tier.",
     "load_seconds": "Time spent in loads from the tier.",
-    "stored_blocks": "Blocks written to the tier.",
-    "stored_bytes": "Bytes written to the tier.",
     "stores": "Writes to the tier.",
     "store_seconds": "Time spent in writes to the tier.",
-    "evicted_blocks": "Blocks evicted from the tier.",
-    "corrupt_blocks": "Blocks that failed their digest, and were recomputed.",
-    "failures": "Transfers that failed for another reason.",
-    "cold_starts": "Starts without a tier, its earlier blocks, or a name to share blocks under. The log says why.",
-    "dropped_blocks": "Blocks not stored for want of room.",
 }
 
 

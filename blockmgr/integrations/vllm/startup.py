@@ -14,16 +14,15 @@ from blockmgr.integrations.options import DEFAULT_HOST_BYTES, check_budgets, man
 from blockmgr.integrations.vllm import checkpoints
 
 _WHERE = "kv_connector_extra_config"
-_OLDEST, _NEWEST = (0, 31), (0, 36)
 
 
 def check_version() -> None:
     """The integration leans on vLLM's internals, so a release that nobody has read it against could answer wrongly."""
     release = tuple(int(part) for part in vllm.__version__.split(".")[:2] if part.isdigit())
-    if not _OLDEST <= release <= _NEWEST:
+    if not (0, 31) <= release <= (0, 36):
         raise ConfigError(
-            "blockmgr supports vLLM {}.{} to {}.{}, ".format(*_OLDEST, *_NEWEST)
-            + f"and this is {vllm.__version__}; install one of those, or a newer blockmgr"
+            f"blockmgr supports vLLM 0.31 to 0.36, and this is {vllm.__version__}; "
+            "install one of those, or a newer blockmgr"
         )
 
 

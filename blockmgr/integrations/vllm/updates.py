@@ -16,8 +16,9 @@ from typing import Any
 
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
+from blockmgr.integrations.vllm.identity import private_name
 from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
-from blockmgr.integrations.vllm.worker import LIVE, ConnectorWorker
+from blockmgr.integrations.vllm.worker import LIVE
 
 _log = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ class UpdateWatch:
                 "the weights have changed and have no name, so their blocks are private to this engine; "
                 "updates through blockmgr's refit keep sharing"
             )
-            self._on_workers(_forget_weights)
+            self._on_workers(_set_weights, private_name())
             self._end_old_kv()
         self._in_doubt = False
 
@@ -124,21 +125,19 @@ class UpdateWatch:
         elif self._core.vllm_config.model_config.is_multimodal_model:
             self._core.reset_encoder_cache()
 
-    def _on_workers(self, function: Callable[[Any, list[str]], object]) -> list[object]:
-        return list(self._core.model_executor.collective_rpc(function, args=(self._addresses,)))
+    def _on_workers(self, function: Callable[..., object], *args: object) -> list[object]:
+        return list(self._core.model_executor.collective_rpc(function, args=(self._addresses, *args)))
 
 
 def _weights_changed(worker: Any, addresses: list[str]) -> bool:
-    return _connector_of(worker, addresses).weights_changed(worker)
-
-
-def _forget_weights(worker: Any, addresses: list[str]) -> None:
-    _connector_of(worker, addresses).forget_weights()
-
-
-def _connector_of(worker: Any, addresses: list[str]) -> ConnectorWorker:
     [connector] = (each for each in LIVE if each.address in addresses and each.rank == worker.parallel_config.rank)
-    return connector
+    return connector.weights_changed(worker)
+
+
+def _set_weights(_: object, addresses: list[str], name: str) -> None:
+    for connector in LIVE:
+        if connector.address in addresses:
+            connector.set_weights(name)
 
 
 def _wrap(owner: Any, name: str, around: Callable[[Callable[[], Any], dict[str, Any]], Any]) -> None:
