@@ -61,8 +61,8 @@ class OpenWindow(Call[tuple[WindowAddress, bool]]):
     file: Ticket | None
 
 
-class RecallWindow(Message):
-    """The one message from the owner, which repeats it while it wants the window back for another client."""
+class RecallWindow(Call[None]):
+    """The owner's one call, repeated while it wants the window for another client. The reply is a sign of life."""
 
     window: int
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 
 import numpy as np
 import psutil
@@ -82,6 +83,19 @@ def test_an_owner_takes_its_window_back_from_an_idle_client_and_from_a_frozen_on
         monkeypatch.setattr(protocol, "STALL_SECONDS", 1)
         assert reader.copy(remote, BLOCKS, ours, BLOCKS).wait().verified
         assert lease.ended.wait(LONG) == "holder lost" and checksum(ours) == checksum(theirs)
+
+
+def test_a_client_that_once_kept_its_window_is_not_later_taken_for_frozen(owner, reader, monkeypatch):
+    monkeypatch.setattr(protocol, "STALL_SECONDS", 0.1)
+    lease, service = owner.peers.lease(blocks_of(), [0], seconds=600), service_of(owner.peers)
+    peer_of(reader, owner).call(protocol.HoldLease(lease._lease.id), timeout=LONG).wait()
+    (client,) = [client for client in service._server.clients if client.name == reader.peers.name]
+    for _ in range(2):
+        service.loop.soon(client._recall, 0)  # No such window, so none is closed.
+        time.sleep(2 * protocol.STALL_SECONDS)
+        for _ in range(2):  # By then the owner has the answer.
+            peer_of(reader, owner).call(protocol.ReleaseLease(0), timeout=LONG).wait()
+    assert not lease.ended.done()
 
 
 def test_a_window_that_a_frozen_owner_may_still_write_gives_up_its_place(transport, owner, reader, monkeypatch):

@@ -108,20 +108,19 @@ class ServerConnection(UcxConnection):
         return pair.ours, pair.window.shared
 
     def _recall(self, id: int) -> None:
-        self.send(protocol.RecallWindow(id))
         self._awaited_since = self._awaited_since or time.monotonic()
         if time.monotonic() - self._awaited_since > protocol.STALL_SECONDS:
             self.close("is frozen, and holds a window that others wait for")
+        self.ask(protocol.RecallWindow(id), "", lambda *_: setattr(self, "_awaited_since", None))
 
     async def answer_close_window(self, request: protocol.CloseWindow) -> None:
-        self._awaited_since = None
         if (pair := self._windows.pop(request.window, None)) is not None:
             pair.clean = True
             pair.retire()
 
     def answer_progress(self, request: protocol.AskProgress) -> bool:
         """A GPU's queue is its program's own business, so only the deadline limits a wait for that."""
-        self._awaited_since, now, finished_at = None, time.monotonic(), self._server.finished_at
+        now, finished_at = time.monotonic(), self._server.finished_at
         return all(
             kind is Kind.DEVICE or now - max(since, finished_at.get(kind, 0)) < STUCK_SECONDS
             for kind, since in self._pieces.copy().values()
