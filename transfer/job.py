@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from blockmgr.transfer.plan import Mode, Parts
 from blockmgr.transfer.region import Region, within
 from blockmgr.transfer.request import Request
 from blockmgr.transfer.route import Route
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,35 +46,19 @@ class Chunk(NamedTuple):
         return parts.reshape(-1, len(self.region.layers), len(self.region.heads), 2)
 
 
-class Job:
-    """Owns one copy's digests and outcome. Backends call it from any thread.
+class Work(Generic[T]):
+    """Owns the outcome of a job, and the holds on the memory that it touches. Any thread may call it.
 
-    They `hold` it while they may touch its memory, and `deliver` each chunk once.
     It ends when the last hold is let go, after everything was delivered or something failed. Only `abort` ends it
     sooner; its memory is then released later, with the last hold.
     """
 
-    def __init__(self, request: Request, route: Route) -> None:
-        self.request = request
-        self.route = route
-        self.whole = Chunk(slice(0, len(request.src_ids)), request.region)
-        self.mode = Mode.COPY_AND_DIGEST if request.verify else Mode.COPY
+    def __init__(self, layers: range = range(0)) -> None:
         self.stop = bytearray(1)
-        self.completion: Completion[TransferResult] = Completion(request.region.layers, self._halt)
-        self.device_state: Any = None  # The CUDA backend's.
+        self.completion: Completion[T] = Completion(layers, self._halt)
         self._lock = threading.Lock()
         self._holds = 0
         self._error: BaseException | None = None
-        layers, heads = request.region
-        # Where every part is expected, a copy that succeeds has found exactly those.
-        known = request.expect if request.expect is not None and request.expect.ndim == 4 else None
-        shape = self.whole.blocks * request.verify, len(layers), len(heads), 2
-        self._parts = np.zeros(shape, np.uint64) if known is None else known.view()
-        self._collects = request.verify and known is None
-        self._missing = np.full(len(layers), self.whole.blocks)
-        self._bad = np.zeros(self.whole.blocks, np.bool_)
-        self._first_bad_layer = len(layers)
-        self._all_checked = True
 
     @property
     def stopped(self) -> bool:
@@ -103,6 +89,51 @@ class Job:
                 raise
             finally:
                 self.let_go()
+
+    def fail(self, error: BaseException) -> None:
+        """Stop the rest, and end with this error once every hold is let go."""
+        if not isinstance(cause := error, BlockmgrError):
+            error = shortage(cause) or TransferError(f"the transfer failed: {type(cause).__name__}: {cause}")
+            error.__cause__ = cause
+        with self._lock:
+            self._error = self._error or error
+        self._halt()
+
+    def abort(self, error: BaseException) -> None:
+        """Stop the rest and end now, though hardware may still touch the memory."""
+        self.completion.end(error=self._error or error, released=False)
+        self._halt()
+
+    def _halt(self) -> None:
+        with self._lock:
+            self.stop[0] = 1
+        self._settle()
+
+    def _settle(self) -> None:
+        if self.stopped and not self._holds:  # Once it has stopped, no hold is taken.
+            self.completion.end(error=self._error or TransferError("the transfer was stopped"))
+
+
+class Job(Work[TransferResult]):
+    """Owns one copy's digests. Backends `hold` it while they may touch its memory, and `deliver` each chunk once."""
+
+    def __init__(self, request: Request, route: Route) -> None:
+        super().__init__(request.region.layers)
+        self.request = request
+        self.route = route
+        self.whole = Chunk(slice(0, len(request.src_ids)), request.region)
+        self.mode = Mode.COPY_AND_DIGEST if request.verify else Mode.COPY
+        self.device_state: Any = None  # The CUDA backend's.
+        layers, heads = request.region
+        # Where every part is expected, a copy that succeeds has found exactly those.
+        known = request.expect if request.expect is not None and request.expect.ndim == 4 else None
+        shape = self.whole.blocks * request.verify, len(layers), len(heads), 2
+        self._parts = np.zeros(shape, np.uint64) if known is None else known.view()
+        self._collects = request.verify and known is None
+        self._missing = np.full(len(layers), self.whole.blocks)
+        self._bad = np.zeros(self.whole.blocks, np.bool_)
+        self._first_bad_layer = len(layers)
+        self._all_checked = True
 
     def mismatches(self, chunk: Chunk, parts: Parts) -> NDArray[np.bool_]:
         """Which of the chunk's blocks are known to differ from `expect`."""
@@ -139,25 +170,6 @@ class Job:
             ready = min(int(waiting[0]), self._first_bad_layer)
         if ready > self.completion.layers_ready:
             self.completion.reach(ready)
-
-    def fail(self, error: BaseException) -> None:
-        """Stop the rest, and end with this error once every hold is let go."""
-        if not isinstance(cause := error, BlockmgrError):
-            error = shortage(cause) or TransferError(f"the transfer failed: {type(cause).__name__}: {cause}")
-            error.__cause__ = cause
-        with self._lock:
-            self._error = self._error or error
-        self._halt()
-
-    def abort(self, error: BaseException) -> None:
-        """Stop the rest and end now, though hardware may still touch the memory."""
-        self.completion.end(error=self._error or error, released=False)
-        self._halt()
-
-    def _halt(self) -> None:
-        with self._lock:
-            self.stop[0] = 1
-        self._settle()
 
     def _settle(self) -> None:
         with self._lock:

@@ -26,7 +26,7 @@ from blockmgr.transfer.backends.ucx.blob import Offer
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.client.peer import Peer
 from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, Piece, RemoteReader
-from blockmgr.transfer.backends.ucx.client.scope import CancelScope, typed
+from blockmgr.transfer.backends.ucx.client.scope import CancelScope, failing
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim
 from blockmgr.transfer.backends.ucx.protocol import MAX_BLOCKS, MAX_PIECE_PARTS, PART_BYTES, BlockSelection
@@ -116,14 +116,12 @@ class RemoteCopy:
             if end.offer.notices:
                 end.peer.owed.add(task)
         self._scope = scope = CancelScope(self._context.loop, self._job)
-        try:
+        with failing(self._job):
             async with contextlib.AsyncExitStack() as transfers:
                 self._connections = [end.peer.connection() for end in self._ends]
                 for connection in self._connections:
                     await transfers.enter_async_context(connection.transfer(scope))
                 await self._move()
-        except (Exception, asyncio.CancelledError) as error:
-            self._job.fail(typed(error))
         if self._ticket is not None:
             self._connections[-1].send(protocol.DropTicket(self._ticket))
         if any(end.offer.notices for end in self._ends):

@@ -17,9 +17,10 @@ from blockmgr.runtime.handle import TransferHandle, seconds
 from blockmgr.transfer.backends.ucx import protocol
 from blockmgr.transfer.backends.ucx.blob import Contact
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
-from blockmgr.transfer.backends.ucx.client.scope import CancelScope, PeerJob, typed
+from blockmgr.transfer.backends.ucx.client.scope import CancelScope, failing
 from blockmgr.transfer.backends.ucx.client.slices import SliceReader, SliceTarget, TensorRead
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
+from blockmgr.transfer.job import Work
 from blockmgr.transfer.plan import Parts
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Peer:
     ) -> TransferHandle[T]:
         """The reply of the peer's handler. One that comes after a timeout or a cancel goes to `on_late`."""
 
-        async def ask(job: PeerJob[T]) -> None:
+        async def ask(job: Work[T]) -> None:
             reply = await self.connection().call(call, service)
             if not job.completion.end(reply) and on_late is not None:
                 on_late(reply)
@@ -90,21 +91,19 @@ class Peer:
             raise ConfigError(f"expect has shape {np.shape(expect)}; pass [{read.num_moves}, 2]")
         target = SliceTarget(expect, device, None if device is None else gpu.current_stream(device), keep)
 
-        async def run(job: PeerJob[Parts]) -> None:
+        async def run(job: Work[Parts]) -> None:
             scope, connection = CancelScope(self.context.loop, job, patient=patient), self.connection()
             async with connection.transfer(scope):
                 job.completion.end(await SliceReader(connection, scope, export, read, target).verified())
 
         return self._start(run, timeout, f"reading {read.nbytes:,} bytes from")
 
-    def _start(self, work: Callable[[PeerJob[T]], Awaitable[None]], timeout: float, what: str) -> TransferHandle[T]:
-        resources, limit, job = self.context.resources, seconds(timeout), PeerJob[T]()
+    def _start(self, work: Callable[[Work[T]], Awaitable[None]], timeout: float, what: str) -> TransferHandle[T]:
+        resources, limit, job = self.context.resources, seconds(timeout), Work[T]()
 
         async def begin() -> None:
-            try:
+            with failing(job):
                 await work(job)
-            except (Exception, asyncio.CancelledError) as error:
-                job.abort(typed(error))
 
         def expire() -> None:
             late = f"{what} the peer at {self.endpoint} did not end in {limit:g} s; retry, or raise timeout="

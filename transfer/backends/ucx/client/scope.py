@@ -4,59 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from blockmgr.errors import BlockmgrError, TransferCancelledError, TransferError
-from blockmgr.runtime.entry import shortage
-from blockmgr.runtime.handle import Completion
+from blockmgr.errors import TransferCancelledError
 from blockmgr.runtime.rpc.loop import EventLoop
-from blockmgr.transfer.job import Job
+from blockmgr.transfer.job import Work
 
 T = TypeVar("T")
 
 
-def typed(error: BaseException) -> BlockmgrError:
-    if isinstance(error, BlockmgrError):
-        return error
-    if isinstance(error, asyncio.CancelledError):
-        return TransferCancelledError("the engine was closed before the transfer ended")
-    wrapped = shortage(error) or TransferError(f"the transfer failed: {type(error).__name__}: {error}")
-    wrapped.__cause__ = error
-    return wrapped
-
-
-class PeerJob(Generic[T]):
-    """As a `Job`, for a call or a read of slices: it owns the outcome and the holds on memory. For any thread."""
-
-    def __init__(self) -> None:
-        self.completion: Completion[T] = Completion(on_cancel=self._settle)
-        self._lock = threading.Lock()
-        self._holds = 0
-
-    def hold(self) -> bool:
-        with self._lock:
-            held = not self.completion.ended
-            self._holds += held
-        return held
-
-    def let_go(self) -> None:
-        with self._lock:
-            self._holds -= 1
-        self._settle()
-
-    def abort(self, error: BaseException) -> None:
-        self.completion.end(error=error, released=False)
-        self._settle()
-
-    fail = abort
-
-    def _settle(self) -> None:
-        with self._lock:
-            idle = self.completion.ended and not self._holds
-        if idle:
-            self.completion.end()
+@contextlib.contextmanager
+def failing(job: Work[Any]) -> Iterator[None]:
+    """Around a job's coroutine. What it raises fails the job, and goes no further."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        job.fail(TransferCancelledError("the engine was closed before the transfer ended"))
+    except Exception as error:
+        job.fail(error)
 
 
 class CancelScope:
@@ -66,7 +32,7 @@ class CancelScope:
     A `patient` transfer waits for a stalled peer until its deadline.
     """
 
-    def __init__(self, loop: EventLoop, job: Job | PeerJob[Any], *, patient: bool = False) -> None:
+    def __init__(self, loop: EventLoop, job: Work[Any], *, patient: bool = False) -> None:
         self.job = job
         self.patient = patient
         self.stopped = False
@@ -98,7 +64,7 @@ class CancelScope:
         try:
             yield
         except Exception as error:
-            self.job.fail(typed(error))
+            self.job.fail(error)
             raise
         finally:
             self.job.let_go()

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar
 
 from blockmgr.errors import ConfigError, PeerError
 from blockmgr.layouts.storage import Kind
@@ -38,9 +38,8 @@ class Server(rpc.RpcServer):
         self.placing: dict[asyncio.Future[bytes], str] = {}  # Pushes that are queued or landing, and whose they are.
         self.finished_at: dict[Kind, float] = {}
         super().__init__(context.loop, spelt((context.network.host, 0)))
-        for name, method in vars(ServerConnection).items():
-            if name.startswith("answer_"):
-                self.serve(get_type_hints(method)["request"], partial(_dispatch, method))
+        for kind, method in _HANDLERS.items():
+            self.serve(kind, partial(_dispatch, method))
 
     def accepted(self, sock: socket.socket, who: str) -> ServerConnection:
         return ServerConnection(self, sock, who)
@@ -58,8 +57,8 @@ def _dispatch(method: Callable[[ServerConnection, Any], object], request: object
 class ServerConnection(UcxConnection):
     """Owns what is kept for one client: its windows, and whatever it has a ticket for. It belongs to the loop's thread.
 
-    After the greeting, each `answer_` method handles its type of request. Coroutines begin in the order of arrival, so
-    a method that must not overtake one of them is a coroutine too.
+    After the greeting, its methods answer the requests in `_HANDLERS`. Coroutines begin in the order of arrival, so a
+    method that must not overtake one of them is a coroutine too.
     """
 
     def __init__(self, server: Server, sock: socket.socket, who: str) -> None:
@@ -81,7 +80,7 @@ class ServerConnection(UcxConnection):
         self.on_close(self._clean_up)
         return locality.describe()
 
-    async def answer_open_window(self, request: protocol.OpenWindow) -> tuple[window.WindowAddress, bool]:
+    async def open_window(self, request: protocol.OpenWindow) -> tuple[window.WindowAddress, bool]:
         self.check()
         if not window.MIN_WINDOW_BYTES <= request.nbytes <= window.MAX_WINDOW_BYTES or request.window in self._windows:
             raise ConfigError(f"window {request.window} is open already, or cannot have {request.nbytes:,} bytes")
@@ -113,12 +112,12 @@ class ServerConnection(UcxConnection):
             self.close("is frozen, and holds a window that others wait for")
         self.ask(protocol.RecallWindow(id), "", lambda *_: setattr(self, "_awaited_since", None))
 
-    async def answer_close_window(self, request: protocol.CloseWindow) -> None:
+    async def close_window(self, request: protocol.CloseWindow) -> None:
         if (pair := self._windows.pop(request.window, None)) is not None:
             pair.clean = True
             pair.retire()
 
-    def answer_progress(self, request: protocol.AskProgress) -> bool:
+    def progress(self, request: protocol.AskProgress) -> bool:
         """A GPU's queue is its program's own business, so only the deadline limits a wait for that."""
         now, finished_at = time.monotonic(), self._server.finished_at
         return all(
@@ -152,12 +151,12 @@ class ServerConnection(UcxConnection):
             raise PeerError("a piece lies outside the window")
         return pair
 
-    async def answer_fetch(self, request: protocol.FetchPiece) -> protocol.PackedClaim:
+    async def fetch(self, request: protocol.FetchPiece) -> protocol.PackedClaim:
         with (pair := self._pair(request.slot)).in_use():
             write = partial(pair.write, request.slot.offset, request.slot.nbytes)
             return await self._work(request.lease, lambda memory: memory.pack(request, pair.window), write)
 
-    async def answer_place(self, request: protocol.PlacePiece) -> bytes:
+    async def place(self, request: protocol.PlacePiece) -> bytes:
         begun = {} if request.whole is None else self._tickets.setdefault(request.whole[0], {})
 
         def place(memory: SharedMemory) -> bytes:
@@ -176,12 +175,12 @@ class ServerConnection(UcxConnection):
         with (pair := self._pair(request.slot)).in_use():
             return await self._work(request.lease, place, run)
 
-    def answer_expose(self, request: protocol.Expose) -> RegisteredMemory | None:
+    def expose(self, request: protocol.Expose) -> RegisteredMemory | None:
         with self._server.lease(request.lease).in_use() as memory:
             self._tickets[request.ticket] = memory
             return memory.expose(self._context.transport, request.spans)
 
-    def answer_confirm_read(self, request: protocol.ConfirmRead) -> bytes | Awaitable[bytes]:
+    def confirm_read(self, request: protocol.ConfirmRead) -> bytes | Awaitable[bytes]:
         if request.digests:
             return self._work(request.lease, lambda memory: memory.digest(request.selection), self.loop.on)
         with self._server.lease(request.lease).in_use() as memory:
@@ -189,21 +188,21 @@ class ServerConnection(UcxConnection):
                 memory.select(request.selection)
             return b""
 
-    async def answer_drop_ticket(self, request: protocol.DropTicket) -> None:
+    async def drop_ticket(self, request: protocol.DropTicket) -> None:
         self._tickets.pop(request.ticket, None)
 
-    def answer_copy_ended(self, request: protocol.CopyEnded) -> None:
+    def copy_ended(self, request: protocol.CopyEnded) -> None:
         memory = self._server.lease(request.lease).peek()
         if isinstance(memory, SharedBlocks) and memory.on_transfer is not None:
             self._context.handlers.submit(partial(memory.on_transfer, memory.notice(self.name, request)))
 
-    def answer_hold_lease(self, request: protocol.HoldLease) -> None:
+    def hold_lease(self, request: protocol.HoldLease) -> None:
         self._server.lease(request.lease).hold(self)
 
-    def answer_release_lease(self, request: protocol.ReleaseLease) -> bool:
+    def release_lease(self, request: protocol.ReleaseLease) -> bool:
         return (lease := self._server.leases.get(request.lease)) is not None and lease.end("released")
 
-    async def answer_goodbye(self, request: protocol.Goodbye) -> None:
+    async def goodbye(self, request: protocol.Goodbye) -> None:
         self.lives_on = True
         self.close()
 
@@ -214,3 +213,19 @@ class ServerConnection(UcxConnection):
             if (pair := self._windows.popitem()[1]) is not None:
                 self._context.server_windows.vacate(pair)
                 pair.retire()
+
+
+_HANDLERS: dict[type, Callable[[ServerConnection, Any], object]] = {
+    protocol.OpenWindow: ServerConnection.open_window,
+    protocol.CloseWindow: ServerConnection.close_window,
+    protocol.AskProgress: ServerConnection.progress,
+    protocol.FetchPiece: ServerConnection.fetch,
+    protocol.PlacePiece: ServerConnection.place,
+    protocol.Expose: ServerConnection.expose,
+    protocol.ConfirmRead: ServerConnection.confirm_read,
+    protocol.DropTicket: ServerConnection.drop_ticket,
+    protocol.CopyEnded: ServerConnection.copy_ended,
+    protocol.HoldLease: ServerConnection.hold_lease,
+    protocol.ReleaseLease: ServerConnection.release_lease,
+    protocol.Goodbye: ServerConnection.goodbye,
+}
