@@ -43,7 +43,7 @@ class UpdateWatch:
     def __init__(self, core: Any, connector: ConnectorScheduler, addresses: list[str]) -> None:
         self._core, self._connector, self._addresses = core, connector, addresses
         self._own_receiver = getattr(core.vllm_config.weight_transfer_config, "backend", None) == "blockmgr"
-        self._in_doubt = False
+        self._in_doubt = self._just_refitted = False
         self.pausing = False
         """Whether the reset that is under way is part of a pause or a sleep, and was not asked for by itself."""
         self._on_workers(_weights_changed)
@@ -54,8 +54,7 @@ class UpdateWatch:
         _wrap(core, "_finish_pause", self._doubt)
         _wrap(core.scheduler, "reset_prefix_cache", self._doubt)  # Also if vLLM refuses the reset: few callers look.
         _wrap(core.scheduler, "schedule", self._schedule)
-        if not self._own_receiver:  # `refit` makes this call too, for weights that it has named.
-            _wrap(core, "set_weight_version", self._doubt)
+        _wrap(core, "set_weight_version", self._set_weight_version)
         if not isinstance(core, EngineCoreProc):
             _wrap(core, "add_request", self._add_request)
 
@@ -74,7 +73,13 @@ class UpdateWatch:
             self._end_old_kv()
         elif own == "finish_weight_update" and not self._in_doubt:
             self._on_workers(_weights_changed)  # Only now has vLLM derived a drafter's weights from the new ones.
+            self._just_refitted = True
         return result
+
+    def _set_weight_version(self, call: Callable[[], Any], _: object) -> Any:
+        # `refit` ends with this call too, for weights that it has named.
+        self._in_doubt, self._just_refitted = self._in_doubt or not self._just_refitted, False
+        return call()
 
     def _add_request(self, call: Callable[[], Any], _: object) -> Any:
         self._in_doubt |= not self._core.scheduler.has_unfinished_requests()
@@ -102,6 +107,7 @@ class UpdateWatch:
         return call()
 
     def _schedule(self, call: Callable[[], Any], _: object) -> Any:
+        self._just_refitted = False
         # An empty step may come while the weights are unmapped, or not written yet. Paused requests do not count here.
         if self._in_doubt and self._core.scheduler.has_unfinished_requests():
             self._check()
