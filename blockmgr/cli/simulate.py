@@ -28,7 +28,10 @@ class HitRates(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", help='JSON lines such as {"hash_ids": [0, 1, 2]}, plain or gzip; - is standard input')
+    parser.add_argument(
+        "trace",
+        help='JSON lines or an array of {"timestamp": 0, "hash_ids": [0, 1, 2]}, plain or gzip; - is standard input',
+    )
     parser.add_argument(
         "--capacity",
         nargs="+",
@@ -47,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--block-bytes is 0; give the size of one block, such as 64MiB")
     capacities = sorted({blocks for text in args.capacity or () for blocks in _capacities(text, block_bytes)})
     check_plot_path(args.plot)
-    requests = read_trace(args.trace)
-    replay = Replay(requests)
+    requests, times = read_trace(args.trace)
+    replay = Replay(requests, times)
     rows = []
     if not args.json:
         print(f"{len(requests):,} requests for {replay.accesses:,} blocks, of which {replay.blocks:,} differ\n")

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
+from blockmgr.cache.eviction.kinds import paces_after
 from blockmgr.cache.eviction.reuse import ReuseModel
 
 _PER_BLOCK = 4
 _FEWEST = 1 << 16
 _MANY = 128  # From so many keys on, NumPy is faster than a loop.
-# A cell holds, from the top, the tick, the kind and a mark of the key, which is never 0.
-_KIND_BITS, _MARK_BITS = 6, 22
-_KIND_MASK, _MARK_MASK = (1 << _KIND_BITS) - 1, (1 << _MARK_BITS) - 1
+# A cell holds, from the top, the tick, the pace, the kind and a mark of the key, which is never 0.
+_PACE_BITS, _KIND_BITS, _MARK_BITS = 6, 7, 17
+_PACE_MASK, _KIND_MASK, _MARK_MASK = (1 << _PACE_BITS) - 1, (1 << _KIND_BITS) - 1, (1 << _MARK_BITS) - 1
+_TICK_SHIFT = _PACE_BITS + _KIND_BITS
 
 
 class Ghosts:
@@ -33,9 +35,9 @@ class Ghosts:
         weights = [[pow(2, bit, modulus) for modulus in (self._size, _MARK_MASK)] for bit in range(0, 128, 16)]
         self._weights = np.array(weights, np.uint64)
 
-    def add(self, keys: Sequence[bytes], kind: int, tick: int) -> None:
+    def add(self, keys: Sequence[bytes], kind: int, pace: int, tick: int) -> None:
         """Take over the model's watch of evicted blocks."""
-        cells, size, watch = self._cells, self._size, (tick << _KIND_BITS | kind) << _MARK_BITS
+        cells, size, watch = self._cells, self._size, (tick << _TICK_SHIFT | pace << _KIND_BITS | kind) << _MARK_BITS
         if (located := self._locate(keys)) is not None:
             table, (places, marks) = np.frombuffer(cells, np.uint64), located
             ordered = np.sort(places)
@@ -43,7 +45,7 @@ class Ghosts:
             table[places] = marks + np.uint64(watch)
             self._model.end(kind, tick, len(keys) - len(old), reused=False)  # Those that overwrote each other.
             watches = (old[old != 0] >> np.uint64(_MARK_BITS)).astype(np.intp)
-            self._model.lose(watches & _KIND_MASK, watches >> _KIND_BITS)
+            self._model.lose(watches & _KIND_MASK, watches >> _TICK_SHIFT)
             return
         lost = []
         for key in keys:
@@ -55,23 +57,25 @@ class Ghosts:
         self._end(lost, reused=False)
 
     def pop(self, keys: Sequence[bytes]) -> dict[int, int]:
-        """The positions of the keys that are found, which count as reused, and the kinds that they left with."""
+        """The positions of the keys that are found, which count as reused, and their paces after this pause."""
         cells, size = self._cells, self._size
-        kinds = {}
         rows: Sequence[int] = range(len(keys))
         if (located := self._locate(keys)) is not None:
             places, marks = located
             rows = np.flatnonzero(np.frombuffer(cells, np.uint64)[places] & np.uint64(_MARK_MASK) == marks).tolist()
-        found = []
+        found = {}
         for row in rows:
             number = int.from_bytes(keys[row], "little")
             cell = cells[at := number % size]
             if cell & _MARK_MASK == number % _MARK_MASK + 1:
                 cells[at] = 0
-                found.append(cell >> _MARK_BITS)
-                kinds[row] = found[-1] & _KIND_MASK
-        self._end(found, reused=True)
-        return kinds
+                found[row] = cell >> _MARK_BITS
+        self._end(found.values(), reused=True)
+        paces = {
+            watch: paces_after(self._model.now - (watch >> _TICK_SHIFT)).item(watch >> _KIND_BITS & _PACE_MASK)
+            for watch in set(found.values())
+        }
+        return {row: paces[watch] for row, watch in found.items()}
 
     def clear(self) -> None:
         np.frombuffer(self._cells, np.uint64).fill(0)
@@ -84,6 +88,6 @@ class Ghosts:
         places, marks = (digits @ self._weights % np.array([self._size, _MARK_MASK], np.uint64)).T
         return places, marks + np.uint64(1)
 
-    def _end(self, watches: list[int], *, reused: bool) -> None:
+    def _end(self, watches: Iterable[int], *, reused: bool) -> None:
         for watch, run in groupby(watches):
-            self._model.end(watch & _KIND_MASK, watch >> _KIND_BITS, len(list(run)), reused=reused)
+            self._model.end(watch & _KIND_MASK, watch >> _TICK_SHIFT, len(list(run)), reused=reused)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, repeat, takewhile
@@ -20,10 +21,10 @@ MAX_CAPACITY = 1 << 30
 class BlockIndex:
     """Owns the keys, pins and eviction order of some slots. Any thread calls it, under its owner's lock.
 
-    Slots run from 0 to `capacity` - 1. A store is `reserve`, the copy, `insert` and `unpin`.
+    Slots run from 0 to `capacity` - 1. A store is `reserve`, the copy, `insert` and `unpin`. `clock` has any unit.
     """
 
-    def __init__(self, capacity: int, policy: str = "adaptive") -> None:
+    def __init__(self, capacity: int, policy: str = "adaptive", clock: Callable[[], float] = time.monotonic) -> None:
         if policy not in POLICIES:
             raise ConfigError(f"the eviction policy is {policy!r:.80}; choose {' or '.join(POLICIES)}")
         if not 0 <= capacity <= MAX_CAPACITY:
@@ -35,7 +36,7 @@ class BlockIndex:
         self._pins, self._all_pins = column("i", 0, capacity)
         self._pinned = 0
         self._free = array("i", np.arange(capacity, dtype=np.intc)[::-1].tobytes())
-        self._order = EvictionOrder(self._keys, self._pins, learn=policy == "adaptive")
+        self._order = EvictionOrder(self._keys, self._pins, clock, learn=policy == "adaptive")
 
     def __len__(self) -> int:
         return len(self._slots)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import heapq
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.cache.eviction.ghosts import Ghosts
+from blockmgr.cache.eviction.kinds import FIRST_KIND_OF_PACE, KINDS, SHAPES, SIZES, paces_after, size_of
 from blockmgr.cache.eviction.queues import OUT, Queues
-from blockmgr.cache.eviction.reuse import KINDS, LAST_BLOCK, ReuseModel, first_kind, next_kinds
+from blockmgr.cache.eviction.reuse import ReuseModel
 from blockmgr.cache.eviction.slots import NO_SLOT, Slots, batch, column, runs
 from blockmgr.cache.eviction.tree import PrefixTree
 
 # A stamp is the model's tick and, in the low bits, the number of the call within that tick.
 _CALL_BITS = 28
 _IN_USE = -1
+_HISTORY = 4  # A request with over so many known blocks for each new one continues a conversation.
 
 # Worth, stamp, whether the blocks can have children in their own request, whether it is the new end, and the queue.
 _End = tuple[float, int, bool, bool, int]
@@ -32,14 +34,15 @@ class EvictionOrder:
     eviction while pinned or a parent, and is queued again when it is neither. A batch names no slot twice.
     """
 
-    def __init__(self, keys: Sequence[bytes], pins: array[int], *, learn: bool) -> None:
+    def __init__(self, keys: Sequence[bytes], pins: array[int], clock: Callable[[], float], *, learn: bool) -> None:
         capacity = len(keys)
         self._keys, self._pins, self._all_pins = keys, pins, np.frombuffer(pins, np.intc)
         self._tree = PrefixTree(capacity)
         self._queues = Queues(capacity, KINDS if learn else 1)
-        self._model = ReuseModel(capacity)
+        self._model = ReuseModel(capacity, clock)
         self._ghosts = Ghosts(capacity, self._model) if learn else None
         self._kinds, self._all_kinds = column("B", 0, capacity)
+        self._paces, self._all_paces = column("B", 0, capacity)
         self._counted = np.zeros(capacity, np.bool_)  # touched, so the store that follows is not a second reuse
         self._stamps, self._all_stamps = column("q", _IN_USE, capacity)
         self._stamp = 0
@@ -47,7 +50,9 @@ class EvictionOrder:
         self._ends: list[_End] = []
 
     def touch(self, slots: Slots) -> None:
+        self._advance(0)
         self._use(slots, reused=True)
+        self._label(slots, self._all_kinds[slots] % SIZES)
         self._counted[slots] = True
         self.release(slots)
 
@@ -57,17 +62,16 @@ class EvictionOrder:
         held = chain[present]
         if not len(held):
             return
+        self._advance(len(keys))
+        old = chain[present & ~fresh] if len(keys) < len(held) else held[:0]
+        piece = len(old) > 0 and self._is_piece(old.item(-1), len(keys))
         self._tree.link(chain)
-        like = self._classify(chain[fresh], keys, held.item(-1)) if keys else first_kind(0)
-        if len(keys) < len(held):
-            # A request stored in pieces repeats its prefix within the tick. That is not reuse.
-            stamps = self._all_stamps[old := chain[present & ~fresh]]
-            earlier = (stamps > _IN_USE) & (stamps < self._model.now << _CALL_BITS)
-            self._use(old[earlier & ~self._counted[old]], reused=True)
-            self._use(old, reused=False, like=like)
+        if len(old) and not piece and len(unloaded := old[~self._counted[old]]):
+            # Requests that are stored within one tick overlap. That is not reuse.
+            self._use(unloaded[self._all_stamps[unloaded] < self._model.now << _CALL_BITS], reused=True)
+        self._use(old, reused=False)
+        self._classify(held, old, chain[fresh], keys, piece=piece)
         self._counted[held] = False
-        if self._ghosts is not None:
-            self._model.advance(len(keys))
         self.release(held)
 
     def release(self, slots: Slots) -> None:
@@ -91,11 +95,13 @@ class EvictionOrder:
         victims: list[int] = []
         while len(victims) < count:
             _, stamp, _, newest, queue = self._least()
-            leaves = self._drain(queue, newest, stamp, count - len(victims))
+            if not (leaves := self._drain(queue, newest, stamp, count - len(victims))):
+                continue
             if self._ghosts is None:
                 self._model.end(queue, stamp >> _CALL_BITS, len(leaves), reused=False)
             else:
-                self._ghosts.add([self._keys[slot] for slot in leaves], queue, stamp >> _CALL_BITS)
+                keys = [self._keys[slot] for slot in leaves]
+                self._ghosts.add(keys, queue, self._paces[leaves[0]], stamp >> _CALL_BITS)
             victims += leaves
         # Nothing leads to the victims any more, so what they say of themselves could wait until now.
         self._all_stamps[gone := batch(victims)] = _IN_USE
@@ -120,7 +126,7 @@ class EvictionOrder:
 
     def load(self, slots: Slots) -> None:
         self._ends.clear()
-        self._all_stamps[slots], self._all_kinds[slots] = self._next_stamp(), 0
+        self._all_stamps[slots], self._all_kinds[slots], self._all_paces[slots] = self._next_stamp(), 0, 0
         self._queues.string(slots)
         if len(slots):
             self._queues.append(0, slots.item(0), slots.item(-1))
@@ -143,35 +149,56 @@ class EvictionOrder:
                 children[parent] += 1
         assert children == list(self._tree.children), "the counts of children are wrong"
 
-    def _use(self, slots: Slots, *, reused: bool, like: int | None = None) -> None:
+    def _advance(self, blocks: int) -> None:
+        if self._ghosts is not None and self._model.advance(blocks):
+            self._ends.clear()
+
+    def _is_piece(self, parent: int, count: int) -> bool:
+        """Whether new blocks belong to the request that stored their parent, as a decode step or a prefill's chunk."""
+        if self._counted[parent] or self._tree.children[parent]:
+            return False
+        stamp = self._stamps[parent]
+        return count == 1 or stamp == _IN_USE or self._model.now - (stamp >> _CALL_BITS) <= 1
+
+    def _use(self, slots: Slots, *, reused: bool) -> None:
         """Take slots out of the queues and end the model's watch of them, a run of equals at a time."""
         if not len(slots):
             return
-        stamps, kinds = self._all_stamps[slots], self._all_kinds[slots]
-        if self._ghosts is not None:
-            self._all_kinds[slots] = next_kinds(kinds, reused=reused, like=like)
+        stamps, kinds, paces = self._all_stamps[slots], self._all_kinds[slots], self._all_paces
         for start, stop in runs((stamps[1:] != stamps[:-1]) | (kinds[1:] != kinds[:-1])):
             if (stamp := stamps.item(start)) != _IN_USE:
-                self._model.end(kinds.item(start), stamp >> _CALL_BITS, stop - start, reused=reused)
+                self._model.end(kinds.item(start), tick := stamp >> _CALL_BITS, stop - start, reused=reused)
+                if reused:
+                    paces[slots[start:stop]] = paces_after(self._model.now - tick).item(paces.item(slots.item(start)))
         self._all_stamps[slots] = _IN_USE
         self._queues.discard(slots[stamps != _IN_USE][::-1])
 
-    def _classify(self, new: Slots, keys: Sequence[bytes], last: int) -> int:
-        """Give each new block its kind, and return the kind of those never seen before."""
+    def _classify(self, held: Slots, old: Slots, new: Slots, keys: Sequence[bytes], *, piece: bool) -> None:
+        """Give a request's new blocks their pace, and all its blocks their kind."""
         if self._ghosts is None:
-            return 0
+            return
         ghosts = self._ghosts.pop(keys)
-        self._all_kinds[new] = like = first_kind(len(keys) - len(ghosts))
+        unseen = len(keys) - len(ghosts)
+        size, pace = size_of(unseen), 0
+        if piece:
+            size = max(size, self._kinds[old.item(-1)] % SIZES)
+        # A long request may come without its beginning.
+        if piece or len(held) - unseen > _HISTORY * unseen or self._tree.parents[held.item(0)] != NO_SLOT:
+            pace = ghosts[max(ghosts)] if ghosts else self._paces[old.item(-1)] if len(old) else 0
+        self._all_paces[new] = pace
         if ghosts:
-            kinds = np.fromiter(ghosts.values(), np.uint8)
-            self._all_kinds[new[batch(ghosts)]] = next_kinds(kinds, reused=True, like=like)
-        if new.item(-1) == last and len(keys) - 1 not in ghosts:
-            self._kinds[last] = LAST_BLOCK
-        return like
+            self._all_paces[new[batch(ghosts)]] = list(ghosts.values())
+        self._label(held, size)
+        if keys and new.item(-1) == held.item(-1) and len(keys) - 1 not in ghosts:
+            self._kinds[new.item(-1)] += SIZES
+
+    def _label(self, slots: Slots, sizes: int | NDArray[np.uint8]) -> None:
+        if self._ghosts is not None:
+            self._all_kinds[slots] = FIRST_KIND_OF_PACE.take(self._all_paces[slots]) + sizes
 
     def _next_stamp(self) -> int:
         tick = self._model.now << _CALL_BITS
-        if self._stamp < tick or len(self._ends) > 8 * KINDS:
+        if len(self._ends) > 8 * KINDS:
             self._ends.clear()
         self._stamp = min(max(self._stamp + 1, tick), tick + (1 << _CALL_BITS) - 1)
         return self._stamp
@@ -196,7 +223,7 @@ class EvictionOrder:
 
     def _rate(self, queue: int, newest: bool, slot: int) -> _End:
         stamp = self._stamps[slot]
-        return self._model.worth(queue, stamp >> _CALL_BITS), stamp, queue != LAST_BLOCK, newest, queue
+        return self._model.worth(queue, stamp >> _CALL_BITS), stamp, queue % SHAPES < SIZES, newest, queue
 
     def _offer(self, queue: int, newest: bool) -> None:
         if self._ends and (slot := self._queues.end(queue, newest)) is not None:

@@ -14,19 +14,23 @@ Requests = Sequence[Sequence[int]]
 class Replay:
     """Owns one trace; one thread calls it. A request's leading cached blocks are hits, and then all are stored.
 
-    Blocks are numbered from 0 without gaps, and each number stands for a block with everything before it.
+    Blocks are numbered from 0 without gaps, and each number stands for a block with everything before it. `times` has
+    any unit. Without it, or if it stands still, the requests come at a steady rate.
     """
 
-    def __init__(self, requests: Requests) -> None:
+    def __init__(self, requests: Requests, times: Sequence[float] = ()) -> None:
         self._requests = requests
+        self._times = times if len(set(times)) > 1 else range(len(requests))
         self.accesses = sum(map(len, requests))
         self.blocks = max((max(request, default=-1) for request in requests), default=-1) + 1
         self._keys = [blake2b(b"%d" % block, digest_size=16).digest() for block in range(self.blocks)]
 
     def hits(self, capacity: int, policy: str) -> int:
-        index = BlockIndex(min(capacity, self.blocks), policy)
+        now = 0.0
+        index = BlockIndex(min(capacity, self.blocks), policy, lambda: now)
         held, hits = index.slots, 0
-        for request in self._requests:
+        for request, time in zip(self._requests, self._times, strict=True):
+            now = time
             keys = [self._keys[block] for block in request]
             found = index.match(keys)
             hits += found

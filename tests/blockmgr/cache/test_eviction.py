@@ -1,5 +1,7 @@
+import itertools
 import tracemalloc
 from collections import Counter, OrderedDict
+from functools import partial
 from hashlib import blake2b
 
 import numpy as np
@@ -9,9 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from blockmgr.cache.eviction import POLICIES, BlockIndex, ghosts, reuse
+from blockmgr.cache.eviction.clock import TickClock
 from blockmgr.cache.simulation.replay import Replay
 from blockmgr.errors import BlockIdError, ConfigError
-from tests.blockmgr.cache.workloads import generate
+from tests.blockmgr.cache.rig import PAGE, make_cache, make_kv
+from tests.blockmgr.cache.workloads import WORKLOADS, generate
 
 
 def chain(text):
@@ -42,7 +46,7 @@ class IndexAgainstADictionary(RuleBasedStateMachine):
     def start(self, capacity, policy, loaded):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(reuse, "_SHORTEST_TICK", 1)  # so that it learns within a short run
-            self.index = BlockIndex(capacity, policy)
+            self.index = BlockIndex(capacity, policy, itertools.count().__next__)
         self.held = dict(zip(loaded, range(0, capacity, 2), strict=False))
         self.index.load(list(self.held), list(self.held.values()))
         self.pins, self.writes = Counter(), []
@@ -127,6 +131,62 @@ def test_learning_holds_its_own_against_lru(workload, capacity, gain):
     assert Replay(requests).hits(capacity, "adaptive") >= gain * textbook_lru(requests, capacity)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("capacity", [250, 1000, 4000])
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_no_workload_falls_behind_lru(workload, capacity):
+    replay = Replay(requests := generate(workload, 8000))
+    assert replay.hits(capacity, "adaptive") >= textbook_lru(requests, capacity) - 0.002 * replay.accesses
+
+
+def test_what_was_learnt_is_dropped_when_the_traffic_changes():
+    replay = Replay(requests := generate("phases", 3000))
+    assert replay.hits(4000, "adaptive") >= textbook_lru(requests, 4000) - 0.002 * replay.accesses
+
+
+def test_paces_are_learnt_in_any_unit_of_time():
+    requests = generate("paces", 1200)
+    hits = {Replay(requests, [5e9 + unit * n for n in range(1200)]).hits(500, "adaptive") for unit in (2**-10, 2**10)}
+    assert len(hits) == 1 and hits.pop() > 1.5 * textbook_lru(requests, 500)
+
+
+def test_the_clock_follows_time_through_a_burst_but_not_through_a_night():
+    times = iter([*range(100), *[100] * 10, 100_000, 50, 51])
+    ticks = list(map(TickClock(times.__next__).read, [1] * 113))
+    assert ticks[99] == pytest.approx(99, abs=1) and ticks[100] == ticks[109]
+    assert ticks[109] < ticks[110] <= ticks[109] + 64
+    assert ticks[110] == ticks[111] <= ticks[112]
+
+
+def serve(requests, times, capacity, decoded):
+    """The hits of a real manager. Up to `decoded` of a request's new blocks are stored one by one, as time passes."""
+    now, hits, seen = 0, 0, set()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("blockmgr.cache.tiers.slots.BlockIndex", partial(BlockIndex, clock=lambda: now))
+        cache = make_cache(make_kv(max(map(len, requests))), host=capacity)
+    with cache:
+        for request, start, end in zip(requests, times, [*times[1:], times[-1]], strict=True):
+            now, ids = start, list(range(len(request)))
+            keys = cache.keys(np.repeat(request, PAGE).tolist())
+            if found := cache.match(keys):
+                hits += cache.load(keys[:found], ids[:found]).wait()
+            prompt = max(len(keys) - decoded, len(seen.intersection(request)), 1)
+            seen.update(request)
+            cache.store(keys[:prompt], ids[:prompt]).wait()
+            for block in ids[prompt:]:
+                now += (end - now) / 2
+                cache.store(keys[: block + 1], [None] * block + [block]).wait()
+        cache.check_integrity()
+    return hits
+
+
+def test_a_manager_that_stores_as_it_decodes_gains_what_the_replay_does():
+    requests = generate("paces", 700)
+    lru = textbook_lru(requests, 500)
+    gain = Replay(requests).hits(500, "adaptive") - lru
+    assert serve(requests, range(700), 500, decoded=2) - lru > 0.85 * gain > 0.3 * lru
+
+
 def test_a_loop_that_does_not_fit_still_hits():
     replay = Replay(requests := generate("epochs", 2400))
     assert textbook_lru(requests, 2000) == 0
@@ -138,14 +198,14 @@ def test_ghosts_give_the_same_evictions_key_by_key_and_many_at_once(monkeypatch)
     keys, requests, outcomes = many_keys(20_000), generate("documents", 800), []
     for many in (1, 1 << 30):
         monkeypatch.setattr(ghosts, "_MANY", many)
-        index = BlockIndex(100)
+        index = BlockIndex(100, clock=itertools.count().__next__)
         outcomes.append([store(index, [keys[block] for block in request]) for request in requests])
-        outcomes[-1].append(index._order._model._survived.tolist())
+        outcomes[-1].append(index._order._model._past.tolist())
     assert outcomes[0] == outcomes[1]
 
 
 def test_a_parent_never_leaves_before_its_children():
-    index, keys, parents = BlockIndex(300), many_keys(20_000), {}
+    index, keys, parents = BlockIndex(300, clock=itertools.count().__next__), many_keys(20_000), {}
     for request in generate("documents", 800):
         request = [keys[block] for block in request]
         parents |= zip(request[1:], request, strict=False)

@@ -38,6 +38,21 @@ def agents(maker):
     return maker.sessions(first=8, turn=2, carry_on=0.85, pause=lambda: maker.random.expovariate(1 / 30))
 
 
+def paces(maker):
+    """Long conversations, each at a pace of its own: some wait for a quick tool, and some for a person."""
+
+    def conversation(now):
+        return now, maker.fresh(20), 4 * 30 ** maker.random.random()
+
+    due = sorted(conversation(now) for now in range(60))
+    while True:
+        now, request, pace = heapq.heappop(due)
+        yield request
+        now += pace * maker.random.lognormvariate(0, 0.5)
+        carry_on = maker.random.random() < 0.95
+        heapq.heappush(due, (now, request + maker.fresh(1), pace) if carry_on else conversation(now))
+
+
 def documents(maker):
     """A new question about one of many documents, whose popularity follows Zipf's law."""
     texts = [maker.fresh(12) for _ in range(2000)]
@@ -72,7 +87,7 @@ def phases(maker):
         yield from itertools.islice(source, 2000)
 
 
-WORKLOADS = {make.__name__: make for make in (chat, agents, documents, scans, epochs, drift, phases)}
+WORKLOADS = {make.__name__: make for make in (chat, agents, paces, documents, scans, epochs, drift, phases)}
 
 
 def generate(name, count, seed=0):

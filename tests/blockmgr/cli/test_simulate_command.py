@@ -13,6 +13,7 @@ from blockmgr.cache.simulation.trace import read_trace
 from blockmgr.cli.main import main
 from blockmgr.errors import FormatError
 from tests.api.output import assert_promised
+from tests.blockmgr.cache.workloads import generate
 
 TEXT = "".join(json.dumps({"timestamp": 0, "hash_ids": ids}) + "\n" for ids in ([7, 8], [7, 9], [], [7, 8, 5]))
 
@@ -34,17 +35,34 @@ def file(tmp_path):
         TEXT.replace("7", '"7"', 1).replace("8", '"a8f"').encode(),
         ("# note\n" + TEXT.replace("7", "7.0", 1).replace("}", "},")).encode(),
         gzip.compress(TEXT[:9].encode("utf-8-sig"), mtime=0) + gzip.compress(TEXT[9:].encode(), mtime=0),
+        ("[" + ",".join(TEXT.splitlines()) + "]").encode(),
+        ("\n" + json.dumps(list(map(json.loads, TEXT.splitlines())), indent=2)).encode("utf-8-sig"),
     ],
-    ids=["unended", "windows", "cr", "accents", "strings", "edited", "gzip"],
+    ids=["unended", "windows", "cr", "accents", "strings", "edited", "gzip", "array", "indented"],
 )
 def test_a_trace_is_read_as_people_save_it(file, data):
     file.write_bytes(data)
-    assert read_trace(file) == [[0, 1], [0, 2], [], [0, 1, 3]]
+    assert read_trace(file) == ([[0, 1], [0, 2], [], [0, 1, 3]], [0] * 4)
+
+
+def test_timestamps_are_numbers_or_dates_and_a_missing_one_repeats_the_last(file):
+    stamps = [None, 1.5, "20", None, "1970-01-01T00:01:00Z"]
+    file.write_text(json.dumps([{"timestamp": stamp, "hash_ids": [1]} for stamp in stamps]))
+    assert read_trace(file)[1] == [0, 1.5, 20, 20, 60]
+
+
+def test_the_command_replays_by_the_traces_clock(file, capsys):
+    requests, times = generate("paces", 300), [n // 20 for n in range(300)]
+    file.write_text(json.dumps([{"timestamp": t, "hash_ids": ids} for t, ids in zip(times, requests, strict=True)]))
+    assert main(["simulate", str(file), "--json", "--capacity", "300"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    hits = round(report["hit_rates"][0]["adaptive"] * report["blocks"])
+    assert hits == Replay(requests, times).hits(300, "adaptive") != Replay(requests).hits(300, "adaptive")
 
 
 def test_the_same_id_after_another_prefix_is_another_block(file):
     file.write_text('{"hash_ids": [1, 2, 2]}\n{"hash_ids": [3, 2]}')
-    assert read_trace(file) == [[0, 1, 2], [3, 4]]
+    assert read_trace(file)[0] == [[0, 1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +74,8 @@ def test_the_same_id_after_another_prefix_is_another_block(file):
         '{"hash_ids": "1"}',
         '{"hash_ids": [1.5]}',
         '{"hash_ids": [true]}',
+        '{"hash_ids": [1], "timestamp": "noon"}',
+        '{"hash_ids": [1], "timestamp": NaN}',
     ],
 )
 def test_the_line_that_cannot_be_read_is_named(file, line, capsys):
@@ -67,6 +87,7 @@ def test_the_line_that_cannot_be_read_is_named(file, line, capsys):
 def test_damaged_empty_and_oversized_traces_are_refused(file, monkeypatch):
     monkeypatch.setattr(trace, "MAX_BLOCKS", 8)
     monkeypatch.setattr(trace, "MAX_LINES", 100)
+    monkeypatch.setattr(trace, "MAX_ARRAY_CHARS", 100)
     for data, message in [
         (gzip.compress(TEXT.encode())[:-6], "cut short"),
         (b"\n", "no blocks"),
@@ -77,6 +98,9 @@ def test_damaged_empty_and_oversized_traces_are_refused(file, monkeypatch):
         (b'{"a":' * 100_000, "line 1"),
         (gzip.compress(b" " * (17 << 20), 1), "line 1: it has over"),
         (TEXT.encode() * 2, "line 5: the trace has over 8 blocks"),
+        (b'\n[{"hash_ids": [1]},\n{"hash_ids": [1', "line 3: this is not JSON"),
+        (b'[{"hash_ids": [1]}, 5]', "request 2: 5 has no list"),
+        (b"[" + b" " * 100 + b"]", "array of over 100 characters"),
         (b"\n" * 101, "over 100 lines"),
     ]:
         file.write_bytes(data)
