@@ -45,8 +45,9 @@ class Queues:
 
     def string(self, slots: Slots) -> None:
         """Link slots that are in no queue, oldest first. Each of them must then be in a run that is appended."""
-        self._all_newer[slots[:-1]] = slots[1:]
-        self._all_older[slots[1:]] = slots[:-1]
+        if len(slots) > 1:
+            self._all_newer[slots[:-1]] = slots[1:]
+            self._all_older[slots[1:]] = slots[:-1]
 
     def append(self, queue: int, first: int, last: int) -> bool:
         """Add a linked run at the new end, and say whether the queue was empty."""

@@ -34,5 +34,7 @@ def distinct(slots: Slots) -> Slots:
 
 def runs(differs: NDArray[np.bool_]) -> Iterable[tuple[int, int]]:
     """The start and stop of each run in a batch that is not empty, given where a slot differs from the next."""
+    if not len(differs):
+        return [(0, 1)]
     stops = [at + 1 for at in differs.nonzero()[0].tolist()]
     return zip([0, *stops], [*stops, len(differs) + 1], strict=True)
