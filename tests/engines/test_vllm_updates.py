@@ -97,8 +97,11 @@ def test_a_change_on_one_rank_ends_the_old_kv_and_the_name(llama, update, tmp_pa
         assert engine.run(PROMPT) == 0
 
 
-def test_a_new_weight_version_is_taken_as_news_of_a_change(llama):
-    with Engine(llama, DENSE, extra=HOST) as engine:
+@pytest.mark.parametrize("refitted", [False, True])
+def test_a_new_weight_version_is_taken_as_news_of_a_change(llama, refitted):
+    with Engine(llama, DENSE, extra=HOST, **RECEIVER if refitted else {}) as engine:
+        if refitted:
+            refit(engine, "update", partial=False)
         engine.run(PROMPT)
         engine.write_weights()
         engine.core.set_weight_version("2")
