@@ -27,18 +27,24 @@ class HashHistory:
         self._first_seen = np.zeros(0, np.uint16)  # After how many updates, plus one.
         self._earlier: set[int] = set()
         self._present: set[int] = set()
+        self._unmatched: set[int] = set()
         self._lost_track = self._warned = False
 
     def matched(self, hashes: Sequence[object]) -> None:
         self._present.add(self._see(hashes)[-1])
-        if len(self._present) + len(self._earlier) > MAX_PROMPTS:
-            self._lost_track, self._present, self._earlier = True, set(), set()
+        self._limit_prompts()
+
+    def looked_up(self, hashes: Sequence[object]) -> None:
+        """Any other lookup permits no store. But unless it is of hashes seen already, a request may begin with it."""
+        if hashes and not (len(self._first_seen) and self._first_seen[hash(hashes[-1]) % _CELLS]):
+            self._unmatched.add(self._see(hashes)[-1])
+            self._limit_prompts()
 
     def weights_changed(self) -> None:
         self._updates += 1
         self._lost_track |= self._updates >= np.iinfo(np.uint16).max
-        self._earlier |= self._present
-        self._present = set()
+        self._earlier |= self._present | self._unmatched
+        self._present, self._unmatched = set(), set()
 
     def may_store(self, hashes: Sequence[object]) -> bool:
         marks = self._see(hashes)
@@ -53,6 +59,10 @@ class HashHistory:
             )
         self._warned = True
         return False
+
+    def _limit_prompts(self) -> None:
+        if len(self._present) + len(self._earlier) + len(self._unmatched) > MAX_PROMPTS:
+            self._lost_track, self._present, self._earlier, self._unmatched = True, set(), set(), set()
 
     def _see(self, hashes: Sequence[object]) -> list[int]:
         if not len(self._first_seen):

@@ -193,7 +193,7 @@ class BlockManager:
     @entry_point
     def contains(self, keys: AnyKeys) -> list[bool]:
         """For each key alone, whether its blocks are held."""
-        request = self._request(keys)
+        request = self._lookup_request(keys)
         found = np.ones(request.length, np.bool_)
         held = _answer(self._chain.look_up(request, lambda where: where.held, prefix=False))
         for mask, (stride, _) in zip(held, self._context.groups.rules, strict=True):
@@ -231,7 +231,7 @@ class BlockManager:
         A block that is corrupt, gone or later than `timeout` is a miss. `by_layer` finishes earlier layers first, for
         `wait_layer`, which raises if the load falls short. `pin` names what `match` pinned, which is let go.
         """
-        request = self._request(keys)
+        request = self._lookup_request(keys)
         ids = self._context.groups.offers(block_ids, request.length, "destination")
         options = TaskOptions(self._limit(request, timeout), self._stream(stream), by_layer)
         return self._chain.load(request, ids, None if pin is None else checked_pin(pin), options)
@@ -239,7 +239,7 @@ class BlockManager:
     @entry_point(undo=withdraw)
     def prefetch(self, keys: AnyKeys, *, timeout: float | None = None) -> TransferHandle[int]:
         """Bring a hit from disk or peers into the host tier. The result is how many leading keys are there."""
-        request = self._request(keys)
+        request = self._lookup_request(keys)
         return self._chain.prefetch(request, self._limit(request, timeout))
 
     @entry_point
@@ -355,6 +355,13 @@ class BlockManager:
         epoch = self._context.epoch  # Read first, so that an update during this call voids the request.
         own, current = self._naming.resolve(keys)
         return CacheRequest(self._context.groups.keys_by_group(own), len(own), epoch if current else Epoch(over=True))
+
+    def _lookup_request(self, keys: AnyKeys) -> CacheRequest:
+        request = self._request(keys := listed_keys(keys))
+        if self._naming.are_hashes(keys):
+            with self._chain.lock:
+                self._hashes.looked_up(keys)
+        return request
 
     def _match(self, keys: AnyKeys, pin: str | None, counted: bool = True) -> TransferHandle[int]:
         def read(found: Locations) -> int:

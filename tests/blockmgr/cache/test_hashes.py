@@ -1,5 +1,6 @@
 """An engine that passes its own hashes, across weight updates."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +23,20 @@ def test_requests_that_begin_after_an_update_are_cached_and_those_that_span_it_a
             assert cache.match(chain(new := f"ss{version}new")) == 0
             assert [store(cache, f"ss{version}{rest}") for rest in ("ol", "old", "old+")] == [0, 0, 0]
             assert store(cache, new + "+") == cache.match(chain(new + "+")) == 7
+
+
+@pytest.mark.parametrize("later", ["o", "old", "old+"])
+@pytest.mark.parametrize("lookup", ["load", "prefetch", "contains"])
+def test_a_request_that_began_without_a_match_is_not_taken_for_a_later_one(lookup, later):
+    with make_cache(make_kv(), host=16) as cache:
+        look_up = (lambda keys: cache.load(keys, range(len(keys)))) if lookup == "load" else getattr(cache, lookup)
+        look_up(chain("old"))
+        cache.match(chain("ssa")), look_up(chain("ss"))
+        cache.set_weight_version(1)
+        cache.match(chain(later))
+        assert store(cache, "old+") == 0
+        look_up(chain("ssb")), cache.match(chain("ssb"))
+        assert store(cache, "ssb") == 3
 
 
 def test_nothing_is_stored_once_there_are_too_many_prompts_to_remember(monkeypatch):
