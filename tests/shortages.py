@@ -69,8 +69,10 @@ class Shortage:
     def lift(self):
         self._exhausted = None
 
-    def _audit(self, event, _):
-        # `accept` makes its socket object around a descriptor that it already has.
+    def _audit(self, event, args):
+        # `open` with a number, and `accept`, make their objects around a descriptor that they already have.
+        if event == "open" and isinstance(args[0], int):
+            return
         if event in _AUDITED and not (event == "socket.__new__" and sys._getframe(2).f_code.co_name == "accept"):
             self._acquire(_AUDITED[event])
 

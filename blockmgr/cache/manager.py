@@ -84,8 +84,9 @@ class BlockManager:
         groups = Groups(kv)
         host_bytes, disk_bytes = parse_size(host_bytes, "host_bytes"), parse_size(disk_bytes, "disk_bytes")
         queue_bytes = parse_size(queue_bytes, "queue_bytes")
-        guessed = world_size is None and (disk_dir is not None or registry is not None)
-        rank, world_size = shard_of(rank, world_size)
+        shares = disk_dir is not None or registry is not None
+        guessed = shares and world_size is None
+        rank, world_size = shard_of(rank, world_size, shares=shares)
         self._assumed_alone = guessed and world_size == 1
         _check_options(disk_dir, disk_bytes, queue_bytes, engine)
         disk_dir = None if disk_dir is None else local_path(disk_dir, "disk_dir")

@@ -17,13 +17,15 @@ def place_in_job() -> tuple[int, int]:
     return (int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else (0, 1)
 
 
-def shard_of(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def shard_of(rank: int | None, world_size: int | None, *, shares: bool) -> tuple[int, int]:
     """A rank of a job may hold any part of the model, so it passes for a lone process only if its caller says so."""
     job_rank, job_size = place_in_job()
     world_size = job_size if world_size is None else world_size
     if rank is None:
-        if job_size > 1 and world_size not in (1, job_size):
-            raise ConfigError(f"world_size is {world_size!r} in a job of {job_size} processes; pass rank= as well")
+        if shares and world_size not in (1, job_size):
+            raise ConfigError(
+                f"world_size is {world_size!r}, so the ranks' blocks could be mixed up; pass rank= as well"
+            )
         rank = job_rank if world_size == job_size else 0
     if type(rank) is not int or type(world_size) is not int or not 0 <= rank < world_size < 1 << 31:
         raise ConfigError(f"rank is {rank!r} and world_size {world_size!r}; ranks are 0 to world_size - 1")

@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 
+import tests.processes  # noqa: F401 - A process has one fork server, and the last list to preload wins.
 from blockmgr.bench.suites.engines import server
 
 # Not from this process, which may have threads by now.

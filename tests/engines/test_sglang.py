@@ -114,7 +114,9 @@ def test_a_chain_is_stored_in_batches_and_read_from_its_middle(attach):
 
 
 def test_pages_of_bfloat16_are_packed_and_shown_as_such(attach, tmp_path):
-    attach(mha()).close()
+    backend = attach(mha())
+    assert backend.batch_exists(KEYS) == 0
+    backend.close()
     (row,) = map(describe, survey(str(next(tmp_path.rglob("rank-0")))))
     assert (row["dtype"], row["packed"]) == ("bfloat16", True)
 

@@ -171,6 +171,10 @@ def test_a_reload_by_vllms_own_way_is_noticed(servers, tmp_path, llama):
     server.reset()
     server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": llama})
     assert ask(server, PROMPT).agrees_with(old)
+    with Publisher(tmp_path, model="afterwards") as publisher:
+        publisher.publish(NEW, version=0)
+        refit(server.url, tmp_path, model="afterwards")
+    check(server, new, 0)
 
 
 @pytest.mark.parametrize(

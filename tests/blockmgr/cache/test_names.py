@@ -75,8 +75,15 @@ def test_a_rank_of_a_process_group_does_not_pass_for_a_lone_process(join_group):
     join_group(1, 2)
     assert keys_after("a") == keys_after("a", world_size=2) == keys_after("a", rank=1) == second != alone
     assert keys_after("a", rank=0, world_size=1) == alone
-    with pytest.raises(ConfigError, match="pass rank="):
-        keys_after("a", world_size=4)
+
+
+@pytest.mark.parametrize("in_group", [False, True])
+def test_a_shard_that_shares_must_say_which_it_is(tmp_path, join_group, in_group):
+    if in_group:
+        join_group(1, 2)
+    for options in ({"registry": tmp_path}, {"disk": 4, "path": tmp_path}):
+        with pytest.raises(ConfigError, match="pass rank="):
+            keys_after("a", world_size=4, **options)
 
 
 def test_nor_does_one_whose_group_comes_later(tmp_path, join_group, monkeypatch):

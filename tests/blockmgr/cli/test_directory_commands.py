@@ -29,7 +29,7 @@ def run(capsys, *words):
 
 
 def test_inspect_shows_each_rank_also_beside_a_running_engine(tmp_path, capsys, keys):
-    with make_cache(make_kv(), disk=8, path=tmp_path, model=MODEL, world_size=2):
+    with make_cache(make_kv(), disk=8, path=tmp_path, model=MODEL, rank=0, world_size=2):
         status, rows = run(capsys, "inspect", tmp_path)
         assert main(["verify", str(tmp_path)]) == 1 and "in use" in capsys.readouterr().err
     shown = [[row[name] for name in ("model", "rank", "blocks", "capacity", "block_bytes", "problems")] for row in rows]
@@ -45,7 +45,7 @@ def test_verify_finds_a_flipped_bit_and_repair_drops_only_that_block(tmp_path, c
     for options, expected in ([], 1), (["--repair"], 1), ([], 0):
         status, rows = run(capsys, "verify", tmp_path, *options)
         assert (status, [row["corrupt"] for row in rows]) == (expected, [expected, 0])
-    with make_cache(make_kv(), disk=8, path=tmp_path, model=MODEL, world_size=2) as cache:
+    with make_cache(make_kv(), disk=8, path=tmp_path, model=MODEL, rank=0, world_size=2) as cache:
         assert (cache.contains(keys), get(cache, keys)) == ([True, True, True, False, True], 3)
 
 

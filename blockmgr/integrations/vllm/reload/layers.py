@@ -110,6 +110,9 @@ class ModelLayer:
         tensor: Any = data.detach()
         tensor.__class__, tensor.__dict__ = type(template), dict(vars(template))
         restore_layer_refs(tensor, self.module)
+        # After one of vLLM's own reloads, its record keeps the wrapper of that reload, which then drops every load.
+        while getattr(getattr(tensor, "weight_loader", None), "__name__", "") == "online_process_loader":
+            tensor.weight_loader = tensor.weight_loader.__wrapped__
         return tensor  # type: ignore[no-any-return]
 
     def process(self, device: torch.device) -> None:

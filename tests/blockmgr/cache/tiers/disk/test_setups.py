@@ -45,7 +45,7 @@ def warnings(caplog):
         ({"kv": make_kv(dtype=torch.float16)}, "dtype"),
         ({"kv": make_kv(num_layers=2)}, "num_layers 3 and not 2"),
         ({"kv": make_kv(page_size=2)}, "4 and not 2"),
-        ({"world_size": 2}, "world_size 1 and not 2"),
+        ({"rank": 0, "world_size": 2}, "world_size 1 and not 2"),
         ({"kv": [make_kv(), make_kv()]}, "groups 1 and not 2"),
     ],
 )
@@ -118,7 +118,7 @@ def test_a_rolling_deploy_takes_turns_in_two_directories(tmp_path, start, caplog
 
 
 def test_ranks_share_a_disk_dir_in_silence(start, caplog):
-    with start(world_size=2) as first, start(rank=1, world_size=2) as second:
+    with start(rank=0, world_size=2) as first, start(rank=1, world_size=2) as second:
         store(first)
         assert (found(first), found(second), warnings(caplog)) == (4, 0, [])
 

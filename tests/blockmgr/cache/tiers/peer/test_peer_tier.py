@@ -94,7 +94,11 @@ def test_one_hit_can_come_from_several_peers(join):
 
 def test_only_peers_with_the_same_model_shard_and_weights_are_used(join):
     tokens = prompt(1, 3)
-    with join(0, host=8, model="other") as other, join(0, host=8, world_size=2) as shard, join(0, host=8) as owner:
+    with (
+        join(0, host=8, model="other") as other,
+        join(0, host=8, rank=0, world_size=2) as shard,
+        join(0, host=8) as owner,
+    ):
         for cache in (other, shard):
             put(cache, cache.keys(tokens))
         with join(1) as reader:
