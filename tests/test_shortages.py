@@ -67,7 +67,8 @@ class Run(contextlib.ExitStack):
     def open(self, make):
         """What starts during a shortage may do without a tier, so it is closed and made again."""
         struck, opened = self.shortage.struck, self.step(make)
-        if self.shortage.struck and not struck:
+        cold = isinstance(opened, blockmgr.BlockManager) and self.step(opened.stats)["cold_starts"]
+        if self.shortage.struck and (cold or not struck):
             self.step(opened.close)
             self.shortage.lift()
             opened = make()
