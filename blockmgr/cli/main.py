@@ -13,7 +13,7 @@ from blockmgr.errors import BlockmgrError
 
 COMMANDS = {
     "probe": "show the devices and backends of this machine, and which of them can run",
-    "bench": "measure blockmgr beside its peers and the hardware's limit",
+    "bench": "measure blockmgr beside its baselines and the hardware's limit",
     "soak": "run the cache, peers and refits under faults, and check every byte",
     "inspect": "show what a cache directory holds",
     "verify": "check every block of a cache directory against its digest",

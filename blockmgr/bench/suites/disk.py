@@ -128,7 +128,7 @@ def _write_and_read(bench: Bench, engine: TransferEngine, shape: Shape, job: Wor
             "write",
             "write",
             tier.writer(_OURS),
-            Contender(_FILE, "peer", VerifiedCopy(engine, job.kv, job.kv_ids, disk, job.slots)),
+            Contender(_FILE, "other", VerifiedCopy(engine, job.kv, job.kv_ids, disk, job.slots)),
             _saving("torch.save", saved, lambda: torch.save(job.packed, saved)),
             _saving("safetensors", safe, lambda: safetensors.torch.save_file({"kv": job.packed}, safe)),
         )
@@ -139,7 +139,7 @@ def _write_and_read(bench: Bench, engine: TransferEngine, shape: Shape, job: Wor
             "cold read",
             "read",
             tier.reader(_OURS),
-            Contender(_FILE, "peer", read, before=partial(_evict, ours), check=job.check_kv),
+            Contender(_FILE, "other", read, before=partial(_evict, ours), check=job.check_kv),
             _loading("torch.load", saved, job, lambda: torch.load(saved, mmap=True, weights_only=True)),
             _loading("safetensors", safe, job, lambda: safetensors.torch.load_file(safe)["kv"]),
         )
