@@ -6,12 +6,15 @@ or its KV is changed. scripts/setup-engines installs this file.
 """
 
 import functools
+import os
 from unittest import mock
 
 import torch
 
 
 def register():
+    # vLLM would choose a direct reload, which a CPU's linear layers refuse.
+    os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
     return f"{__name__}.StandalonePlatform"
 
 
