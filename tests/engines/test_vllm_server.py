@@ -156,7 +156,6 @@ def test_updates_by_vllms_own_means_end_the_old_kv_on_two_ranks(launch, llama, t
 
     flags = [*blockmgr_flags(host_bytes="4MiB", registry=tmp_path / "peers"), "--tensor-parallel-size", "2"]
     flags += ["--worker-extension-cls", "tests.engines.extension.ScaleNorm"]
-    # On a CPU, vLLM cannot reload directly.
     env = {"PYTHONPATH": str(Path(__file__).parents[2])}
     (server,) = ready(launch(llama, *flags, env=env))
     check(0)
