@@ -21,6 +21,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 Offers: TypeAlias = Sequence[int | None]
 
 MAX_GROUPS = 256
+_MAX_NAME = 64
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class LayerGroup:
     With a sliding `window` of so many tokens, it needs only the blocks in the window. With `state`, as for Mamba, it
     needs only the last. `block_tokens` is how many tokens a block stands for, if that is not the layout's `page_size`.
     `dtype` is that of the values in a layout of plain bytes. It lets bfloat16 pack on disk, and is in no key.
+
+    The layout's config says which of the group's layers and heads a rank holds, so that other splits can load them.
+    `replicas` is how many neighbouring ranks hold just these, with equal values, as all do under MLA. `name` tells
+    groups of one shape apart where not every rank lists them all in the same order.
     """
 
     layout: PhysicalLayout
@@ -38,6 +43,8 @@ class LayerGroup:
     state: bool = False
     block_tokens: int | None = None
     dtype: torch.dtype | None = None
+    replicas: int | None = None
+    name: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.layout, PhysicalLayout) or not isinstance(self.layout._storage, MemoryStorage):
@@ -47,6 +54,10 @@ class LayerGroup:
                 raise ConfigError(f"{name} is {value!r:.80}; pass a number of tokens, 1 or more")
         if self.dtype is not None and not isinstance(self.dtype, torch.dtype):
             raise ConfigError(f"dtype is {self.dtype!r:.80}; pass a torch dtype, such as torch.bfloat16")
+        if self.replicas is not None and (type(self.replicas) is not int or self.replicas < 1):
+            raise ConfigError(f"replicas is {self.replicas!r:.80}; pass a number of ranks, 1 or more")
+        if self.name is not None and not (isinstance(self.name, str) and len(self.name) <= _MAX_NAME):
+            raise ConfigError(f"name is {self.name!r:.80}; pass a string of up to {_MAX_NAME} characters")
         if self.state and self.window is not None:
             raise ConfigError("a group has a window or is a state, not both; leave one out")
 
@@ -89,9 +100,11 @@ class Groups:
 
     def describe(self) -> list[dict[str, int | str | None]]:
         """What decides the bytes of each group's blocks."""
+        named = any(group.name is not None for group in self.members)
         return [
             {name: value for name, value in encode_config(group.layout.config).items() if name != "num_blocks"}
             | {"window": group.window, "state": int(group.state), "block_tokens": rule.stride * self.block_tokens}
+            | ({"name": group.name} if named else {})
             for group, rule in zip(self.members, self.rules, strict=True)
         ]
 

@@ -2,6 +2,7 @@
 
 All ranks of an engine hash the same *common* chain, which a scheduler can compute once. A rank's *own* keys are those
 masked with the identity of its dtype, geometry and shard, so they differ from every other rank's at no second hash.
+The local tiers store those. What leaves the rank goes by *shared* keys, which have a mask that no split changes.
 """
 
 from __future__ import annotations
@@ -65,6 +66,7 @@ class Naming:
         self._stamps.update((own.stamp, self.common.stamp))
         self._beneath: tuple[Version, Field] | None = None  # The partial update that made this, and what it lay on.
         self._mask = own.identity[: -len(own.stamp)] + _xor(own.stamp, self.common.stamp)
+        self._shared_masks: dict[bytes, bytes] = {}
 
     @property
     def private(self) -> bool:
@@ -128,6 +130,17 @@ class Naming:
         if not self.own.returns:
             return keys
         return _masked(b"".join(keys), _xor(self.own.stamp, self.own.tag).rjust(KEY_BYTES, b"\0"))
+
+    def shared(self, keys: Sequence[bytes], shard: bytes) -> list[bytes]:
+        """Stored keys as all ranks with a `KvShard` of this name spell them, or back. No key may be empty."""
+        return _masked(b"".join(keys), self.shared_mask(shard))
+
+    def shared_mask(self, shard: bytes) -> bytes:
+        """What `shared` XORs each key with."""
+        if shard not in self._shared_masks:
+            space = replace(self.own, dtype="", geometry=shard, shard=None)
+            self._shared_masks[shard] = _xor(self.own.identity, space.identity)
+        return self._shared_masks[shard]
 
     def are_hashes(self, listed: list[Any]) -> bool:
         """Whether these are an engine's own hashes, which say nothing of the weights."""
