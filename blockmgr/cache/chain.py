@@ -214,7 +214,7 @@ class TierChain:
             found = yield from self._search(task, request)
             hit = found.hit(ids)
             needed, reads = self.groups.needed(hit), {}
-            handle.expect(needed, request.keys)
+            handle.expect(needed, request.keys, self.groups.layouts)
             for group, keys in enumerate(request.keys):
                 engine = Blocks(
                     self.groups.layouts[group], cast(list[int], ids[group]), on_copy=partial(handle.add, group)

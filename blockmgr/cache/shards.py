@@ -31,7 +31,8 @@ class KvShard(NamedTuple):
 
 def shards_of(groups: Groups, rank: int, world_size: int) -> list[KvShard]:
     """One for each layer group."""
-    shards, shapes, own = [], [], groups.describe()
+    shards, own = [], groups.describe()
+    shapes: list[object] = []
     for index, (group, rule) in enumerate(zip(groups.members, groups.rules, strict=True)):
         config = group.layout.config
         shape = [model_fields(config), group.window, group.state, rule.stride * groups.block_tokens, group.name]

@@ -18,8 +18,10 @@ from blockmgr.errors import (
     TransferError,
     TransferTimeoutError,
 )
+from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.runtime.handle import Completion, TransferHandle, completion_of, seconds
 from blockmgr.transfer.job import TransferResult
+from blockmgr.transfer.region import Region
 
 BASE_SECONDS = 30.0
 # A stopped copy lets go within moments. Waiting for that means that, as a rule, `done` implies `released`.
@@ -80,28 +82,28 @@ class LoadHandle(TransferHandle[int]):
     def __init__(self, completion: Completion[int], layers: range, epoch: Epoch) -> None:
         super().__init__(completion)
         completion.layers = layers
-        self._epoch, self._blocks = epoch, 0
-        self._copies: list[tuple[int, list[int], TransferHandle[TransferResult]]] = []  # Group, ids and copy.
+        self._epoch, self._parts = epoch, 0
+        self._copies: list[tuple[int, Copy]] = []  # With its group. A block from another split takes several.
         self._all_started: Completion[bool] = Completion()
 
-    def expect(self, needed: Sequence[range], keys: Sequence[list[bytes]]) -> None:
-        self._blocks = sum(map(len, needed))
+    def expect(self, needed: Sequence[range], keys: Sequence[list[bytes]], layouts: Sequence[PhysicalLayout]) -> None:
+        self._parts = sum(len(rows) * Region.of(each.config).parts for rows, each in zip(needed, layouts, strict=True))
         whole = all(rows.stop == len(listed) for rows, listed in zip(needed, keys, strict=True))
-        if not (self._blocks and whole):
+        if not (self._parts and whole):
             self._all_started.end(whole)
 
     def add(self, group: int, copy: Copy) -> None:
-        self._copies.append((group, *copy))
-        if sum(len(ids) for _, ids, _ in self._copies) >= self._blocks:
+        self._copies.append((group, copy))
+        if sum(len(ids) * region.parts for _, (ids, region, _) in self._copies) >= self._parts:
             self._all_started.end(True)
 
     def delivered(self, group: int, blocks: Blocks) -> Blocks:
         """A group's blocks in the engine, with the digests that they arrived with."""
         config, rows = blocks.layout.config, {block: row for row, block in enumerate(blocks.ids)}
         digests = np.zeros((len(blocks.ids), config.num_layers, config.num_heads, 2), np.uint64)
-        for own, ids, copy in self._copies:
+        for own, (ids, region, copy) in self._copies:
             if own == group and (result := completion_of(copy).result) is not None:
-                digests[[rows[block] for block in ids]] = result.digests._parts
+                digests[([rows[block] for block in ids], *region.within(Region.of(config)))] = result.digests._parts
         return blocks._replace(digests=digests)
 
     def wait_layer(self, layer: int, timeout: float | None = None) -> None:
@@ -128,7 +130,7 @@ class LoadHandle(TransferHandle[int]):
         if not TransferHandle(self._all_started).wait(timeout):
             raise TransferError("some blocks of the load cannot be had; wait() says how many leading ones arrived")
         try:
-            for _, _, copy in self._copies:
+            for _, (_, _, copy) in self._copies:
                 if (layers := completion_of(copy).layers).start <= layer:
                     wait(copy, min(layer, layers[-1]))
         except TransferCancelledError:

@@ -37,7 +37,7 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 Rows: TypeAlias = Sequence[int]  # Positions in a list of keys or blocks, in rising order.
-Copy: TypeAlias = tuple[list[int], TransferHandle[TransferResult]]  # With the ids that it writes.
+Copy: TypeAlias = tuple[list[int], Region, TransferHandle[TransferResult]]  # With the blocks and part that it writes.
 
 _NO_DEADLINE = 1e9  # The chain keeps the deadlines, since a transfer waits for more than its copies.
 
@@ -153,7 +153,7 @@ class TierContext:
                 _tags=into.tags if source.tags is None else source.tags,
             )
             if into.on_copy is not None:
-                into.on_copy((into.ids, handle))
+                into.on_copy((into.ids, Region.of(source.layout.config).meet(Region.of(into.layout.config)), handle))
             return handle
 
         try:

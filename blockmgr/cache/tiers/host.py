@@ -13,6 +13,7 @@ from blockmgr.cache.tiers.slots import SlotTier
 from blockmgr.layouts.file import SEAL_BYTES
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.runtime.handle import completion_of
+from blockmgr.transfer.region import Region
 
 
 class HostTier(SlotTier):
@@ -45,11 +46,13 @@ class HostTier(SlotTier):
 
     def _fill(self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Source) -> Steps[Rows]:
         copies: list[Copy] = []
-        digests, known = self._digests[group], set[int]()
+        digests, whole = self._digests[group], Region.of(self.pools[group].layout.config)
         good = yield from pull(range(len(slots)), Blocks(self.pools[group].layout, slots, on_copy=copies.append))
         # A copy with a corrupt block gives no digests at all, so none of its blocks can be kept.
-        for ids, handle in copies:
-            if (result := completion_of(handle).result) is not None:
-                digests[ids] = result.digests._parts
-                known.update(ids)
-        return good if len(known) == len(slots) else [row for row in good if slots[row] in known]
+        unknown = set[int]()
+        for ids, region, handle in copies:
+            if (result := completion_of(handle).result) is None:
+                unknown.update(ids)
+            else:
+                digests[(ids, *region.within(whole))] = result.digests._parts
+        return [row for row in good if slots[row] not in unknown] if unknown else good

@@ -46,7 +46,7 @@ class ZippedTier(Tier):
             arrived = yield from source(rows, Blocks(staging, list(range(len(rows))), on_copy=copies.append))
         finally:
             self.coming -= len(rows)
-        for ids, copy in copies:
+        for ids, _, copy in copies:
             if copy._completion.error is None:
                 digests.update(zip(ids, copy.wait().digests._parts, strict=True))
         arrived = [block for block in arrived if block in digests]
