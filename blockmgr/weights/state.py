@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -12,6 +12,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
 
 from blockmgr.errors import ConfigError, LayoutError, RefitError
 from blockmgr.layouts.device import device_of
@@ -30,6 +32,8 @@ class LocalShard(NamedTuple):
 StateDict: TypeAlias = Mapping[str, Tensor | LocalShard]
 Staging: TypeAlias = Literal["in_place", "device", "host"]
 
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
 
 class LocalTensor(NamedTuple):
     """One checked entry of a state dict."""
@@ -38,6 +42,15 @@ class LocalTensor(NamedTuple):
     offset: tuple[int, ...]
     full_shape: tuple[int, ...]
     device: int
+    exact: bool = False  # It must keep its dtype.
+    compute: Callable[[], Tensor] | None = None  # Gives its value, if `tensor` has only the right shape and dtype.
+
+    def value(self) -> Tensor:
+        return self.tensor if self.compute is None else self.compute()
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.offset, self.tensor.shape, strict=True))
 
     @property
     def place(self) -> tuple[Any, ...]:
@@ -58,32 +71,65 @@ def checked_staging(staging: Staging) -> Staging:
 
 def read_state_dict(state_dict: StateDict) -> dict[str, LocalTensor]:
     if not isinstance(state_dict, Mapping):
-        raise TypeError(f"expected a state dict, not a {type(state_dict).__name__}; pass model.state_dict()")
+        raise TypeError(f"expected a state dict, not a {type(state_dict).__name__}; pass the model")
     entries = {name: _local(name, value) for name, value in state_dict.items()}
     if not entries:
         raise RefitError("the state dict is empty; pass model.state_dict()")
     return entries
 
 
+def unwrapped(module: Module) -> Module:
+    """The module inside torch.compile, DDP, FSDP1 and activation checkpointing."""
+    while inner := [child for name, child in module._modules.items() if child is not None and _wraps(module, name)]:
+        module = inner[0]
+    return module
+
+
+def bare_state(module: Module) -> dict[str, Any]:
+    """Its parameters and persistent buffers, under the names that they would have with no wrappers."""
+    state = {name: value for name, value in module.state_dict().items() if not name.endswith("_extra_state")}
+    # FSDP1 and checkpointing take their own steps out of the names. Inner wrappers go first, so paths stay valid.
+    for path, inner in reversed(list(module.named_modules(remove_duplicate=False))):
+        for step in ("_orig_mod", "module"):
+            if step in inner._modules and _wraps(inner, step):
+                kept = "".join(f"{part}." for part in path.split(".") if part and part not in _WRAPPED[1:])
+                old = f"{kept}{step}."
+                state = {kept + name[len(old) :] if name.startswith(old) else name: v for name, v in state.items()}
+    return state
+
+
+def _wraps(module: Module, child: str) -> bool:
+    return child in _WRAPPED or (child == "module" and isinstance(module, DistributedDataParallel | DataParallel))
+
+
 def ties(entries: Mapping[str, LocalTensor]) -> dict[str, str]:
     """For each tensor that is the same memory as an earlier one, the name of that one."""
     first: dict[tuple[Any, ...], str] = {}
-    pairs = ((name, first.setdefault(entry.place, name)) for name, entry in entries.items() if entry.tensor.numel())
+    stored = {name: entry for name, entry in entries.items() if entry.tensor.numel() and entry.compute is None}
+    pairs = ((name, first.setdefault(entry.place, name)) for name, entry in stored.items())
     return {name: original for name, original in pairs if name != original}
 
 
 def mesh_ranks(state_dict: object) -> list[int] | None:
-    """The global ranks that this state dict's DTensors are spread over, if it has any."""
+    """The global ranks that the DTensors of this state dict or module are spread over, if it has any."""
+    if isinstance(state_dict, Module):
+        state_dict = dict(state_dict.named_parameters())
     values = state_dict.values() if isinstance(state_dict, Mapping) else ()
-    meshes = {id(value.device_mesh): value.device_mesh for value in values if _is_dtensor(value)}
+    meshes = {id(value.device_mesh): value.device_mesh for value in values if is_dtensor(value)}
     if not meshes or not dist.is_initialized():
         return None
     return sorted({rank for mesh in meshes.values() for rank in mesh.mesh.flatten().tolist()})
 
 
-def _is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # Importing it takes most of a second.
     return module is not None and isinstance(value, module.DTensor)
+
+
+def is_sharded_tensor(value: object) -> bool:
+    """Whether it is what FSDP1's sharded state dicts hold, where FSDP1 was given no device mesh."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -97,8 +143,10 @@ def _has_memory(tensor: Tensor) -> bool:
 def _local(name: object, value: Any) -> LocalTensor:
     if not isinstance(name, str) or not isinstance(value, Tensor | LocalShard):
         raise TypeError(f"a state dict maps names to tensors, but {name!r:.200} is a {type(value).__name__}; remove it")
-    if _is_dtensor(value):
+    if is_dtensor(value):
         value = _from_dtensor(name, value)
+    elif is_sharded_tensor(value):
+        value = _from_sharded_tensor(name, value)
     tensor = value.tensor if isinstance(value, LocalShard) else value
     if not isinstance(tensor, Tensor):
         raise TypeError(f"a state dict holds tensors, but the LocalShard {name!r} holds a {type(tensor).__name__}")
@@ -118,6 +166,15 @@ def _local(name: object, value: Any) -> LocalTensor:
         except LayoutError as error:
             raise RefitError(f"in {name!r}, {error}") from None
     return LocalTensor(tensor, offset, full_shape, HOST if device is None else device)
+
+
+def _from_sharded_tensor(name: str, value: Any) -> LocalShard:
+    shape, shards = tuple(value.size()), value.local_shards()
+    if len(shards) > 1:
+        raise RefitError(f"this rank holds {len(shards)} shards of {name!r}; give FSDP a device_mesh, or a LocalShard")
+    if not shards:
+        return LocalShard(torch.empty((0,) * len(shape), dtype=value.dtype, device="cpu"), (0,) * len(shape), shape)
+    return LocalShard(shards[0].tensor, shards[0].metadata.shard_offsets, shape)
 
 
 def _from_dtensor(name: str, value: Any) -> LocalShard:

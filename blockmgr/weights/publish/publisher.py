@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from torch.nn import Module
 
 from blockmgr import env
 from blockmgr.errors import (
@@ -37,9 +38,10 @@ from blockmgr.weights.casts import is_wide_float
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.discovery import Head, ModelDirectory, Version, checked_version, signed
 from blockmgr.weights.publish.last_version import LastVersion
+from blockmgr.weights.publish.models import read_weights
 from blockmgr.weights.publish.server import ShardServer
 from blockmgr.weights.publish.staging import StagedShards
-from blockmgr.weights.state import LocalTensor, Staging, StateDict, checked_staging, mesh_ranks, read_state_dict
+from blockmgr.weights.state import LocalTensor, Staging, StateDict, checked_staging, mesh_ranks
 from blockmgr.weights.table import Rendezvous, ShardTable
 
 log = logging.getLogger(__name__)
@@ -86,7 +88,8 @@ class Publisher:
     in pinned "host" memory. The copies cast floating-point tensors to `dtype`. With the "delta" `payload`, a receiver
     that holds the version before reads only a compressed difference. `group` is the trainer's process group: by default
     the ranks of the tensors' device mesh, or else all ranks. `timeout` bounds each wait for another process. `engine`
-    is a TransferEngine to use in place of one of its own.
+    is a TransferEngine to use in place of one of its own. A PEFT model is published with its adapters merged in, or
+    with `adapter` as its active adapter alone.
 
     It owns the staged shards, and serves them on the transfer engine's threads. Any thread may call it.
     """
@@ -103,6 +106,7 @@ class Publisher:
         group: dist.ProcessGroup | None = None,
         engine: TransferEngine | None = None,
         timeout: float = 60.0,
+        adapter: bool = False,
     ) -> None:
         self.staging: Staging = checked_staging(staging)
         """The staging mode. Once tensors are bound, `publish` refuses another."""
@@ -113,6 +117,7 @@ class Publisher:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and is_wide_float(dtype)):
             raise ConfigError(f"dtype is {dtype!r:.80}; pass a torch float type of 16 bits or more, such as bfloat16")
         self._payload, self._dtype, self._group, self._timeout = payload, dtype, group, seconds(timeout)
+        self._adapter = adapter
         self._agreement: RankAgreement | None = None
         self._server: ShardServer | None = None
         self._catalog: Catalog | None = None
@@ -128,7 +133,7 @@ class Publisher:
             self._resources = stack.pop_all()
 
     @entry_point
-    def bind(self, state_dict: StateDict) -> str:
+    def bind(self, state_dict: StateDict | Module) -> str:
         """Allocate and register memory for these tensors now, not at the first `publish`. Returns this rank's slot."""
         with locked(self._lock):
             self._check_open()
@@ -137,10 +142,11 @@ class Publisher:
             return agreement.slot
 
     @entry_point
-    def publish(self, state_dict: StateDict, *, version: Version) -> Publication:
+    def publish(self, state_dict: StateDict | Module, *, version: Version) -> Publication:
         """Make these weights the newest version. It returns when every rank has, or raises the same error on all.
 
-        It first waits for receivers that are in the middle of reading the version before.
+        Pass a state dict, or the model as it is trained, inside any of torch's wrappers. It first waits for receivers
+        that are in the middle of reading the version before.
         """
         with locked(self._lock):
             self._check_open()
@@ -229,8 +235,8 @@ class Publisher:
             self._agreement = RankAgreement(self._directory, "publisher", self._group, ranks, lambda: self._timeout)
         return self._agreement
 
-    def _bind(self, agreement: RankAgreement, state_dict: StateDict) -> dict[str, LocalTensor]:
-        entries = read_state_dict(state_dict)
+    def _bind(self, agreement: RankAgreement, state_dict: StateDict | Module) -> dict[str, LocalTensor]:
+        entries = read_weights(state_dict, self._dtype, adapter=self._adapter)
         if len(agreement.slots) == 1 and not dist.is_initialized():
             for name, entry in entries.items():
                 if entry.tensor.shape != entry.full_shape:

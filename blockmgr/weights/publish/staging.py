@@ -32,7 +32,8 @@ class StagedShards:
         self.staging, self._dtype = staging, dtype
         self._ties = ties(entries)
         # Quantised weights travel as they are, and rounding their scales would change every value.
-        self._scales = {scale for _, scale in scales_of({name: entry.tensor for name, entry in entries.items()})}
+        self._exact = {scale for _, scale in scales_of({name: entry.tensor for name, entry in entries.items()})}
+        self._exact.update(name for name, entry in entries.items() if entry.exact)
         self._geometry = {name: self._geometry_of(name, entry) for name, entry in entries.items()}
         self._own = [name for name in entries if name not in self._ties]
         self._places = {name: entry.place for name, entry in entries.items()}
@@ -85,14 +86,16 @@ class StagedShards:
                     f"the shard geometry of {name!r} changed: it is no longer tied to {original!r}; {_ANEW}"
                 )
             if staging == "in_place":
-                self._check_in_place(name, entry.tensor, lost)
+                self._check_in_place(name, entry, lost)
 
     def check_values(self, entries: Mapping[str, LocalTensor]) -> None:
         if self._dtype is not None:
             pairs = zip(self._own, self._staged, strict=True)
-            check_casts(
-                {name: entries[name].tensor for name, into in pairs if into.tensor.dtype == self._dtype}, self._dtype
-            )
+            cast = {name: entries[name] for name, into in pairs if into.tensor.dtype == self._dtype}
+            check_casts({name: entry.tensor for name, entry in cast.items() if entry.compute is None}, self._dtype)
+            for name, entry in cast.items():
+                if entry.compute is not None and entry.tensor.dtype != self._dtype:  # One in memory at a time.
+                    check_casts({name: entry.value()}, self._dtype)
 
     def moved(self) -> str | None:
         """A tensor served in place whose memory has gone, as by share_memory_ or resize_. Reading it could crash."""
@@ -102,7 +105,7 @@ class StagedShards:
     def fill(self, entries: Mapping[str, LocalTensor], with_digests: bool) -> Parts | None:
         """Take the values of a checked state dict. Returns a digest for each tensor of the table."""
         sources = [entries[name] for name in self._own]
-        key = (with_digests, [entry.place for entry in sources])
+        key = (with_digests, [(entry.place, entry.compute is None) for entry in sources])
         if self._passes is None or self._passes[0] != key:
             self._passes = (key, *self._plan(sources, with_digests))
         _, copied, copy, rest, digest = self._passes
@@ -113,7 +116,7 @@ class StagedShards:
         if self.staging != "in_place":
             with torch.no_grad():
                 for at in rest:
-                    self._staged[at].tensor.copy_(sources[at].tensor)
+                    self._staged[at].tensor.copy_(sources[at].value())
         digests[copied] = copy.run()
         for device in devices:  # Readers are on no stream of ours.
             gpus.synchronize(device)
@@ -123,10 +126,11 @@ class StagedShards:
         return digests[list(self._rows.values())]
 
     def _plan(self, sources: list[LocalTensor], with_digests: bool) -> tuple[list[int], Pass, list[int], Pass]:
-        """Plain copies are digested as they are made. Casts, and shards in place, are digested afterwards."""
+        """Plain copies are digested as they are made. Casts, merges and shards in place are digested afterwards."""
         copies = self.staging != "in_place"
         plain = [
-            copies and old.tensor.dtype == new.tensor.dtype for old, new in zip(sources, self._staged, strict=True)
+            copies and old.tensor.dtype == new.tensor.dtype and old.compute is None
+            for old, new in zip(sources, self._staged, strict=True)
         ]
         copied, rest = ([at for at, fused in enumerate(plain) if fused is wanted] for wanted in (True, False))
         origins, others = [sources[at] for at in copied], [self._staged[at] for at in rest]
@@ -136,13 +140,16 @@ class StagedShards:
         return copied, copy, rest, Pass(moves_of(others), devices_of(others), Mode.DIGEST)
 
     def _wire_dtype(self, name: str, tensor: Tensor) -> torch.dtype:
-        return self._dtype if self._dtype and name not in self._scales and is_wide_float(tensor.dtype) else tensor.dtype
+        return self._dtype if self._dtype and name not in self._exact and is_wide_float(tensor.dtype) else tensor.dtype
 
     def _geometry_of(self, name: str, entry: LocalTensor) -> tuple[Any, ...]:
         tensor = entry.tensor
         return entry.full_shape, entry.offset, tuple(tensor.shape), self._wire_dtype(name, tensor), entry.device
 
-    def _check_in_place(self, name: str, tensor: Tensor, lost: str | None) -> None:
+    def _check_in_place(self, name: str, entry: LocalTensor, lost: str | None) -> None:
+        tensor = entry.tensor
+        if entry.compute is not None:
+            raise RefitError(f"{name!r} has an adapter to merge, which in place cannot do; {_COPY}")
         if not tensor.is_contiguous():
             raise RefitError(f"{name!r} is not contiguous, so it cannot be served in place; {_COPY}")
         if self._wire_dtype(name, tensor) != tensor.dtype:
@@ -169,5 +176,5 @@ class StagedShards:
             with torch.inference_mode(False):
                 for at, dtype, start, size in zip(rows, dtypes, starts, sizes, strict=True):
                     view = buffer[start : start + size].view(dtype).view(sources[at].tensor.shape)
-                    staged[at] = sources[at]._replace(tensor=view, device=home)
+                    staged[at] = sources[at]._replace(tensor=view, device=home, compute=None)
         return staged

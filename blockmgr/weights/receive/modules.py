@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from blockmgr.errors import RefitError
-from blockmgr.weights.state import LocalTensor, StateDict
+from blockmgr.weights.state import LocalTensor, StateDict, bare_state
 
 _MARK = 17  # More writes than another thread makes to a tensor in one step.
 
@@ -24,7 +24,7 @@ def state_of(tensors: StateDict | Module) -> StateDict:
     """A module's parameters and persistent buffers, or else the state dict itself."""
     if not isinstance(tensors, Module):
         return tensors
-    state = {name: value for name, value in tensors.state_dict().items() if not name.endswith("_extra_state")}
+    state = bare_state(tensors)
     used = set(map(_storage, chain(tensors.parameters(), tensors.buffers())))
     for name, value in state.items():
         if isinstance(value, Tensor) and value.numel() and _storage(value) not in used:

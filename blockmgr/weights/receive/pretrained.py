@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from blockmgr.errors import RefitError
 from blockmgr.runtime.entry import shortage
+from blockmgr.weights.receive.conversions import build
 
 log = logging.getLogger(__name__)
 
@@ -81,11 +82,9 @@ def _skeleton(folder: Path, module: Module | None) -> Any:
             import transformers
 
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-            kind: Any = (
-                type(module) if is_pretrained else getattr(transformers, (config.architectures or [""])[0], None)
-            )
             with torch.device("meta"):
-                return transformers.AutoModelForCausalLM.from_config(config) if kind is None else kind(config)
+                kind: Any = type(module)
+                return kind(config) if is_pretrained else build(config)
         except Exception as error:  # Any model's constructor runs here. Tensors that then do not fit are refused.
             if shortage(error) is not None:
                 raise
