@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class BlockmgrError(Exception):
@@ -51,6 +51,19 @@ class RegistryError(BlockmgrError):
 
 class RefitError(BlockmgrError):
     """Weights cannot be published or installed as asked."""
+
+
+class FleetRefitError(RefitError):
+    """Some of many servers were not refitted. By URL, `errors` says why, and `versions` what the others have now."""
+
+    def __init__(
+        self,
+        message: str,
+        versions: Mapping[str, int | str] | None = None,
+        errors: Mapping[str, Exception] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.versions, self.errors = dict(versions or {}), dict(errors or {})
 
 
 class TransferError(BlockmgrError):

@@ -2,71 +2,140 @@
 
 from __future__ import annotations
 
-import contextlib
-import http.client
-import ipaddress
-import json
 import os
 import secrets
-import urllib.error
-import urllib.request
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, wait
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
-from blockmgr.errors import ConfigError, RefitError
+from blockmgr.errors import ConfigError, FleetRefitError, RefitError
 from blockmgr.integrations.vllm import tickets
-from blockmgr.registry import Registry
+from blockmgr.integrations.vllm.routes import ServerClient
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import seconds
 from blockmgr.runtime.signals import interruptible
+from blockmgr.runtime.threads import start_thread
+from blockmgr.weights.discovery import ModelDirectory, Version, checked_version
+from blockmgr.weights.receive.mapping import Source
 
-_MAX_REPLY = 1 << 16
 _GRACE_SECONDS = 30  # The server's own deadline passes first, and its error says more than ours would.
 
 
 @entry_point
 def refit(
-    server: str,
+    server: str | Iterable[str],
     registry: str | os.PathLike[str],
     *,
     model: str,
     version: int | str | None = None,
     partial: bool = False,
+    mapping: Mapping[str, Source | str] | None = None,
+    running: Literal["finish", "continue"] = "finish",
     staging: Literal["host", "in_place"] = "host",
     timeout: float = 600,
     api_key: str | None = None,
-) -> int | str:
+) -> int | str | dict[str, int | str]:
     """Make the vLLM server at this URL load `version` of `model`, or else a newer one than it has. Returns the version.
 
-    The server goes on serving while it waits for the version and fetches it. It then lets its running requests finish,
-    and new ones wait while it installs the weights. With `partial`, layers that were not published keep their values.
+    With a list of URLs, all of them load `version`, or else the newest, at once, and the result has each one's version.
+    If some fail, the others are still refitted, and a FleetRefitError then reports on each.
+
+    A server goes on serving while it waits for the version and fetches it. Its `running` requests then "finish" on the
+    old weights, or "continue" on the new ones, and new requests wait while it installs. With `partial`, layers that
+    were not published keep their values. `mapping` gives the published tensor for a name in the server's checkpoint.
     With "host" `staging` each rank keeps a copy of the version; "in_place" needs none, but reads during the pause.
-    `timeout` is for each step. After a RefitError the server has its old weights, unless the error says otherwise.
+    `timeout` is for each step. After a RefitError a server has its old weights, unless the error says otherwise.
     """
-    if not isinstance(server, str) or not server.startswith(("http://", "https://")):
-        raise ConfigError(f'server is {server!r:.80}; give its URL, such as "http://127.0.0.1:8000"')
-    if not isinstance(version, int | str | None):
-        raise ConfigError(f"version is {version!r:.80}; give the whole number or the name that was published")
-    timeout, ticket = seconds(timeout), secrets.token_hex(8)
-    client = _ServerClient(server, api_key, timeout + _GRACE_SECONDS)
-    source = {"model": model, "version": version, "partial": partial, "staging": staging, "timeout": timeout}
-    with Registry(registry) as entries:
-        # The server has another working directory.
-        url = os.fspath(registry) if "://" in os.fspath(registry) else os.path.abspath(registry)
-        source |= {"registry": url, "ticket": ticket}
-        interruptible(client.call, "init_weight_transfer_engine", init_info=source)
-        version = tickets.fetched_version(entries, ticket, timeout + _GRACE_SECONDS)
-    _install(client, version)
-    return version
+    urls: list[Any] = list(server) if isinstance(server, Iterable) and not isinstance(server, str | bytes) else [server]
+    if not urls:
+        raise ConfigError("the list of servers is empty; give one URL or more")
+    if running not in ("finish", "continue"):
+        raise ConfigError(f'running is {running!r:.80}; give "finish" or "continue"')
+    version, timeout = None if version is None else checked_version(version), seconds(timeout)
+    clients = [ServerClient(url, api_key, timeout + _GRACE_SECONDS) for url in urls]
+    info = {"model": model, "partial": partial, "staging": staging, "timeout": timeout, **_encoded(mapping)}
+    directory = ModelDirectory(registry, model)
+    # The server has another working directory.
+    info["registry"] = os.fspath(registry) if "://" in os.fspath(registry) else os.path.abspath(registry)
+
+    def fetch(client: ServerClient) -> Version:
+        ticket = secrets.token_hex(8)
+        client.call("init_weight_transfer_engine", init_info=info | {"version": version, "ticket": ticket})
+        try:
+            return tickets.fetched_version(directory.registry, ticket, timeout + _GRACE_SECONDS)
+        except RefitError as error:
+            raise RefitError(f"{client.url}: {error}") from None
+
+    with directory.registry:
+        if version is None and not isinstance(server, str):
+            version = _newest(directory, timeout)
+        ended = _on_all({client.url: client for client in clients}, fetch, running == "finish")
+    if isinstance(server, str):
+        return ended[clients[0].url].result()
+    return _report({url: ended[client.url] for url, client in zip(urls, clients, strict=True)})
 
 
-def _install(client: _ServerClient, version: int | str) -> None:
-    """Nothing here is interruptible, so that Ctrl-C cannot leave the server paused or in the middle of an update."""
+def _encoded(mapping: Mapping[str, Source | str] | None) -> dict[str, Any]:
+    if mapping is None:
+        return {}
+    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for pair in mapping.items() for name in pair):
+        raise ConfigError(f"mapping is {mapping!r:.80}; give a dict from the checkpoint's names to the published ones")
+    return {"mapping": dict(mapping)}
+
+
+def _newest(directory: ModelDirectory, timeout: float) -> Version:
+    head = directory.registry.wait_until(directory.head, prefix=directory.head_name, timeout=timeout)
+    if head is None:
+        raise RefitError(f"nobody published {directory.model!r} at {directory.registry.url} within {timeout:g} s")
+    return head.version
+
+
+def _on_all(
+    clients: dict[str, ServerClient], fetch: Callable[[ServerClient], Version], drain: bool
+) -> dict[str, Future[Version]]:
+    """Each server has a thread, so that none waits for another."""
+    ended = {url: Future[Version]() for url in clients}
+    installing, stopped = {url: threading.Lock() for url in clients}, threading.Event()
+
+    def work(url: str) -> None:
+        try:
+            version = fetch(clients[url])
+            with installing[url]:
+                if not stopped.is_set():
+                    _install(clients[url], version, drain)
+            ended[url].set_result(version)
+        except Exception as error:
+            ended[url].set_exception(error)
+
+    try:
+        for url in clients:
+            start_thread("refit", work, url)
+        interruptible(wait, ended.values())
+    finally:  # Ctrl-C must not leave a server paused, or in the middle of an update.
+        stopped.set()
+        for lock in installing.values():
+            with lock:
+                pass
+    return ended
+
+
+def _report(ended: dict[str, Future[Version]]) -> dict[str, Version]:
+    errors = {url: error for url, end in ended.items() if isinstance(error := end.exception(), Exception)}
+    versions = {url: end.result() for url, end in ended.items() if url not in errors}
+    if errors:
+        lines = [str(error) if url.rstrip("/") in str(error) else f"{url}: {error}" for url, error in errors.items()]
+        summary = f"{len(errors)} of {len(ended)} servers failed to refit:"
+        raise FleetRefitError("\n  ".join([summary, *lines]), versions, errors)
+    return versions
+
+
+def _install(client: ServerClient, version: Version, drain: bool) -> None:
     # A server that its user has paused may be asleep, and would run on memory that it does not have.
     resume = not client.call("is_paused", "GET")["is_paused"]
     client.outcome = ". It keeps its weights"
     try:
-        if resume:
+        if resume and drain:
             # This lets running requests finish and queues new ones. /pause?mode=wait would answer those with 503.
             client.call("sleep?level=0&mode=wait")
         client.call("pause?mode=keep&clear_cache=true")
@@ -83,58 +152,3 @@ def _install(client: _ServerClient, version: int | str) -> None:
     finally:
         if resume:
             client.call("wake_up?tags=scheduling")
-
-
-class _ServerClient:
-    """vLLM's routes, as JSON over HTTP. It keeps no connection, and belongs to the thread that called `refit`."""
-
-    def __init__(self, server: str, api_key: str | None, timeout: float) -> None:
-        self._server, self._timeout = server.rstrip("/"), timeout
-        self.outcome = ""
-        """What an error adds about the state that the server is left in."""
-        self.answered = False
-        """Whether the server itself answered the last call, so that it is known what it did."""
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
-        try:
-            url = urlsplit(server)
-        except ValueError as error:
-            raise ConfigError(f"server is {server!r:.80}, which is not a URL: {error}") from None
-        direct = _is_this_machine(url.hostname or "") or urllib.request.proxy_bypass(url.netloc)
-        proxies = {} if direct else urllib.request.getproxies()
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
-        self._proxy_hint = ""
-        if url.scheme in proxies:
-            self._proxy_hint = f" (through the proxy in {url.scheme}_proxy; add {url.hostname} to no_proxy to avoid it)"
-
-    def call(self, route: str, method: str = "POST", **fields: Any) -> Any:
-        body = json.dumps(fields).encode() if method == "POST" else None
-        request = urllib.request.Request(f"{self._server}/{route}", body, self._headers)
-        try:
-            with self._opener.open(request, timeout=self._timeout) as reply:
-                return json.loads(reply.read(_MAX_REPLY) or "null")
-        except urllib.error.HTTPError as error:
-            self.answered = error.code not in (502, 503, 504)  # Those are from a proxy that has lost patience.
-            what, why = f"answered /{route} with {error.code}", _reason(error)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            self.answered, what, why = False, f"did not answer /{route}", str(error)
-        raise RefitError(f"{self._server} {what}{self._proxy_hint}: {why}{self.outcome}")
-
-
-def _reason(error: urllib.error.HTTPError) -> str:
-    if error.code == 404:
-        return "start it with VLLM_SERVER_DEV_MODE=1, and give its URL without a route such as /v1"
-    told = error.read(_MAX_REPLY).decode(errors="replace")
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        told = str(json.loads(told)["error"]["message"])
-    return told.removeprefix("Call to collective_rpc method failed: ")
-
-
-def _is_this_machine(host: str) -> bool:
-    """A proxy would take these names for itself."""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified

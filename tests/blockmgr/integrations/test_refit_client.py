@@ -1,5 +1,6 @@
 """`refit` against a server that only records its routes, for what a real one cannot be made to do on cue."""
 
+import contextlib
 import json
 import os
 import signal
@@ -9,9 +10,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from blockmgr import ConfigError, FormatError, RefitError
+from blockmgr import ConfigError, FleetRefitError, FormatError, RefitError
 from blockmgr.integrations.vllm import refit, tickets
 from blockmgr.registry import Registry
+from blockmgr.weights.discovery import Head, ModelDirectory
 
 UPDATE = ["start_weight_update", "update_weights", "finish_weight_update"]
 DRAIN, PAUSE, RESUME = "sleep?level=0&mode=wait", "pause?mode=keep&clear_cache=true", "wake_up?tags=scheduling"
@@ -25,6 +27,8 @@ class Routes(BaseHTTPRequestHandler):
         server, route = self.server, self.path[1:]
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if route == "init_weight_transfer_engine":
+            server.info = body["init_info"]
+            server.fetch()
             with Registry(body["init_info"]["registry"]) as registry:
                 for rank, entry in enumerate(server.entries):
                     registry.put(f"refits/{body['init_info']['ticket']}/{rank}", entry)
@@ -41,15 +45,88 @@ class Routes(BaseHTTPRequestHandler):
         pass
 
 
+@contextlib.contextmanager
+def recording(registry):
+    with HTTPServer(("127.0.0.1", 0), Routes) as server:
+        server.paused, server.routes, server.broken, server.fetch = False, [], None, int
+        server.entries, server.update = [b"[1, 7, null]"] * 2, lambda: (200, {})
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.refit = lambda **options: refit(server.url, registry, model="policy", **options)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture
 def server(tmp_path):
-    with HTTPServer(("127.0.0.1", 0), Routes) as server:
-        server.paused, server.routes, server.broken = False, [], None
-        server.entries, server.update = [b"[1, 7, null]"] * 2, lambda: (200, {})
-        server.refit = lambda: refit(f"http://127.0.0.1:{server.server_port}", tmp_path, model="policy")
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with recording(tmp_path) as server:
         yield server
-        server.shutdown()
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    directory = ModelDirectory(tmp_path, "policy")
+    with directory.registry, recording(tmp_path) as a, recording(tmp_path) as b, recording(tmp_path) as c:
+        directory.announce(Head("run", 1, 7, [], [], False))
+        yield a, b, c
+
+
+def test_many_servers_fetch_the_newest_version_at_once(fleet, tmp_path):
+    together = threading.Barrier(len(fleet), timeout=30)
+    for server in fleet:
+        server.fetch = together.wait
+    urls = [server.url for server in fleet] + [f"{fleet[0].url}/"]
+    assert refit(urls, tmp_path, model="policy") == dict.fromkeys(urls, 7)
+    for server in fleet:
+        assert (server.info["version"], server.routes) == (7, [DRAIN, PAUSE, *UPDATE, RESUME])
+
+
+def test_a_dead_a_slow_and_a_refusing_server_spoil_no_other(fleet, tmp_path):
+    slow, refusing, good = fleet
+    served = threading.Event()
+    slow.fetch, good.update = lambda: served.wait(30) or 1 / 0, lambda: (served.set(), (200, {}))[1]
+    refusing.update = lambda: (500, {"error": {"message": "a wrong shape"}})
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        dead = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(FleetRefitError, match=rf"2 of 4 .*\n  {dead} did not.*\n.*a wrong shape") as failure:
+            refit([dead, *(server.url for server in fleet)], tmp_path, model="policy")
+    assert failure.value.versions == {slow.url: 7, good.url: 7}
+    assert list(failure.value.errors) == [dead, refusing.url]
+    assert all(server.routes[-1] == RESUME for server in fleet)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"server": []}, {"server": ["http://127.0.0.1:1", 2]}, {"running": "abort"}, {"mapping": len}, {"version": 1.5}],
+)
+def test_bad_options_are_refused_before_any_server_is_called(server, tmp_path, wrong):
+    with pytest.raises(ConfigError):
+        refit(**{"server": server.url} | wrong, registry=tmp_path, model="policy")
+    assert not hasattr(server, "info")
+
+
+def test_requests_that_are_to_continue_are_not_waited_for(server):
+    server.refit(running="continue")
+    assert server.routes == [PAUSE, *UPDATE, RESUME]
+
+
+@pytest.mark.parametrize(
+    ("answer", "told"),
+    [
+        ((500, {"error": "Failed to pause."}), "500: Failed to pause. It keeps"),
+        ((400, {"detail": "No such mode"}), "400: No such mode. It keeps"),
+        ((422, {"detail": [{"loc": ["body"]}]}), "see its log"),
+        ((401, {"error": "Unauthorized"}), "api_key="),
+    ],
+)
+def test_no_error_is_json(server, answer, told):
+    server.update = lambda: answer
+    with pytest.raises(RefitError, match=told) as failure:
+        server.refit()
+    assert "{" not in str(failure.value)
 
 
 def test_a_server_is_paused_only_for_the_update(server):
@@ -87,7 +164,7 @@ def test_a_refused_update_is_told_in_plain_words_and_the_server_goes_on(server):
     assert server.routes[-2:] == ["update_weights", RESUME]
 
 
-@pytest.mark.parametrize("answer", [(500, tickets.HALF_WRITTEN), (504, "the proxy gave up")])
+@pytest.mark.parametrize("answer", [(500, {"error": tickets.HALF_WRITTEN}), (504, "the proxy gave up")])
 def test_a_server_whose_weights_may_be_half_written_is_left_paused(server, answer):
     server.update = lambda: answer
     with pytest.raises(RefitError, match="left paused") as failure:
