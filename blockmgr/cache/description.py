@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _MAX_TEXT = 200
+_SHARD_FIELDS = ("first_layer", "num_layers", "first_head", "num_heads", "inner_dim")
+_SPLIT_FIELDS = {"rank", "world_size", *(f"geometry ({name})" for name in _SHARD_FIELDS)}
 
 
 class DescribedVersion(str):
@@ -31,6 +33,10 @@ class Description(NamedTuple):
 
     weights: str | None
     fields: list[tuple[str, str]]
+
+    def without_split(self) -> Description:
+        """For a comparison with a manager whose blocks would fit these in any split."""
+        return self._replace(fields=[field for field in self.fields if field[0] not in _SPLIT_FIELDS])
 
     def differences(self, theirs: Description) -> dict[str, str]:
         """Each field that differs, with both values. Unequal weights count if no other field explains them."""

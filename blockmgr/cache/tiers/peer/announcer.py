@@ -10,8 +10,8 @@ from functools import partial
 from blockmgr.cache.keys import KEY_BYTES
 from blockmgr.cache.tiers.base import TierContext
 from blockmgr.cache.tiers.peer.directory import DirectoryView
-from blockmgr.cache.tiers.peer.members import Fleet, Member
-from blockmgr.cache.tiers.peer.messages import MAX_FINGERPRINTS, Announce, Step
+from blockmgr.cache.tiers.peer.members import Member, OwnFleet
+from blockmgr.cache.tiers.peer.messages import MAX_FINGERPRINTS, Announce, Step, respelled
 from blockmgr.runtime import rpc
 from blockmgr.runtime.handle import RELEASE_SECONDS
 from blockmgr.runtime.threads import WorkerPool
@@ -27,7 +27,7 @@ class Announcer:
     quarter as many keys have been added, which rids them of those that were evicted.
     """
 
-    def __init__(self, context: TierContext, fleet: Fleet, loop: rpc.EventLoop) -> None:
+    def __init__(self, context: TierContext, fleet: OwnFleet, loop: rpc.EventLoop) -> None:
         self._context, self._fleet, self._loop = context, fleet, loop
         self._lister = WorkerPool("cache-keys", 1)
         self._lister.start()
@@ -40,7 +40,7 @@ class Announcer:
         self._added += len(keys)
         if self._added > max(self._listed // 4, _FEWEST_TO_REPLACE) and self._listing and self._listing.done():
             self.replace()
-        await self._send(self._fleet.view.by_node(b"".join(keys)))
+        await self._send(self._fleet.view.by_node(respelled(self._context.options.naming(), b"".join(keys))))
 
     async def greet(self) -> None:
         """Have each node say whether it lacks the complete set. That also tells it that this manager is there."""
@@ -90,8 +90,9 @@ class Announcer:
 
     def _list(self, view: DirectoryView) -> tuple[int, dict[str, bytes]]:
         with self._context.lock:
-            groups = range(len(self._context.groups.layouts))
+            groups, naming = range(len(self._context.groups.layouts)), self._context.options.naming()
             held = [tier.held(group) for tier in self._context.tiers for group in groups]
         # In pieces, which lets other threads run, and since joining takes 80 bytes for each item.
-        packed = b"".join([b"".join(keys[at : at + _PIECE]) for keys in held for at in range(0, len(keys), _PIECE)])
+        pieces = (b"".join(keys[at : at + _PIECE]) for keys in held for at in range(0, len(keys), _PIECE))
+        packed = b"".join([respelled(naming, piece) for piece in pieces])
         return len(packed) // KEY_BYTES, view.by_node(packed)

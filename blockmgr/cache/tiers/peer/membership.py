@@ -7,12 +7,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from blockmgr.cache.description import Description
 from blockmgr.cache.tiers.base import TierContext
 from blockmgr.cache.tiers.peer.directory import DirectoryView
-from blockmgr.cache.tiers.peer.members import Fleet
+from blockmgr.cache.tiers.peer.members import Fleets, Listed, Listing, fleet_id
+from blockmgr.cache.tiers.peer.messages import HeldShards
 from blockmgr.errors import BlockmgrError, FormatError, RegistryError
 from blockmgr.layouts.file import StrPath
 from blockmgr.registry import Registry
@@ -26,11 +27,10 @@ _log = logging.getLogger(__name__)
 VERSION = 2
 
 _ROOT = "cache/"
+_PREFIX = f"{_ROOT}{VERSION}/"
 _POLL_SECONDS = 1.0
 _LARGE_FLEET = 64  # From here on, a manager polls three times less often.
 _SECONDS_PER_ENTRY = 0.2  # A larger fleet is listed less often, so that each manager costs the registry the same.
-
-Listing: TypeAlias = dict[str, bytes | None]  # Contacts by name, or None for a manager that has no entry.
 
 
 class ManagerEntry(NamedTuple):
@@ -38,19 +38,19 @@ class ManagerEntry(NamedTuple):
 
     contact: bytes
     description: Description
+    shards: HeldShards
 
 
 class Membership:
     """Owns a manager's registry connection and entry. After `start`, only its own thread uses them.
 
-    `on_listed` hears of the managers with the same model, shape and shard, and of whether those are all of them.
+    `on_listed` hears of the managers that hold some of its layers and heads, and of whether those are all of them.
     """
 
     def __init__(
-        self, context: TierContext, url: StrPath, fleet: Fleet, on_listed: Callable[[Listing, bool], object]
+        self, context: TierContext, url: StrPath, fleets: Fleets, on_listed: Callable[[Listing, bool], object]
     ) -> None:
-        self._context, self._url, self._fleet, self._on_listed = context, url, fleet, on_listed
-        self._prefix = f"{_ROOT}{VERSION}/{context.options.identity.hex()}/"
+        self._context, self._url, self._fleets, self._on_listed = context, url, fleets, on_listed
         self._registry: Registry | None = None
         self._kept: Description | None = None
         self._reported: set[tuple[str, ...]] = set()
@@ -71,25 +71,30 @@ class Membership:
             self._registry.close()
 
     def _watch(self) -> None:
-        while not self._stop.wait(_POLL_SECONDS * (3 if len(self._fleet.members) > _LARGE_FLEET else 1)):
+        while not self._stop.wait(_POLL_SECONDS * (3 if len(self._fleets.own.members) > _LARGE_FLEET else 1)):
             with contextlib.suppress(BlockmgrError):  # Short of threads or descriptors, or closed meanwhile.
                 self._refresh()
 
     def _refresh(self) -> None:
         counts, own = self._context.counts, self._context.options.describe()
-        known, own_name = self._fleet.members.copy(), self._prefix + self._fleet.own.name
+        fleets, member = self._fleets, self._fleets.own.own
+        known = {key: fleet.members.copy() for key, fleet in fleets.by_id.copy().items()}
+        own_name = f"{_PREFIX}{fleets.own_id}/{member.name}"
         joining = counts["registry_away"] or self._kept is None
         try:
             registry = self._registry = self._registry or Registry(self._url)
             # The entry comes before the listing, so of two managers that start together, one sees the other.
             if own != self._kept:
-                registry.keep(own_name, rpc.encode(ManagerEntry(self._fleet.own.contact, own)))
+                registry.keep(own_name, rpc.encode(ManagerEntry(member.contact, own, fleets.shards)))
                 self._kept = own
             if not joining and time.monotonic() < self._due:
                 # Newcomers introduce themselves, so only the loss of one that keeps the directory is urgent.
-                nodes = DirectoryView(known).nodes
-                found = zip(nodes, registry.get_many(self._prefix + name for name in nodes), strict=True)
-                self._on_listed({name: entry and known[name].contact for name, entry in found}, False)
+                nodes = [(key, name) for key, members in known.items() for name in DirectoryView(members).nodes]
+                found = registry.get_many(f"{_PREFIX}{key}/{name}" for key, name in nodes)
+                listing: Listing = {key: {} for key in known}
+                for (key, name), entry in zip(nodes, found, strict=True):
+                    listing[key][name] = Listed(known[key][name].contact, []) if entry else None
+                self._on_listed(listing, False)
                 return
             entries = registry.items(_ROOT)
         except (RegistryError, FormatError) as error:
@@ -98,29 +103,31 @@ class Membership:
             counts["registry_away"] = 1
             return
         entries.pop(own_name, None)
-        contacts, sharing = self._compare(own, entries)
+        listing = {key: dict.fromkeys(members) for key, members in known.items()}
+        sharing = self._compare(own, entries, listing)
         counts["registry_away"], self._due = 0, time.monotonic() + _SECONDS_PER_ENTRY * len(entries)
         if joining:
             message = "found %d peers to share blocks with, of %d other managers in %s"
             _log.info(message, sharing, len(entries), registry.url)
-        self._on_listed(dict.fromkeys(known) | contacts, True)
+        self._on_listed(listing, True)
 
-    def _compare(self, own: Description, entries: dict[str, bytes]) -> tuple[dict[str, bytes], int]:
-        """The contacts under our prefix, and how many of those have our weights too."""
-        contacts, sharing = {}, 0
+    def _compare(self, own: Description, entries: dict[str, bytes], listing: Listing) -> int:
+        """Add the managers that hold some of our layers and heads. Returns how many of those have our weights too."""
+        sharing, names = 0, {shard.name for shard in self._fleets.shards}
         for name, entry in entries.items():
             try:
-                contact, theirs = rpc.decode(ManagerEntry, entry if name.startswith(f"{_ROOT}{VERSION}/") else b"")
+                contact, theirs, shards = rpc.decode(ManagerEntry, entry if name.startswith(_PREFIX) else b"")
             except FormatError:
                 self._report({"blockmgr release": "its entry in the registry has another format"})
                 continue
-            if alike := name.startswith(self._prefix):
-                contacts[name.removeprefix(self._prefix)] = contact
-            if own.weights is not None and alike and theirs.weights == own.weights:
-                sharing += 1
+            if useful := self._fleets.is_useful(shards):
+                listing.setdefault(fleet_id(shards), {})[name.rpartition("/")[2]] = Listed(contact, shards)
+            any_split = self._fleets.portable and any(shard.name in names for shard in shards)
+            if own.weights is not None and (useful or any_split) and theirs.weights == own.weights:
+                sharing += useful
             elif own.weights is not None:
-                self._report(own.differences(theirs))
-        return contacts, sharing
+                self._report((own.without_split() if any_split else own).differences(theirs))
+        return sharing
 
     def _report(self, differences: dict[str, str]) -> None:
         if (fields := tuple(differences)) not in self._reported:

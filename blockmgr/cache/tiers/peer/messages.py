@@ -1,4 +1,4 @@
-"""What managers ask each other. Keys and fingerprints travel packed."""
+"""What managers ask each other. Keys and fingerprints travel packed, in a spelling that no split changes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from blockmgr.cache.groups import MAX_GROUPS
 from blockmgr.cache.keys import KEY_BYTES
+from blockmgr.cache.naming import Naming
 from blockmgr.runtime import rpc
+from blockmgr.transfer.region import Region
 
 MAX_MANAGERS = 1 << 15
 MAX_FINGERPRINTS = 1 << 23
@@ -14,6 +16,35 @@ MAX_KEYS = 1 << 18
 MAX_LEASED_KEYS = 1 << 16
 
 Step: TypeAlias = Literal["begin", "add", "end"]
+
+
+def respelled(naming: Naming, keys: bytes) -> bytes:
+    """Packed keys of the local tiers as they travel, or back. NumPy would let go of the GIL."""
+    mask = naming.shared_mask(b"peers") * (len(keys) // KEY_BYTES)
+    return (int.from_bytes(keys, "little") ^ int.from_bytes(mask, "little")).to_bytes(len(keys), "little")
+
+
+class HeldShard(NamedTuple):
+    """What a manager holds of one layer group. `name` covers the model and the `KvShard`'s name."""
+
+    name: bytes
+    layers: tuple[int, int]
+    heads: tuple[int, int]
+
+    @property
+    def region(self) -> Region:
+        return Region(range(*self.layers), range(*self.heads))
+
+
+HeldShards: TypeAlias = Annotated[list[HeldShard], rpc.Max(MAX_GROUPS)]
+
+
+class Introduce(rpc.Call[bool]):
+    """Tells a manager of another split about one that keeps its fleet's directory, before the registry does."""
+
+    name: str
+    contact: bytes
+    shards: HeldShards
 
 
 class Announce(rpc.Call[bool]):

@@ -8,7 +8,7 @@ import numpy as np
 
 from blockmgr.cache.keys import unpack_keys
 from blockmgr.cache.tiers.base import Pin, TierContext, at
-from blockmgr.cache.tiers.peer.messages import Find, LeaseBlocks, RemoteLease, ReportCorrupt
+from blockmgr.cache.tiers.peer.messages import Find, LeaseBlocks, RemoteLease, ReportCorrupt, respelled
 from blockmgr.runtime import rpc
 from blockmgr.transfer.backends.ucx import Lease, PeerService
 
@@ -23,7 +23,7 @@ class PeerServer:
         self._leases: set[Lease] = set()
 
     def find(self, message: Find, caller: rpc.Connection) -> bytes:
-        following, masks = iter(unpack_keys(message.keys)), []
+        following, masks = iter(self._own(message.keys)), []
         for group, count in enumerate(message.counts):
             keys = list(islice(following, count))
             masks.append(mask := np.zeros(len(keys), np.bool_))
@@ -34,7 +34,7 @@ class PeerServer:
 
     def lease(self, message: LeaseBlocks, caller: rpc.Connection) -> list[RemoteLease]:
         """Each key is leased from the first tier that has it."""
-        keys, leases = unpack_keys(message.keys), []
+        keys, leases = self._own(message.keys), []
         left = np.arange(len(keys))
         with self._context.lock:
             for tier in self._context.local_tiers():
@@ -48,7 +48,7 @@ class PeerServer:
         return leases
 
     def discard(self, message: ReportCorrupt, caller: rpc.Connection) -> None:
-        keys = unpack_keys(message.keys)
+        keys = self._own(message.keys)
         with self._context.lock:
             for tier in self._context.local_tiers():
                 if tier.name == message.tier:
@@ -58,6 +58,9 @@ class PeerServer:
     def close(self) -> None:
         for lease in self._leases.copy():
             lease.revoke()
+
+    def _own(self, keys: bytes) -> list[bytes]:
+        return unpack_keys(respelled(self._context.options.naming(), keys))
 
     def _lease(self, tier: str, rows: list[int], pin: Pin, seconds: float, caller: rpc.Connection) -> RemoteLease:
         def end(_: object) -> None:

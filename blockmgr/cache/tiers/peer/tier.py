@@ -2,40 +2,59 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from blockmgr.cache.groups import Mask
+from blockmgr.cache.naming import Naming
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Tier, TierContext, at
 from blockmgr.cache.tiers.peer.announcer import Announcer
-from blockmgr.cache.tiers.peer.lookup import PeerLookup
-from blockmgr.cache.tiers.peer.members import Fleet, Member
-from blockmgr.cache.tiers.peer.membership import Listing, Membership
+from blockmgr.cache.tiers.peer.lookup import FleetLookup, PeerLookup
+from blockmgr.cache.tiers.peer.members import Fleets, Listing, Member
+from blockmgr.cache.tiers.peer.membership import Membership
 from blockmgr.cache.tiers.peer.messages import (
     MAX_LEASED_KEYS,
     Announce,
     Find,
+    Introduce,
     LeaseBlocks,
     Locate,
     RemoteLease,
     ReportCorrupt,
+    respelled,
 )
 from blockmgr.cache.tiers.peer.server import PeerServer
-from blockmgr.errors import BlockmgrError, ClosedError
+from blockmgr.errors import BlockmgrError, ClosedError, PeerError
 from blockmgr.layouts.file import StrPath
 from blockmgr.runtime import rpc
 from blockmgr.runtime.handle import Completion, TransferHandle, completion_of, finished
 from blockmgr.transfer.backends.ucx import service_of
+from blockmgr.transfer.region import Region
 
 T = TypeVar("T")
 
 _LEASE_SECONDS = 4.0
 _MAX_DIGEST_BYTES = 32 << 20  # In one reply.
+
+
+class _Read(NamedTuple):
+    """What one peer gives of a load: a `region` of the blocks at `rows`. `group` is its number for the layer group."""
+
+    member: Member
+    group: int
+    region: Region
+    naming: Naming
+    keys: list[bytes]
+    rows: list[int]
+
+    def packed(self, rows: Rows) -> bytes:
+        return respelled(self.naming, b"".join(at(self.keys, rows)))
 
 
 class PeerTier(Tier):
@@ -51,8 +70,10 @@ class PeerTier(Tier):
     def __init__(self, context: TierContext, url: StrPath) -> None:
         super().__init__(context)
         self._service = service = service_of(context.engine.peers)
-        self._fleet = fleet = Fleet(service, self.stats)
-        membership = Membership(context, url, fleet, partial(service.loop.soon, self._take_listing))
+        self._fleets = Fleets(context, service, self.stats)
+        self._fleet = fleet = self._fleets.own
+        self._introduction: asyncio.Future[Any] | None = None
+        membership = Membership(context, url, self._fleets, partial(service.loop.soon, self._take_listing))
         server = PeerServer(context, service)
         with contextlib.ExitStack() as parts:
             self._announcer = Announcer(context, fleet, service.loop)
@@ -61,6 +82,7 @@ class PeerTier(Tier):
             parts.callback(service.withdraw, fleet.own.name)
             serve = partial(service.serve, service=fleet.own.name, inline=True)
             serve(Announce, self._take_announcement)
+            serve(Introduce, self._fleets.take_introduction)
             serve(Locate, lambda message, _: fleet.directory.locate(message))
             serve(Find, server.find)
             serve(LeaseBlocks, server.lease)
@@ -68,25 +90,24 @@ class PeerTier(Tier):
             parts.callback(membership.close)
             membership.start()
             # Once the directory has heard of this manager, every other can find its blocks.
-            self._on_loop(self._announcer.greet, None).wait()
+            self._on_loop(self._greet, None).wait()
             self._parts = parts.pop_all()
 
     def gauges(self) -> tuple[bool, int, int]:
-        return any(each.usable for each in self._fleet.members.copy().values() if each is not self._fleet.own), 0, 0
+        return any(member.usable for fleet in self._fleets.to_ask for member in fleet.others), 0, 0
 
     def lookup(
         self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool
     ) -> TransferHandle[list[Mask]]:
         async def search() -> list[Mask]:
-            lookup = PeerLookup(self._fleet, keys, wanted)
-            if prefix:
-                await lookup.find_hit(self.context.groups)
-            for group, listed in enumerate(() if prefix else keys):
-                await lookup.find(group, len(listed), prefix=False)
-            return [held & mask for held, mask in zip(lookup.held, wanted, strict=True)]
+            lookup = PeerLookup(fleets, groups, naming, keys, wanted)
+            return (
+                await lookup.run(partial(FleetLookup.find_hit, groups=groups) if prefix else FleetLookup.find_all)
+            ).held
 
+        fleets, groups, naming = self._fleets.to_ask, self.context.groups, self.context.options.naming()
         nothing = list(map(np.zeros_like, wanted))
-        return finished(nothing) if self._fleet.alone else self._on_loop(search, nothing)
+        return self._on_loop(search, nothing) if fleets else finished(nothing)
 
     def announce(self, keys: list[bytes]) -> TransferHandle[None]:
         # The first peer changes the view, so the directory starts afresh then.
@@ -97,32 +118,37 @@ class PeerTier(Tier):
         self._service.loop.soon(self._announcer.replace)
 
     def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
-        async def holders() -> dict[Member, list[Mask]]:
-            asked: list[list[bytes]] = [[] for _ in range(group)] + [keys]
-            lookup = PeerLookup(self._fleet, asked, [np.ones(len(each), np.bool_) for each in asked])
-            await lookup.find(group, len(keys), prefix=True)
-            return lookup.offers
+        async def plan() -> list[_Read]:
+            asked = [keys if each == group else [] for each in range(len(groups.layouts))]
+            wanted = [np.ones(len(each), np.bool_) for each in asked]
+            lookup = PeerLookup(self._fleets.to_ask, groups, naming, asked, wanted)
+            await lookup.run(lambda each: each.find(group, len(keys), prefix=True))
+            reads = []
+            for source, left in lookup.sources(group):
+                # The peer with the most goes first, so that few connections serve a request.
+                for member, offers in sorted(source.offers.items(), key=lambda each: -int(each[1][group].sum())):
+                    rows, left = np.flatnonzero(left & offers[group]).tolist(), left & ~offers[group]
+                    pieces = (rows[start : start + most] for start in range(0, len(rows), most))
+                    reads += [_Read(member, *source.fleet.groups[group], naming, keys, piece) for piece in pieces]
+            return reads
 
-        nobody: dict[Member, list[Mask]] = {}
-        offers = yield from task.run(lambda: self._on_loop(holders, nobody))
-        config, left, reads = self.context.groups.layouts[group].config, np.ones(len(keys), np.bool_), []
-        most = min(max(_MAX_DIGEST_BYTES // (16 * config.num_layers * config.num_heads), 1), MAX_LEASED_KEYS)
-        # The peer with the most goes first, so that few connections serve a request.
-        for member in sorted(offers, key=lambda member: -int(offers[member][group].sum())):
-            rows = np.flatnonzero(left & offers[member][group]).tolist()
-            left[rows] = False
-            for start in range(0, len(rows), most):
-                reads.append(task.spawn(partial(self._read, member, group, keys, into, rows[start : start + most])))
-        yield from task.wait(reads)
-        return sorted(row for read in reads for row in completion_of(read).result or ())
+        groups, naming, config = self.context.groups, self.context.options.naming(), into.layout.config
+        most = min(max(_MAX_DIGEST_BYTES // (16 * config.model_layers * config.model_heads), 1), MAX_LEASED_KEYS)
+        nothing: list[_Read] = []
+        reads = yield from task.run(lambda: self._on_loop(plan, nothing))
+        handles = [task.spawn(partial(self._read, read, into)) for read in reads]
+        yield from task.wait(handles)
+        parts = np.zeros(len(keys), np.int64)
+        for read, handle in zip(reads, handles, strict=True):
+            parts[list(completion_of(handle).result or ())] += read.region.parts
+        return np.flatnonzero(parts == Region.of(config).parts).tolist()
 
     def close(self) -> None:
         self._parts.close()
 
-    def _read(
-        self, member: Member, group: int, keys: list[bytes], into: Blocks, rows: list[int], task: Task[Rows]
-    ) -> Steps[Rows]:
-        """Lease the keys at these rows from one peer, and copy them. Its failure is a miss, and no other peer's."""
+    def _read(self, read: _Read, into: Blocks, task: Task[Rows]) -> Steps[Rows]:
+        """Lease blocks from one peer, and copy them. Its failure is a miss, and no other peer's."""
+        member = read.member
 
         def give_back(leases: list[RemoteLease]) -> None:
             with contextlib.suppress(BlockmgrError):
@@ -130,7 +156,7 @@ class PeerTier(Tier):
                     member.peer.release(lease.id)
 
         def ask() -> TransferHandle[list[RemoteLease]]:
-            call = LeaseBlocks(group, b"".join(at(keys, rows)), task.options.timeout + 1)
+            call = LeaseBlocks(read.group, read.packed(read.rows), task.options.timeout + 1)
             return member.peer.call(call, service=member.name, timeout=_LEASE_SECONDS, on_late=give_back)
 
         try:
@@ -138,34 +164,28 @@ class PeerTier(Tier):
         except BlockmgrError as error:
             return self._miss(task, member, error)
         task.on_release(partial(give_back, leases))
-        copies = [task.spawn(partial(self._copy, member, lease, group, keys, into, rows)) for lease in leases]
+        copies = [task.spawn(partial(self._copy, read, lease, into)) for lease in leases]
         yield from task.wait(copies)
         return [row for copy in copies for row in completion_of(copy).result or ()]
 
-    def _copy(
-        self,
-        member: Member,
-        lease: RemoteLease,
-        group: int,
-        keys: list[bytes],
-        into: Blocks,
-        asked: list[int],
-        task: Task[Rows],
-    ) -> Steps[Rows]:
-        config, rows = into.layout.config, at(asked, lease.rows)
+    def _copy(self, read: _Read, lease: RemoteLease, into: Blocks, task: Task[Rows]) -> Steps[Rows]:
+        member, rows = read.member, at(read.rows, lease.rows)
         try:
+            config = (layout := self._service.attach(lease.blob)).config
+            if Region.of(config).meet(Region.of(into.layout.config)) != read.region:
+                raise PeerError(f"it was to have {read.region}, and has lent {Region.of(config)}")
             digests, tags = (
                 None if packed is None else np.frombuffer(packed, np.uint64).reshape(len(rows), *shape)
                 for packed, shape in ((lease.digests, (config.num_layers, config.num_heads, 2)), (lease.tags, (2,)))
             )
-            source = Blocks(self._service.attach(lease.blob), lease.ids, digests, tags)
+            source = Blocks(layout, lease.ids, digests, tags)
             arrived = at(rows, (yield from self.context.copy(task, source, into.take(rows))))
         except (BlockmgrError, ValueError) as error:
             return self._miss(task, member, error)
         self._service.loop.soon(member.breaker.succeed)
         if corrupt := sorted(set(rows).difference(arrived)):
             self.stats.counts["corrupt_blocks"] += len(corrupt)
-            member.peer.send(ReportCorrupt(group, lease.tier, b"".join(at(keys, corrupt))), service=member.name)
+            member.peer.send(ReportCorrupt(read.group, lease.tier, read.packed(corrupt)), service=member.name)
         return arrived
 
     def _miss(self, task: Task[Rows], member: Member, error: Exception) -> Rows:
@@ -194,11 +214,17 @@ class PeerTier(Tier):
             return finished(otherwise)
         return TransferHandle(completion)
 
+    async def _greet(self) -> None:
+        await self._announcer.greet()
+        if self._introduction is not None:
+            await self._introduction
+
     def _take_listing(self, listing: Listing, whole: bool) -> None:
-        self._fleet.take_listing(listing)
+        self._fleets.take_listing(listing)
         self._announcer.follow_fleet()
         if whole:
             self._service.loop.spawn(self._announcer.greet())
+            self._introduction = self._introduction or self._fleets.introduce()
 
     def _take_announcement(self, message: Announce, caller: rpc.Connection) -> bool:
         if message.owner not in self._fleet.members:
