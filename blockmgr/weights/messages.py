@@ -18,8 +18,8 @@ def service(run: str, slot: str) -> str:
 class OpenedVersion(rpc.Message):
     """The rank leaves the version alone until `lease` ends.
 
-    `exports` pairs each device with the export of its shards. `packed` is an export and an address, and `delta` also
-    a size. `ticket` lets a reader on this machine map the shards.
+    `exports` pairs each device with the export of its shards. `packed` and `cast` are each an export and an address,
+    and `delta` also a size. `ticket` lets a reader on this machine map the shards.
     """
 
     lease: int
@@ -29,10 +29,14 @@ class OpenedVersion(rpc.Message):
     digests: bytes | None
     packed: tuple[int, int] | None
     delta: tuple[int, int, int] | None
+    cast: tuple[int, int] | None = None
 
 
 class OpenVersion(rpc.Call[OpenedVersion | Literal["gone"]]):
-    """Asks for a lease on the version `key`, and for the digests of the encoded `slices`."""
+    """Asks for a lease on the version `key`, and for the digests of the encoded `slices`.
+
+    `casts` is empty, or has a byte for each slice: the number in `CASTS` of the dtype that it is wanted in.
+    """
 
     key: str
     reader: str
@@ -40,6 +44,7 @@ class OpenVersion(rpc.Call[OpenedVersion | Literal["gone"]]):
     keeps_base: bool
     seconds: float
     slices: bytes
+    casts: bytes = b""
 
 
 class CloseVersion(rpc.Call[bool]):

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.plan import Moves
 
 ALIGNMENT = 64
+CASTS = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
+"""What a receiver may ask a trainer to cast a slice to, by its number here. 0 leaves it as it was published."""
+_ITEMSIZES = np.array([0 if dtype is None else dtype.itemsize for dtype in CASTS], np.int64)
 
 
 def padded(rows: Sequence[Sequence[int]], axes: int, fill: int) -> Ints:
@@ -61,6 +65,19 @@ def packed(moves: Moves) -> tuple[Moves, Ints]:
     """The moves with their destinations end to end from address 0, and `end_to_end` of them."""
     starts = end_to_end(nbytes_of(moves.shape, moves.itemsize))
     return moves._replace(dst=starts[:-1], dst_strides=dense_strides(moves.shape, moves.itemsize)), starts
+
+
+def after_casts(moves: Moves, cast: Ints, owner: Ints) -> Moves:
+    """The moves in the dtypes `cast`. Each owner has its cast slices end to end, and their `src` counts from there."""
+    rows = np.flatnonzero(cast)
+    itemsize = np.where(cast, _ITEMSIZES[cast], moves.itemsize)
+    shape, _, src, src_strides, dst, dst_strides, pos, positions = moves
+    starts = end_to_end(nbytes_of(shape[rows], itemsize[rows]))[:-1]
+    src, src_strides = src.copy(), src_strides.copy()
+    src[rows] = starts - starts[np.searchsorted(owner[rows], owner[rows])]
+    src_strides[rows] = dense_strides(shape[rows], itemsize[rows])
+    pos, positions = pos // moves.itemsize * itemsize, positions // moves.itemsize[:, None] * itemsize[:, None]
+    return Moves(shape, itemsize, src, src_strides, dst, dst_strides, pos, positions)
 
 
 def encode(shard: Ints, offset: Ints, shape: Ints) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Literal
 
-from blockmgr.errors import CapacityError, IntegrityError, TransferTimeoutError
+from blockmgr.errors import CapacityError, IntegrityError, RefitError, TransferTimeoutError
 from blockmgr.runtime import rpc
 from blockmgr.runtime.signals import locked, shielded
 from blockmgr.runtime.threads import start_thread
@@ -117,9 +117,12 @@ class ShardServer:
             return self._refuse(moved, _MOVED)
         mapped = self.stage.shared if self._peers.shares_memory(caller) else None
         kind: SliceKind = "plain" if self._in_place or mapped else "packed"
-        wanted = self._slices.find(message.slices, "delta" if self._deltas and message.keeps_base else kind)
+        kind = "delta" if self._deltas and message.keeps_base else kind
+        wanted = self._slices.find(message.slices, kind, message.casts)
         if wanted.key != message.key and (name := self._slices.refresh(message.key, self._digests)):
             return self._refuse(name, CHANGED if self._in_place else _DAMAGED)
+        if wanted.overflow:
+            raise RefitError(wanted.overflow)
         with self._lock:
             if message.key != self._key:
                 return "gone"
@@ -136,6 +139,7 @@ class ShardServer:
             digests=None if wanted.digests is None else wanted.digests.tobytes(),
             packed=shared if wanted.kind == "packed" else None,
             delta=None if shared is None or delta_bytes is None else (*shared, delta_bytes),
+            cast=wanted.cast_place,
         )
 
     def _refuse(self, name: str, fault: str) -> Literal["gone"]:

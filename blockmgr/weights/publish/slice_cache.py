@@ -14,7 +14,8 @@ from blockmgr.transfer.plan import Mode, Moves, Parts
 from blockmgr.weights import delta, slices
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.passes import Pass, allocate, differing, digests_at
-from blockmgr.weights.slices import select
+from blockmgr.weights.publish.cast_slices import CastSlices
+from blockmgr.weights.slices import CASTS, select
 from blockmgr.weights.table import HOST
 
 SliceKind = Literal["plain", "packed", "delta"]
@@ -33,12 +34,21 @@ class SliceSet:
     It owns those copies and their export. Its SliceCache calls it.
     """
 
-    def __init__(self, catalog: Catalog, asked: bytes, peers: PeerService, kind: SliceKind) -> None:
+    def __init__(self, catalog: Catalog, asked: bytes, peers: PeerService, kind: SliceKind, casts: bytes) -> None:
         self.kind = kind
         self.shard, offset, shape = _unpack_slices(catalog, asked)
         moves, devices = catalog.moves(self.shard, offset, shape), catalog.device[self.shard]
         _check_size(catalog, moves)
-        self.cut = np.flatnonzero((shape != catalog.shape[self.shard]).any(axis=1))
+        cast = np.frombuffer(casts or bytes(len(shape)), np.uint8).astype(np.int64)
+        if len(cast) != len(shape) or cast.max() >= len(CASTS):
+            raise FormatError("a request does not name a known dtype for each of its slices")
+        self.cut = np.flatnonzero((shape != catalog.shape[self.shard]).any(axis=1) | (cast > 0))
+        self._casts = CastSlices(catalog, self.shard, moves, cast) if cast.any() else None
+        self.cast_export, self.cast_place, self.overflow = None, None, ""
+        if self._casts is not None:
+            moves, devices = self._casts.moves, np.where(cast, HOST, devices)
+            self.cast_export = peers.share_tensors([self._casts.buffer])
+            self.cast_place = self.cast_export.id, self._casts.buffer.data_ptr()
         self.key: str | None = None  # The version that `digests` belongs to.
         self.digests: Parts | None = None
         self.idle = 0
@@ -61,9 +71,17 @@ class SliceSet:
         if self.kind == "delta":
             self._old, self._new = self._new, self._old
         digests = np.zeros((len(self.shard), 2), np.uint64) if published is None else published[self.shard]
+        sources, self.overflow = None, ""
+        try:
+            sources = None if self._casts is None else self._casts.refresh()
+        except RefitError as error:  # Other receivers may take this version in another dtype.
+            self.overflow = str(error)
         digests[self._copied] = self._copy.run(dst_base=self._new.data_ptr())
         if published is not None:
             digests[self._rest] = self._digest.run()
+        self.sources = digests.copy()  # The digests of the slices as they were published.
+        if self._casts is not None and sources is not None:
+            self.sources[self._casts.rows] = sources
         if self.kind == "delta" and self.base is not None:
             self.delta_bytes = delta.encode(self._old.numpy(), self._new.numpy(), self.shared.numpy())
         self.digests = digests if published is not None or self.kind == "delta" else None
@@ -75,11 +93,11 @@ class SliceCache:
 
     def __init__(self, catalog: Catalog, peers: PeerService) -> None:
         self._catalog, self._peers = catalog, peers
-        self._sets: dict[tuple[bytes, SliceKind], SliceSet] = {}
+        self._sets: dict[tuple[bytes, SliceKind, bytes], SliceSet] = {}
 
-    def find(self, asked: bytes, kind: SliceKind) -> SliceSet:
-        if (wanted := self._sets.get((asked, kind))) is None:
-            wanted = self._sets[asked, kind] = SliceSet(self._catalog, asked, self._peers, kind)
+    def find(self, asked: bytes, kind: SliceKind, casts: bytes = b"") -> SliceSet:
+        if (wanted := self._sets.get((asked, kind, casts))) is None:
+            wanted = self._sets[asked, kind, casts] = SliceSet(self._catalog, asked, self._peers, kind, casts)
         wanted.idle = 0
         return wanted
 
@@ -89,8 +107,8 @@ class SliceCache:
             wanted.idle += 1
             if wanted.idle > versions:
                 del self._sets[name]
-                if wanted.export is not None:
-                    wanted.export.revoke()
+                for export in filter(None, (wanted.export, wanted.cast_export)):
+                    export.revoke()
 
     def refresh(self, key: str, published: Parts | None) -> str | None:
         """Bring every set to this version. Returns the name of a tensor that no longer is as it was published."""
@@ -103,8 +121,7 @@ class SliceCache:
         # tile the shard, their sum shows it for nothing. Any other shard is digested again.
         sums, touched = np.zeros_like(published), np.zeros(len(published), np.bool_)
         for wanted in self._sets.values():
-            assert wanted.digests is not None
-            np.add.at(sums, wanted.shard[wanted.cut], wanted.digests[wanted.cut])
+            np.add.at(sums, wanted.shard[wanted.cut], wanted.sources[wanted.cut])
         for wanted in stale:
             touched[wanted.shard[wanted.cut]] = True
         doubted = np.flatnonzero(touched & (sums != published).any(axis=1))

@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _CLOSE_SECONDS = 2.0
 _PACKED = HOST - 1  # In place of a device: the buffer that an owner has packed our strided slices in.
+_CAST = HOST - 2  # And the one that it has cast slices into.
 
 
 class Superseded(Exception):
@@ -54,7 +55,8 @@ class _RankLink(NamedTuple):
     slot: str
     peer: Peer
     slices: bytes
-    span: tuple[int, int]  # Of its addresses, all that are read.
+    span: tuple[int, int]  # Of its shards' addresses, all that are read.
+    casts: bytes
 
 
 class _Step(NamedTuple):
@@ -90,8 +92,10 @@ class ShardClient:
         for owner, rows in plan.by_owner.items():
             shards = plan.shard[rows] - plan.catalog.owner_starts[owner]
             wanted = slices.encode(shards, plan.offset[rows], plan.moves.shape[rows])
-            span = int(plan.moves.src[rows].min()), int(ends[rows].max())
-            self._ranks[owner] = _RankLink(plan.catalog.owners[owner], peers.connect(agents[owner]), wanted, span)
+            uncast = rows.start + np.flatnonzero(plan.cast[rows] == 0)
+            span = (int(plan.moves.src[uncast].min()), int(ends[uncast].max())) if len(uncast) else (0, 0)
+            slot, casts = plan.catalog.owners[owner], plan.cast[rows].astype(np.uint8).tobytes()
+            self._ranks[owner] = _RankLink(slot, peers.connect(agents[owner]), wanted, span, casts)
         self._opened: list[tuple[_RankLink, TransferHandle[Any]]] = []
         self._replies: dict[int, OpenedVersion] = {}
         self._running: list[TransferHandle[Any]] = []
@@ -103,7 +107,7 @@ class ShardClient:
         seconds = deadline.allowance() + hold + Deadline.FLOOR
         with self._handles() as handles:
             for rank in self._ranks.values():
-                message = OpenVersion(head.key, self._reader, base, self._keeps_base, seconds, rank.slices)
+                message = OpenVersion(head.key, self._reader, base, self._keeps_base, seconds, rank.slices, rank.casts)
                 handles.append(self._open(rank, message))
             states = dict(zip(self._ranks, map(self._wait, self._ranks, handles), strict=True))
         if not all(isinstance(reply, OpenedVersion) for reply in states.values()):
@@ -117,7 +121,7 @@ class ShardClient:
     def pull(self, destination: Destination) -> Parts:
         # Mapped for one pull only, so that a receiver never keeps a dead trainer's memory.
         maps = {at: shared.attach(self._replies[at].ticket, *rank.span) for at, rank in self._ranks.items()}
-        ways = [(reply.packed, maps[owner] is None) for owner, reply in self._replies.items()]
+        ways = [(reply.packed, reply.cast, maps[owner] is None) for owner, reply in self._replies.items()]
         if destination.compiled.get("ways") != ways:
             mapped = {owner for owner, found in maps.items() if found}
             destination.compiled.update(steps=list(self._steps(destination, mapped)), ways=ways)
@@ -128,8 +132,9 @@ class ShardClient:
             for owner, memory, device, at, read in steps:
                 if isinstance(read, TensorRead):
                     reply = self._replies[owner]
+                    copy_place = {_PACKED: reply.packed, _CAST: reply.cast}.get(memory)
                     handle = self._ranks[owner].peer.read(
-                        reply.packed[0] if reply.packed and memory == _PACKED else dict(reply.exports)[memory],
+                        copy_place[0] if copy_place else dict(reply.exports)[memory],
                         read,
                         expect=None if self.expected is None else self.expected[rows[at]],
                         device=None if device == HOST else device,
@@ -224,8 +229,11 @@ class ShardClient:
         plan, rows = self._plan, destination.rows
         src, src_strides, memory = plan.moves.src.copy(), plan.moves.src_strides.copy(), plan.catalog.device[plan.shard]
         for owner, reply in self._replies.items():
+            own = plan.by_owner[owner]
+            if reply.cast is not None:
+                at = own.start + np.flatnonzero(plan.cast[own])
+                src[at], memory[at] = reply.cast[1] + src[at], _CAST
             if reply.packed is not None:
-                own = plan.by_owner[owner]
                 at = own.start + slices.strided(select(plan.moves, own))
                 packed, _ = slices.packed(select(plan.moves, at))
                 src[at], src_strides[at], memory[at] = reply.packed[1] + packed.dst, packed.dst_strides, _PACKED
@@ -237,9 +245,8 @@ class ShardClient:
         for at in np.split(order, np.flatnonzero(np.diff(routes[order], axis=0).any(axis=1)) + 1):
             if len(at):
                 (owner, source, device), part = routes[at[0]].tolist(), select(moves, at)
-                work = (
-                    Pass(part, destination.devices[at], Mode.COPY_AND_DIGEST) if owner in mapped else TensorRead(part)
-                )
+                is_mapped = owner in mapped and source != _CAST
+                work = Pass(part, destination.devices[at], Mode.COPY_AND_DIGEST) if is_mapped else TensorRead(part)
                 yield _Step(owner, source, device, at, work)
 
     def _wait(self, owner: int, handle: TransferHandle[T]) -> T:

@@ -19,7 +19,7 @@ from blockmgr.weights.passes import SliceSource
 from blockmgr.weights.receive.buffer import ReceiveBuffer
 from blockmgr.weights.receive.checkpoint import Checkpoint
 from blockmgr.weights.receive.client import Deadline, ShardClient, Superseded
-from blockmgr.weights.receive.installer import Installer, Loader
+from blockmgr.weights.receive.installer import Installer, Loader, PlanningLoader
 from blockmgr.weights.receive.live import LiveWeights
 from blockmgr.weights.receive.planner import RefitPlan, plan_everything, plan_refit
 from blockmgr.weights.receive.relay import Relay
@@ -59,6 +59,11 @@ class _Subscription(NamedTuple):
     installer: Installer
     buffer: ReceiveBuffer | None
     relay: Relay | None
+    streamer: ShardClient | None  # Reads `plan.streamed`.
+
+    @property
+    def clients(self) -> list[ShardClient]:
+        return [self.client] if self.streamer is None else [self.client, self.streamer]
 
 
 class Fetcher:
@@ -71,7 +76,7 @@ class Fetcher:
         self,
         directory: ModelDirectory,
         engine: TransferEngine,
-        target: LiveWeights | Loader,
+        target: LiveWeights | Loader | PlanningLoader,
         skip: Sequence[str],
         staging: Staging,
         reader: str,
@@ -139,13 +144,14 @@ class Fetcher:
 
     def release(self) -> None:
         """End the leases on whatever version is being read."""
-        if self._subscription is not None:
-            self._subscription.client.release()
+        for client in self._subscription.clients if self._subscription else ():
+            client.release()
 
     def interrupt(self) -> None:
         """From another thread: stop waiting for the trainer."""
         if (subscription := self._subscription) is not None:
-            subscription.client.interrupt()
+            for client in subscription.clients:
+                client.interrupt()
 
     def rebind(self) -> None:
         """The live tensors have moved. A buffer on a GPU may have been remapped with them."""
@@ -159,12 +165,22 @@ class Fetcher:
             subscription.relay.close()
 
     def _take(self, subscription: _Subscription, head: Head, deadline: Deadline) -> Fetched:
-        (_, plan, client, installer, buffer, relay), published = subscription, head.shard_digests
-        plan.check_ties(None if published is None else lambda name: plan.catalog.total(name, published))
+        (_, plan, client, installer, buffer, relay, streamer), published = subscription, head.shard_digests
+        digest_of = None if published is None else functools.partial(plan.catalog.total, digests=published)
+        plan.check_ties(digest_of)
+
+        def ready(source: SliceSource) -> tuple[Callable[[], None], str]:
+            if streamer is not None:
+                streamer.acquire(head, None, deadline)
+            result = installer.ready(source, eager=self._staged, streamed=streamer, digest_of=digest_of)
+            if streamer is not None:
+                streamer.finish()
+            return result
+
         how: tuple[Origin, int, float] = ("memory", 0, 0.0)
         if buffer is None or relay is None:
             client.acquire(head, None, deadline, self._timeout)
-            install, computed = installer.ready(client, eager=False)
+            install, computed = ready(client)
             install, how = functools.partial(self._read_in_place, client, head, install), ("trainer", plan.nbytes, 0.0)
         else:
             if buffer.holds != head.key:
@@ -172,7 +188,9 @@ class Fetcher:
                     how = self._land(client, buffer, relay, head, deadline)
                 finally:
                     relay.offer()
-            install, computed = installer.ready(buffer, eager=True)
+            install, computed = ready(buffer)
+        if streamer is not None:
+            how = how[0], how[1] + streamer.nbytes, how[2]
         return Fetched(head.key, head.version, published is not None, plan, install, computed, *how)
 
     def _land(
@@ -213,12 +231,17 @@ class Fetcher:
             installer = Installer(plan, self._target)
             buffer = ReceiveBuffer(plan, *self._gpus()) if self._staged else None
             relay = None if buffer is None else Relay(self._directory, peers, buffer, self._reader)
-            self._subscription = _Subscription(purpose, plan, client, installer, buffer, relay)
+            streamer = None
+            if plan.streamed is not None:
+                streamer = ShardClient(peers, agents, plan.streamed, self._reader, keeps_base=False, threads=threads)
+            self._subscription = _Subscription(purpose, plan, client, installer, buffer, relay, streamer)
         return self._subscription
 
     def _plan(self, catalog: Catalog, partial: bool) -> RefitPlan:
         if isinstance(live := self._target, LiveWeights):
             return plan_refit(catalog, live, partial)
+        if isinstance(self._target, PlanningLoader):
+            return self._target.plan(catalog, self.skipped(catalog), partial)
         return plan_everything(catalog, self.skipped(catalog))
 
     def _gpus(self) -> tuple[int, int]:
@@ -226,5 +249,5 @@ class Fetcher:
         gpus = set(self._target.devices.tolist()) - {HOST} if isinstance(self._target, LiveWeights) else set()
         if self._staging == "device" and len(gpus) > 1:
             raise ConfigError(f'staging="device" needs the tensors on one GPU, not {len(gpus)}; use staging="host"')
-        gpu = min(gpus, default=HOST)
+        gpu = self._target.gpu if isinstance(self._target, PlanningLoader) else min(gpus, default=HOST)
         return gpu if self._staging == "device" else HOST, gpu

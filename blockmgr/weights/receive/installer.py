@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TypeAlias
 
@@ -15,6 +16,8 @@ from blockmgr.errors import RefitError
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.signals import interruptible
 from blockmgr.transfer.plan import Parts
+from blockmgr.weights.agreement import RankAgreement
+from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.passes import Destination, SliceSource
 from blockmgr.weights.receive.coverage import short_hash
 from blockmgr.weights.receive.live import LiveWeights
@@ -23,9 +26,31 @@ from blockmgr.weights.slices import select
 from blockmgr.weights.table import HOST
 
 Loader: TypeAlias = Callable[[Iterable[tuple[str, Tensor]]], object]
+DigestOf: TypeAlias = Callable[[str], Parts] | None  # Of a whole published tensor, where there are digests.
 Values: TypeAlias = tuple[Mapping[str, Tensor], Parts]  # With their digests.
 
 SCRATCH_BYTES = 32 << 20  # Tensors for hooks and loaders are put together this much at a time, or one at a time.
+
+
+class PlanningLoader(ABC):
+    """An engine's loader that knows which slices its rank needs. The Receiver's caller calls it."""
+
+    gpu: int
+    """The GPU that its weights are on, or HOST."""
+
+    @abstractmethod
+    def plan(self, catalog: Catalog, skipped: Collection[str], partial: bool) -> RefitPlan:
+        """What this rank takes of a run's versions."""
+
+    @abstractmethod
+    def review(self, plan: RefitPlan, ranks: RankAgreement) -> str:
+        """With the other ranks, refuse what does not fit. Returns a name for how the weights are made."""
+
+    @abstractmethod
+    def ready(
+        self, plan: RefitPlan, source: SliceSource, streamed: SliceSource | None, digest_of: DigestOf
+    ) -> Callable[[], None]:
+        """Do all that can be refused, and return the call that installs. `streamed` can be read only until then."""
 
 
 class _Tensors:
@@ -41,22 +66,44 @@ class _Tensors:
             yield pair
 
 
-class Installer:
-    """Owns the way from a plan's pieces to their targets, worked out once. The Receiver's caller calls it."""
+class Assembler:
+    """Owns the order in which a plan's assemblies are put together, a bounded batch at a time. One thread calls it."""
 
-    def __init__(self, plan: RefitPlan, into: LiveWeights | Loader) -> None:
-        self._plan, self._into = plan, into
-        self._batches: list[dict[int, Assembly]] = []
+    def __init__(self, plan: RefitPlan) -> None:
+        self._plan = plan
+        self.batches: list[dict[int, Assembly]] = []
         room = 0
         for number, target in enumerate(plan.targets):
             if isinstance(target, Assembly):
-                if not self._batches or target.nbytes > room:
-                    self._batches.append({})
+                if not self.batches or target.nbytes > room:
+                    self.batches.append({})
                     room = SCRATCH_BYTES
-                self._batches[-1][number] = target
+                self.batches[-1][number] = target
                 room -= target.nbytes
         self._by_target = np.argsort(plan.target, kind="stable")
         self._starts = np.searchsorted(plan.target[self._by_target], np.arange(len(plan.targets) + 1))
+
+    def tensors(self, source: SliceSource) -> Iterator[tuple[str, Tensor]]:
+        assemble = entry_point(self.assemble)  # Ctrl-C ends a loader at once, but not in the middle of a read.
+        for batch in self.batches:
+            for assembly, tensor in assemble(batch, source):
+                yield assembly.names[0], tensor
+
+    def assemble(self, batch: dict[int, Assembly], source: SliceSource) -> list[tuple[Assembly, Tensor]]:
+        tensors = [torch.empty(assembly.shape, dtype=assembly.dtype, device="cpu") for assembly in batch.values()]
+        groups = [self._by_target[self._starts[number] : self._starts[number + 1]] for number in batch]
+        rows = np.concatenate(groups)
+        moves = select(self._plan.moves, rows)
+        bases = np.repeat([tensor.data_ptr() for tensor in tensors], list(map(len, groups)))
+        source.pull(Destination(rows, moves._replace(dst=moves.dst + bases), np.full(len(rows), HOST), tensors))
+        return list(zip(batch.values(), tensors, strict=True))
+
+
+class Installer:
+    """Owns the way from a plan's pieces to their targets, worked out once. The Receiver's caller calls it."""
+
+    def __init__(self, plan: RefitPlan, into: LiveWeights | Loader | PlanningLoader) -> None:
+        self._plan, self._into, self._assembler = plan, into, Assembler(plan)
         if isinstance(live := into, LiveWeights):
             is_direct = np.array([isinstance(target, str) for target in plan.targets], np.bool_)
             tensors = live.numbers(target if isinstance(target, str) else target.names[0] for target in plan.targets)
@@ -65,11 +112,15 @@ class Installer:
             self._direct: tuple[object, Destination] | None = None
             self._written = live.numbers(plan.names)
 
-    def ready(self, source: SliceSource, *, eager: bool) -> tuple[Callable[[], None], str]:
+    def ready(
+        self, source: SliceSource, *, eager: bool, streamed: SliceSource | None = None, digest_of: DigestOf = None
+    ) -> tuple[Callable[[], None], str]:
         """The call that installs, and a name for what the hooks give, which is unique if they have yet to run.
 
         They run now if `eager`, so that one that fails leaves the weights whole.
         """
+        if isinstance(self._into, PlanningLoader):
+            return self._into.ready(self._plan, source, streamed, digest_of), ""
         if not isinstance(self._into, LiveWeights):
             return partial(self._hand_over, source, self._into), ""
         install, computed = partial(self._install, source, self._into), self._compute(source, self._into)
@@ -80,9 +131,9 @@ class Installer:
 
     def _compute(self, source: SliceSource, live: LiveWeights) -> Iterator[Values]:
         """Run the hooks and casts, a batch at a time."""
-        for batch in self._batches:
+        for batch in self._assembler.batches:
             values: dict[str, Tensor] = {}
-            for assembly, tensor in self._assemble(batch, source):
+            for assembly, tensor in self._assembler.assemble(batch, source):
                 values.update(_through_hook(assembly, tensor, live))
             yield values, live.digests_of(values)
 
@@ -96,26 +147,10 @@ class Installer:
             live.assign(values, digests)
 
     def _hand_over(self, source: SliceSource, loader: Loader) -> None:
-        assemble = entry_point(self._assemble)  # Ctrl-C ends the loader at once, but not in the middle of a read.
-
-        def assembled() -> Iterator[tuple[str, Tensor]]:
-            for batch in self._batches:
-                for assembly, tensor in assemble(batch, source):
-                    yield assembly.names[0], tensor
-
-        tensors = _Tensors(assembled)
+        tensors = _Tensors(partial(self._assembler.tensors, source))
         interruptible(loader, tensors)
         if left := len(self._plan.targets) - tensors._taken:
             raise RefitError(f"the loader returned with {left} tensors still to take; it must go through all of them")
-
-    def _assemble(self, batch: dict[int, Assembly], source: SliceSource) -> list[tuple[Assembly, Tensor]]:
-        tensors = [torch.empty(assembly.shape, dtype=assembly.dtype, device="cpu") for assembly in batch.values()]
-        groups = [self._by_target[self._starts[number] : self._starts[number + 1]] for number in batch]
-        rows = np.concatenate(groups)
-        moves = select(self._plan.moves, rows)
-        bases = np.repeat([tensor.data_ptr() for tensor in tensors], list(map(len, groups)))
-        source.pull(Destination(rows, moves._replace(dst=moves.dst + bases), np.full(len(rows), HOST), tensors))
-        return list(zip(batch.values(), tensors, strict=True))
 
 
 def _through_hook(assembly: Assembly, tensor: Tensor, live: LiveWeights) -> Iterator[tuple[str, Tensor]]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -37,7 +37,9 @@ class View:
     ceded: tuple[Leaf, ...] = ()
 
     @staticmethod
-    def of(catalog: Catalog, name: str) -> View:
+    def of(catalog: Catalog | Mapping[str, View], name: str) -> View:
+        if not isinstance(catalog, Catalog):
+            return catalog[name]
         tensor = catalog.index[name]
         dtype, shape = catalog.kinds[tensor]
         origin = (0,) * len(shape)
@@ -88,7 +90,7 @@ class Source:
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
             raise ConfigError(f"a Source takes the name of a published tensor, not {name!r:.80}")
-        self._recipe = Recipe((name,), repr(name), lambda catalog: View.of(catalog, name))
+        self._recipe = Recipe((name,), repr(name), lambda catalog: View.of(catalog, name), name)
 
     @staticmethod
     def cat(parts: Iterable[Source | str], dim: int = 0) -> Source:
@@ -103,16 +105,17 @@ class Source:
     def narrow(self, dim: int, start: int, length: int) -> Source:
         """`length` slices along an axis, from `start`."""
         dim, start, length = map(_whole, (dim, start, length))
-        text = f".narrow{dim, start, length}"
-        return self._then(text, lambda view: view.narrow(view.axis(dim), start, start + length), cuts=True)
+        call = ("narrow", dim, start, length)
+        return self._then(call, lambda view: view.narrow(view.axis(dim), start, start + length), cuts=True)
 
     def shard(self, dim: int, rank: int, world_size: int) -> Source:
         """A rank's chunk, cut as torch.chunk and DTensor cut."""
         dim, rank, world_size = map(_whole, (dim, rank, world_size))
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank {rank} is not one of {world_size}; pass shard(dim, rank, world_size)")
-        cut = self._then("", lambda view: view.chunk(view.axis(dim), rank, world_size), cuts=True)._recipe
-        return _source(replace(cut, chunks=(*cut.chunks, (dim, rank, world_size))))
+        call = ("shard", dim, rank, world_size)
+        cut = self._then(call, lambda view: view.chunk(view.axis(dim), rank, world_size), cuts=True)._recipe
+        return _source(replace(cut, text=self._recipe.text, chunks=(*cut.chunks, (dim, rank, world_size))))
 
     def select(self, dim: int, index: int) -> Source:
         """One slice without its axis, such as one expert of a stack."""
@@ -123,7 +126,7 @@ class Source:
             at = index + view.shape[axis] if index < 0 else index
             return view.narrow(axis, at, at + 1).arrange([old for old in range(len(view.shape)) if old != axis])
 
-        return self._then(f".select{dim, index}", pick, cuts=True)
+        return self._then(("select", dim, index), pick, cuts=True)
 
     def transpose(self, dim0: int = -2, dim1: int = -1) -> Source:
         """Two axes swapped, by default the last two."""
@@ -133,7 +136,7 @@ class Source:
             one, other = view.axis(dim0), view.axis(dim1)
             return view.arrange([{one: other, other: one}.get(axis, axis) for axis in range(len(view.shape))])
 
-        return self._then(f".transpose{dim0, dim1}", swap)
+        return self._then(("transpose", dim0, dim1), swap)
 
     def apply(self, hook: Hook, *, also: Sequence[str] = ()) -> Source:
         """Pass the verified tensor, on the CPU, through `hook`. This comes last.
@@ -145,9 +148,10 @@ class Source:
             raise ConfigError("apply takes a function, and `also` a list of names")
         return _source(replace(_unhooked(self), cuts=True, hook=hook, also=tuple(also)))
 
-    def _then(self, text: str, step: Callable[[View], View], *, cuts: bool = False) -> Source:
+    def _then(self, call: tuple[Any, ...], step: Callable[[View], View], *, cuts: bool = False) -> Source:
         before = _unhooked(self)
-        after = replace(before, text=before.text + text, cuts=cuts or before.cuts)
+        text, calls = f"{before.text}.{call[0]}{call[1:]}", [call[0], before.calls, *call[1:]]
+        after = replace(before, text=text, calls=calls, cuts=cuts or before.cuts)
         return _source(replace(after, view=lambda catalog: step(before.view(catalog))))
 
     def __repr__(self) -> str:
@@ -158,7 +162,8 @@ class Source:
 class Recipe:
     names: tuple[str, ...]
     text: str  # Its steps but for `shard`, which changes who holds a value and not what it is.
-    view: Callable[[Catalog], View]
+    view: Callable[[Catalog | Mapping[str, View]], View]
+    calls: Any  # A name, or a list of a method of Source, what it was called on, and its numbers.
     cuts: bool = False  # Whether it may leave part of a tensor to another rank.
     chunks: tuple[tuple[int, int, int], ...] = ()  # The arguments of each `shard`.
     hook: Hook | None = None
@@ -167,6 +172,34 @@ class Recipe:
 
 def recipe_of(source: Source | str) -> Recipe:
     return (source if isinstance(source, Source) else Source(source))._recipe
+
+
+def encode_mapping(mapping: Mapping[str, Source | str]) -> dict[str, Any]:
+    """As JSON values, for an engine in another process."""
+    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping):
+        raise ConfigError(f"mapping is {mapping!r:.80}; give a dict from the checkpoint's names to names or Sources")
+    recipes = {name: recipe_of(source) for name, source in mapping.items()}
+    for name, recipe in recipes.items():
+        if recipe.hook is not None:
+            raise ConfigError(f"the hook of {name!r} cannot be sent to a server; publish the tensor that it computes")
+    return {name: recipe.calls for name, recipe in recipes.items()}
+
+
+def decode_mapping(encoded: object) -> dict[str, Source]:
+    def decode(calls: Any) -> Source:
+        match calls:
+            case str():
+                return Source(calls)
+            case ["cat" | "stack" as method, list(parts), dim]:
+                return _joined(map(decode, parts), _whole(dim), new_axis=method == "stack")
+            case ["narrow" | "shard" as method, inner, _, _, _] | ["select" | "transpose" as method, inner, _, _]:
+                source: Source = getattr(decode(inner), method)(*calls[2:])
+                return source
+        raise ConfigError(f"the mapping holds {calls!r:.80}, which is neither a published name nor a Source")
+
+    if not isinstance(encoded, dict):
+        raise ConfigError(f"mapping is {encoded!r:.80}; give an object from the checkpoint's names to published ones")
+    return {name: decode(calls) for name, calls in encoded.items()}
 
 
 def _source(recipe: Recipe) -> Source:
@@ -187,7 +220,7 @@ def _joined(parts: Iterable[Source | str], dim: int, *, new_axis: bool) -> Sourc
     if not recipes:
         raise ConfigError("cat and stack take a list of one or more names or Sources")
 
-    def join(catalog: Catalog) -> View:
+    def join(catalog: Catalog | Mapping[str, View]) -> View:
         views = [recipe.view(catalog) for recipe in recipes]
         axis = views[0].axis(dim, new_axis)
         if new_axis:
@@ -209,7 +242,8 @@ def _joined(parts: Iterable[Source | str], dim: int, *, new_axis: bool) -> Sourc
     chunks = tuple(chunk for recipe in recipes for chunk in recipe.chunks)
     if len(set(names)) < len(names) and len(set(chunks)) > 1:  # Then `shard` puts one tensor's parts in an order.
         text += repr(chunks)
-    return _source(Recipe(names, text, join, any(recipe.cuts for recipe in recipes), chunks))
+    calls = ["stack" if new_axis else "cat", [recipe.calls for recipe in recipes], dim]
+    return _source(Recipe(names, text, join, calls, any(recipe.cuts for recipe in recipes), chunks))
 
 
 def _put(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:

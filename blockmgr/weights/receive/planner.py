@@ -7,7 +7,7 @@ import hashlib
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -26,6 +26,7 @@ from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.receive.coverage import Slice, covers
 from blockmgr.weights.receive.live import LiveWeights
 from blockmgr.weights.receive.mapping import DROPPED, Hook, View
+from blockmgr.weights.slices import CASTS, after_casts
 from blockmgr.weights.table import DTYPES
 
 
@@ -48,6 +49,8 @@ class RefitPlan:
 
     It goes to `targets[target[i]]`, where `moves.dst` counts from. A target is a tensor's name, or an Assembly.
     `untaken` has the published tensors that it does not take whole, each with the slices that it does take.
+    The owner casts piece i to `CASTS[cast[i]]`, and `moves` describe it after that. `streamed` plans what is needed
+    besides and is not worth keeping: it is read from the trainer a little at a time.
     """
 
     catalog: Catalog
@@ -58,6 +61,8 @@ class RefitPlan:
     shard: Ints
     offset: Ints
     moves: Moves
+    cast: Ints
+    streamed: RefitPlan | None = None
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -74,7 +79,7 @@ class RefitPlan:
 
     @cached_property
     def _whole(self) -> NDArray[np.bool_]:
-        return np.asarray((self.moves.shape == self.catalog.shape[self.shard]).all(axis=1))
+        return np.asarray((self.moves.shape == self.catalog.shape[self.shard]).all(axis=1) & (self.cast == 0))
 
     @cached_property
     def by_owner(self) -> dict[int, slice]:
@@ -84,7 +89,8 @@ class RefitPlan:
     @cached_property
     def key(self) -> str:
         """Equal for receivers that take the same pieces."""
-        return hashlib.sha256(slices.encode(self.shard, self.offset, self.moves.shape)).hexdigest()[:24]
+        pieces = slices.encode(self.shard, self.offset, self.moves.shape) + self.cast.tobytes()
+        return hashlib.sha256(pieces).hexdigest()[:24]
 
     def name_of(self, piece: int) -> str:
         """The published tensor that a piece is of."""
@@ -118,6 +124,16 @@ class RefitPlan:
                 )
 
 
+class Placement(NamedTuple):
+    """A view, as `dtype` if that is given, from element `start` of a target and `strides` elements apart."""
+
+    target: str | Assembly
+    view: View
+    start: int = 0
+    strides: tuple[int, ...] | None = None
+    dtype: torch.dtype | None = None
+
+
 @dataclass
 class _Wants:
     """Slices of published tensors, and where each goes in its target. Destinations count elements.
@@ -130,12 +146,13 @@ class _Wants:
     ties: list[tuple[str, str]] = field(default_factory=list)
     targets: list[str | Assembly] = field(default_factory=list)
     rows: list[tuple[int, int, tuple[int, ...], tuple[int, ...], int, tuple[int, ...]]] = field(default_factory=list)
+    casts: dict[int, int] = field(default_factory=dict)  # By target.
 
-    def add(self, target: str | Assembly, view: View, strides: tuple[int, ...] | None = None) -> None:
+    def add(self, target: str | Assembly, view: View, strides: tuple[int, ...] | None = None, first: int = 0) -> None:
         steps = tuple(logical_strides(view.shape, 1)) if strides is None else strides
         for leaf in view.leaves:
             own = tuple(0 if axis == DROPPED else steps[axis] for axis in leaf.axes)
-            start = sum(map(operator.mul, leaf.at, steps))
+            start = first + sum(map(operator.mul, leaf.at, steps))
             self.rows.append((len(self.targets), leaf.tensor, leaf.offset, leaf.shape, start, own))
         self.targets.append(target)
 
@@ -147,6 +164,16 @@ def plan_everything(catalog: Catalog, skipped: Collection[str]) -> RefitPlan:
         if name not in skipped:
             wants.whole.add(name)
             wants.add(Assembly((name,), DTYPES[dtype], shape, None), View.of(catalog, name))
+    return _intersect(catalog, wants)
+
+
+def plan_placements(catalog: Catalog, placements: Iterable[Placement]) -> RefitPlan:
+    """Placement i becomes target i. Whoever chose them answers for what they leave out."""
+    wants = _Wants(whole=set(catalog.names))
+    for target, view, start, strides, dtype in placements:
+        if dtype is not None and dtype != DTYPES[view.dtype]:
+            wants.casts[len(wants.targets)] = CASTS.index(dtype)
+        wants.add(target, view, strides, start)
     return _intersect(catalog, wants)
 
 
@@ -302,8 +329,11 @@ def _intersect(catalog: Catalog, wants: _Wants) -> RefitPlan:
     shard = catalog.replicas[catalog.slice_starts[part] + turn % np.diff(catalog.slice_starts)[part]]
 
     order = np.argsort(shard, kind="stable")
-    want, shard, offset, shape, itemsize = want[order], shard[order], offset[order], shape[order], itemsize[order]
-    dst_strides = steps[want] * itemsize[:, None]
-    dst = start[want] * itemsize + ((offset - low[want]) * dst_strides).sum(axis=1)
-    moves = catalog.moves(shard, offset, shape)._replace(dst=dst, dst_strides=dst_strides)
-    return RefitPlan(catalog, wants.targets, wants.ties, _untaken(catalog, wants), target[want], shard, offset, moves)
+    want, shard, offset, shape = want[order], shard[order], offset[order], shape[order]
+    casts = np.zeros(len(wants.targets), np.int64)
+    casts[list(wants.casts)] = list(wants.casts.values())
+    moves = after_casts(catalog.moves(shard, offset, shape), cast := casts[target[want]], catalog.owner[shard])
+    dst_strides = steps[want] * moves.itemsize[:, None]
+    dst = start[want] * moves.itemsize + ((offset - low[want]) * dst_strides).sum(axis=1)
+    moves, untaken = moves._replace(dst=dst, dst_strides=dst_strides), _untaken(catalog, wants)
+    return RefitPlan(catalog, wants.targets, wants.ties, untaken, target[want], shard, offset, moves, cast)

@@ -34,8 +34,8 @@ from blockmgr.weights.discovery import Head, ModelDirectory, Presence, Version, 
 from blockmgr.weights.receive.client import Deadline
 from blockmgr.weights.receive.coverage import short_hash
 from blockmgr.weights.receive.fetcher import Fetched, Fetcher, Origin
-from blockmgr.weights.receive.identity import Identity, IdentityTracker
-from blockmgr.weights.receive.installer import Loader
+from blockmgr.weights.receive.identity import Identity, IdentityTracker, loader_name
+from blockmgr.weights.receive.installer import Loader, PlanningLoader
 from blockmgr.weights.receive.live import LiveWeights, NameMapping
 from blockmgr.weights.receive.loading import load_together
 from blockmgr.weights.receive.modules import state_of
@@ -110,7 +110,8 @@ class Receiver:
         engine: TransferEngine | None = None,
         timeout: float = 60.0,
     ) -> None:
-        if (tensors is None) == (loader is None) or not (loader is None or (callable(loader) and mapping is None)):
+        loads = (callable(loader) or isinstance(loader, PlanningLoader)) and mapping is None
+        if (tensors is None) == (loader is None) or not (loader is None or loads):
             raise ConfigError("pass tensors=, with or without a mapping=, or else a function as loader=")
         if cache is not None and not callable(getattr(cache, "set_weight_version", None)):
             raise ConfigError(f"cache is a {type(cache).__name__}; pass a BlockManager")
@@ -120,6 +121,7 @@ class Receiver:
         self._live = None if tensors is None else LiveWeights(tensors, mapping)
         target = self._live or loader
         assert target is not None
+        self._maker = loader_name(target) if callable(target) else target
         self._timeout = seconds(timeout)
         self._in_place = checked_staging(staging) == "in_place"
         self._installed: Update | None = None
@@ -414,7 +416,7 @@ class Receiver:
         return mine[0], self._review
 
     def _check_plan(self, plan: RefitPlan, unused: Collection[str]) -> Review:
-        return review(plan, self._live, self._fetcher.skipped(plan.catalog), unused, self._agreement)
+        return review(plan, self._maker, self._fetcher.skipped(plan.catalog), unused, self._agreement)
 
     def _identify(self, fetched: Fetched, reviewed: Review, partial: bool) -> Identity:
         def describe_base() -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from blockmgr.errors import RefitError
 from blockmgr.weights.agreement import RankAgreement
 from blockmgr.weights.receive.coverage import check_taken, short_hash
+from blockmgr.weights.receive.installer import PlanningLoader
 from blockmgr.weights.receive.live import LiveWeights
 from blockmgr.weights.receive.planner import RefitPlan
 
@@ -28,12 +29,23 @@ class Review(NamedTuple):
 
 
 def review(
-    plan: RefitPlan, live: LiveWeights | None, skip: Collection[str], unused: Collection[str], ranks: RankAgreement
+    plan: RefitPlan,
+    maker: LiveWeights | PlanningLoader | str,
+    skip: Collection[str],
+    unused: Collection[str],
+    ranks: RankAgreement,
 ) -> Review:
-    """Refuse plans that leave a published tensor untaken, unless it is in `skip` or a checkpoint's `unused`."""
+    """Refuse plans that leave a published tensor untaken, unless it is in `skip` or a checkpoint's `unused`.
+
+    `maker` is what turns the pieces into weights. A plain loader is given by its name.
+    """
     written, left, has_hooks = tuple(sorted(plan.names)), tuple[str, ...](), False
+    if isinstance(maker, PlanningLoader):
+        return Review(plan, f"~{maker.review(plan, ranks)}", False, False, written, left, tuple(skip))
     marks = dict.fromkeys(plan.untaken.keys() & skip, "skipped")
-    if live is not None:
+    if isinstance(live := maker, str):
+        marks[""] = live
+    else:
         memories = {live.memory(name) for name in plan.names}
         written = tuple(name for name in live.entries if live.memory(name) in memories)
         left = tuple(name for name in live.entries if live.memory(name) not in memories)
