@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+import tests.engines.forks  # noqa: F401
 from blockmgr.bench.suites.engines.server import VllmServer
-from tests.engines.forks import ForkedServer
 from tests.tiny_models import tiny_model
 
 # Few blocks and a small batch, so that vLLM evicts, preempts and cuts prompts into chunks.
@@ -31,8 +31,7 @@ def launch(tmp_path_factory):
 
     def launch(model, *flags, env=None, forked=True):
         small = [*itertools.chain(*SMALL.items()), "--enable-prompt-tokens-details"]
-        kind = ForkedServer if forked else VllmServer
-        servers.append(kind(str(model), [*small, *flags], logs / f"{next(numbers)}.log", env))
+        servers.append(VllmServer(str(model), [*small, *flags], logs / f"{next(numbers)}.log", env, forked))
         return servers[-1]
 
     yield launch

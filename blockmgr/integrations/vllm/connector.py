@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+from vllm.v1.engine.core import EngineCoreProc
 
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.vllm.metadata import HandshakeMetadata, StepMetadata, WorkerMetadata
@@ -27,6 +28,7 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
     _scheduler: ConnectorScheduler
     _worker: ConnectorWorker
     _watch: UpdateWatch
+    _embedded: bool
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -76,6 +78,7 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler = ConnectorScheduler(
             self._vllm_config, self._kv_cache_config, addresses, self._kv_cache_manager
         )
+        self._embedded = not (envs.VLLM_ENABLE_V1_MULTIPROCESSING or isinstance(core, EngineCoreProc))
         self._watch = UpdateWatch(core, self._scheduler, addresses)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
@@ -86,7 +89,11 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
-        return self._scheduler.build_metadata(scheduler_output)
+        metadata = self._scheduler.build_metadata(scheduler_output)
+        # An engine inside its caller's process stops stepping with its last request. A store that outlived the step
+        # would then keep its blocks, and vLLM could neither reset its cache nor sleep.
+        metadata.awaited |= self._embedded
+        return metadata
 
     def update_connector_output(self, connector_output: Any) -> None:
         if isinstance(report := connector_output.kv_connector_worker_meta, WorkerMetadata):
@@ -133,9 +140,7 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
         """Whole blocks are stored after the step, which keeps the connector out of CUDA graphs."""
 
     def wait_for_save(self) -> None:
-        # An engine inside its caller's process stops stepping with its last request. A store that outlived the step
-        # would then keep its blocks, and vLLM could neither reset its cache nor sleep.
-        self._worker.save(self._get_connector_metadata(), wait=not envs.VLLM_ENABLE_V1_MULTIPROCESSING)
+        self._worker.save(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return self._worker.results(finished_req_ids)

@@ -57,8 +57,8 @@ class StepMetadata(KVConnectorMetadata):
     stores: list[StoreJob] = field(default_factory=list)
     idle: bool = False
     """The model does not run in this step."""
-    disaggregated: bool = False
-    """Another instance will ask for these stores as soon as this step has answered."""
+    awaited: bool = False
+    """The step ends only when the stores have, since another instance or this one's caller relies on that."""
 
 
 @dataclass

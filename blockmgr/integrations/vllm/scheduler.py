@@ -249,7 +249,7 @@ class ConnectorScheduler:
             StoreJob(number, request.request_id, tracked.weights, first, hashes, ids, described)
         )
         if not self._role.is_kv_consumer or (request.kv_transfer_params or {}).get("do_remote_decode"):
-            self._metadata.disaggregated = True
+            self._metadata.awaited = True
 
     def _hashes(self, request: Any, start: int, end: int) -> list[bytes]:
         """vLLM's own hashes, which cover the salt, the adapter, media and prompt embeddings: one for each key."""

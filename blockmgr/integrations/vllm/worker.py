@@ -101,11 +101,11 @@ class ConnectorWorker:
             ids = [load.block_ids[index] for index, _ in self._groups]
             self._loads.append((load, self.manager.load(load.keys, ids, pin=load.request)))
 
-    def save(self, metadata: StepMetadata, *, wait: bool) -> None:
+    def save(self, metadata: StepMetadata) -> None:
         self._start_stores()
         stores = [handle for handle, _ in self._stores.values()]
         with contextlib.suppress(TransferTimeoutError):
-            if metadata.disaggregated or (wait and stores):
+            if metadata.awaited:
                 for handle in stores:
                     handle.wait_released(_STORE_WAIT)
             elif metadata.idle and (self._loads or stores):

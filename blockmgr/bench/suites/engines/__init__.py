@@ -1,18 +1,20 @@
-"""Time to first token in real vLLM servers: blockmgr against recomputing, vLLM's own cache and other connectors."""
+"""Time to first token in real vLLM servers: blockmgr against vLLM's own cache and other connectors."""
 
 from __future__ import annotations
 
 import importlib.util
 import itertools
 from contextlib import ExitStack
+from functools import partial
 
 from blockmgr.bench.harness import Bench, Contender
-from blockmgr.bench.results import Role, Target
-from blockmgr.bench.suites.engines.fleet import PROMPT_TOKENS, ServerFleet, prompt
+from blockmgr.bench.results import Role
+from blockmgr.bench.suites.engines.fleet import ServerFleet, prompt
 from blockmgr.bench.suites.engines.server import VllmServer, blockmgr_flags
+from blockmgr.bench.suites.engines.trials import Trial
 from blockmgr.errors import UnavailableError
 
-_SLOW_REPEATS = 5
+_CONTROL = "a second plain server (control)"
 
 
 def run(bench: Bench) -> None:
@@ -20,33 +22,50 @@ def run(bench: Bench) -> None:
         raise UnavailableError("vLLM is not installed; in a checkout, use scripts/setup-engines --all")
     if bench.quick:
         raise UnavailableError("it starts vLLM servers, which takes minutes; leave out --quick")
+    host = Trial(bench, "first token, from host memory", 1.1)
+    disk = Trial(bench, "first token, from disk", 1.2)
+    misses = {
+        (length, new): Trial(bench, f"CPU time when nothing hits, {length} tokens in and {new} out", 1.03)
+        for length, new in ((120, 16), (513, 1))
+    }
     with ExitStack() as stack:
         bench.progress("starting vLLM", 0)
         fleet = ServerFleet(bench.directory, stack)
-        plain = fleet.plain
-        own = Contender("vLLM's own prefix cache", "limit", lambda: fleet.ask(plain))
-        disk = {"disk_bytes": "2GiB", "disk_dir": bench.directory / "blockmgr"}
-
         with fleet.round():
-            ours = fleet.connector("blockmgr, verified", "ours", blockmgr_flags(host_bytes="1GiB"))
-            contenders = [ours, own, fleet.nixl(), fleet.lmcache(disk=False)]
-            bench.compare("first token, from host memory", contenders, target=Target(1.2, "limit"))
-        with fleet.round():
-            ours = fleet.connector("blockmgr, verified", "ours", blockmgr_flags(host_bytes=0, **disk))
-            contenders = [ours, own, fleet.example(), fleet.lmcache(disk=True)]
-            bench.compare("first token, from disk", contenders, target=Target(1))
-
-        both = fleet.start(blockmgr_flags(host_bytes="1GiB", **disk))
-        both.wait_ready()
-        for length, new in ((PROMPT_TOKENS, 1), (256, 32)):
-            bench.compare(
-                f"nothing hits, {length:,} tokens in and {new} out",
-                [_miss("blockmgr", "ours", both, length, new), _miss("no connector", "limit", plain, length, new)],
-                target=Target(1.03, "limit"),
-                repeats=min(bench.repeats, _SLOW_REPEATS) if length == PROMPT_TOKENS else None,
+            options = {"disk_bytes": "1GiB", "disk_dir": bench.directory / "blockmgr"}
+            plain, control = fleet.start([]), fleet.start([])
+            both, disk_only = (fleet.start(blockmgr_flags(host_bytes=size, **options)) for size in ("512MiB", 0))
+            for server in (plain, control, both, disk_only):
+                server.wait_ready()
+            fleet.expect(plain)
+            limits = (
+                Contender(_CONTROL, "other", partial(fleet.ask, control), control.wait_idle),
+                Contender("vLLM's own prefix cache", "limit", partial(fleet.ask, plain), plain.wait_idle),
             )
+            host.settle(fleet.contender("blockmgr, verified", "ours", lambda: both), *limits)
+            disk.settle(fleet.contender("blockmgr, verified", "ours", lambda: disk_only), *limits)
+            for size, trial in misses.items():
+                trial.settle(
+                    _miss("blockmgr, host and disk", "ours", both, *size),
+                    _miss(_CONTROL, "other", control, *size),
+                    _miss("no connector", "limit", plain, *size),
+                )
+        # Each runs alone, since some of them keep a core busy while they wait.
+        baselines = [(host, fleet.nixl()), (host, fleet.lmcache(disk=False))]
+        for trial, baseline in [*baselines, (disk, fleet.example()), (disk, fleet.lmcache(disk=True))]:
+            with fleet.round():
+                trial.add_baseline(baseline)
+    for trial in (host, disk, *misses.values()):
+        trial.record()
 
 
 def _miss(name: str, role: Role, server: VllmServer, length: int, new: int) -> Contender:
-    prompts = (prompt(length, seed) for seed in itertools.count(length))
-    return Contender(name, role, lambda: server.complete(next(prompts), new))
+    """All threads of all the server's processes count, until its stores have ended too."""
+    prompts = (prompt(length, seed) for seed in itertools.count(1000 * length))
+
+    def cpu_seconds() -> float:
+        before = server.cpu_seconds()
+        server.complete(next(prompts), new)
+        return server.wait_idle() - before
+
+    return Contender(name, role, cpu_seconds, self_timed=True)

@@ -23,7 +23,7 @@ PROMPT_TOKENS = 4000
 _FLAGS = (
     *("--dtype", "float32", "--max-model-len", "4096"),
     # The example connector stores only a prompt that is run in one step.
-    *("--max-num-batched-tokens", "4096", "--block-size", "128", "--num-gpu-blocks-override", "72"),
+    *("--max-num-batched-tokens", "4096", "--block-size", "128", "--num-gpu-blocks-override", "40"),
     *("--gpu-memory-utilization", "0.15"),
 )
 
@@ -38,25 +38,31 @@ def _transfer(connector: str, role: str = "kv_both", **extra: object) -> list[st
 
 
 class ServerFleet:
+    """Owns the servers, and the right answer to the prompt. The suite's thread calls it."""
+
     def __init__(self, directory: Path, stack: ExitStack) -> None:
         self._directory, self._stack, self._numbers = directory.resolve(), stack, itertools.count()
         self._prompt = prompt(PROMPT_TOKENS, 0)
         self._reply: Any = None
-        self.plain = self.start([])
-        self.plain.wait_ready()
-        self._right = self.ask(self.plain)["choices"][0]["token_ids"]
+        self._right: list[int] = []
+
+    def expect(self, plain: VllmServer) -> None:
+        self._right = self.ask(plain)["choices"][0]["token_ids"]
 
     @contextmanager
     def round(self) -> Iterator[None]:
-        """The servers that start in it stop at its end, since all of them together would not fit in memory."""
+        """The servers that start in it stop at its end."""
         outer = self._stack
         with ExitStack() as self._stack:
             yield
         self._stack = outer
 
     def start(self, flags: Sequence[str], env: Mapping[str, str] | None = None) -> VllmServer:
-        threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
-        server = VllmServer(MODEL, [*_FLAGS, *flags], self._log(), threads | dict(env or {}))
+        threads = os.environ.get("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
+        # The model runs in the engine core's process, as on one GPU. A worker of its own and the core would spin while
+        # they wait for each other, on the cores that compute.
+        own = {"OMP_NUM_THREADS": threads, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        server = VllmServer(MODEL, [*_FLAGS, *flags], self._log(), own | dict(env or {}))
         self._stack.callback(server.stop)
         return server
 
@@ -70,10 +76,7 @@ class ServerFleet:
             raise UnavailableError(f"a request failed: {error}") from error
         return self._reply
 
-    def connector(self, name: str, role: Role, flags: Sequence[str], files: Path | None = None) -> Contender:
-        return self._contender(name, role, lambda: self.start(flags), files)
-
-    def _contender(self, name: str, role: Role, start: Callable[[], VllmServer], files: Path | None) -> Contender:
+    def contender(self, name: str, role: Role, start: Callable[[], VllmServer], files: Path | None = None) -> Contender:
         @cache
         def server() -> VllmServer:
             started = start()
@@ -85,6 +88,7 @@ class ServerFleet:
             server().reset()
             if files is not None:
                 _leave_page_cache(files)
+            server().wait_idle()
 
         return Contender(name, role, lambda: self.ask(server()), forget, lambda: self._check(name, server()))
 
@@ -96,7 +100,7 @@ class ServerFleet:
     def example(self) -> Contender:
         files = self._directory / "example"
         flags = _transfer("ExampleConnector", shared_storage_path=str(files))
-        return self.connector("vLLM's example connector", "peer", flags, files)
+        return self.contender("vLLM's example connector", "peer", lambda: self.start(flags), files)
 
     def lmcache(self, *, disk: bool) -> Contender:
         files = self._directory / "lmcache"
@@ -119,7 +123,7 @@ class ServerFleet:
             address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
             return self.start(_transfer("LMCacheMPConnector", "kv_both", **address))
 
-        return self._contender("LMCache", "peer", start, files if disk else None)
+        return self.contender("LMCache", "peer", start, files if disk else None)
 
     def nixl(self) -> Contender:
         """Only the decoder's request is timed. The prefiller has answered before, from its own prefix cache."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
+import multiprocessing
 import os
+import runpy
 import socket
-import subprocess
 import sys
 import time
 import urllib.request
@@ -23,7 +25,8 @@ from blockmgr.errors import UnavailableError
 _SERVER = "vllm.entrypoints.launchers.api_server.entry"
 _START_SECONDS = 600
 _STOP_SECONDS = 30
-_ENVIRONMENT = {
+_IDLE_SECONDS = 0.03
+ENVIRONMENT = {
     # On loopback, and reporting to nobody.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -43,6 +46,9 @@ _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "",
 }
 
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload([f"{__package__}.preload"])
+
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -54,24 +60,38 @@ def blockmgr_flags(role: str = "kv_both", /, **options: object) -> list[str]:
     return ["--kv-transfer-config", json.dumps(config, default=str)]
 
 
-class Daemon:
-    """A Python module that listens on a port. It starts at once, so that several can start together."""
+def _run(arguments: list[str], log: Path, env: Mapping[str, str], forked: bool) -> None:
+    os.environ.update(env)
+    os.chdir(log.parent)
+    with log.open("wb") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    if not forked:
+        os.execv(sys.executable, [sys.executable, "-m", *arguments])
+    # This is vLLM's default. Its CPU platform overrides the variable, only to preload faster libraries.
+    vars(importlib.import_module("vllm.envs"))["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    sys.argv = arguments
+    runpy.run_module(arguments[0], run_name="__main__")
 
-    def __init__(self, arguments: Sequence[str], port: int, log: Path, env: Mapping[str, str] | None = None) -> None:
+
+class Daemon:
+    """Owns a process that runs a Python module and listens on a port. One thread calls it.
+
+    It starts at once, so that several can start together. Unless it is `forked`, it imports everything anew.
+    """
+
+    def __init__(
+        self, arguments: Sequence[str], port: int, log: Path, env: Mapping[str, str] | None = None, forked: bool = True
+    ) -> None:
         self.port, self.log = port, log
-        with log.open("wb") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", *arguments],
-                env={**os.environ, **_ENVIRONMENT, **(env or {})},
-                cwd=log.parent,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
+        log.touch()
+        env = {**ENVIRONMENT, "VLLM_ENABLE_V1_MULTIPROCESSING": "1", **(env or {})}
+        self._process = FORKS.Process(target=_run, args=(list(arguments), log, env, forked))
+        self._process.start()
 
     def wait_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while self._process.is_alive() and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 return self._knock()
             time.sleep(0.1)
@@ -82,27 +102,44 @@ class Daemon:
     def _knock(self) -> None:
         socket.create_connection(("127.0.0.1", self.port), 1).close()
 
+    def _processes(self) -> list[psutil.Process]:
+        first = psutil.Process(self._process.pid)
+        return [first, *first.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        """Of all threads of all its processes. The id is that of clock_getcpuclockid, which Python lacks."""
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._processes())
+
+    def wait_idle(self) -> float:
+        """Wait, for a second at most, until it has stopped working. Returns its `cpu_seconds`."""
+        deadline, before, now = time.monotonic() + 1, -1.0, self.cpu_seconds()
+        while now - before > _IDLE_SECONDS / 20 and time.monotonic() < deadline:
+            time.sleep(_IDLE_SECONDS)
+            before, now = now, self.cpu_seconds()
+        return now
+
     def stop(self) -> None:
-        if self._process.poll() is not None:
+        if not self._process.is_alive():
             return
-        children = psutil.Process(self._process.pid).children(recursive=True)
+        children = self._processes()[1:]
         self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STOP_SECONDS)
+        self._process.join(_STOP_SECONDS)
         for process in (*psutil.wait_procs(children, 5)[1], self._process):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        self._process.wait()
+        self._process.join()
 
 
 class VllmServer(Daemon):
     """It takes and gives token ids, so a model needs no tokenizer."""
 
-    def __init__(self, model: str, flags: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, model: str, flags: Sequence[str], log: Path, env: Mapping[str, str] | None = None, forked: bool = True
+    ) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         arguments = [_SERVER, "--model", model, "--host", "127.0.0.1", "--port", str(port)]
-        super().__init__([*arguments, "--enforce-eager", "--skip-tokenizer-init", *flags], port, log, env)
+        super().__init__([*arguments, "--enforce-eager", "--skip-tokenizer-init", *flags], port, log, env, forked)
 
     def _knock(self) -> None:
         urllib.request.urlopen(f"{self.url}/health", timeout=5).close()
