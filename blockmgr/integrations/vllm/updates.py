@@ -44,6 +44,13 @@ class UpdateWatch:
         self._core, self._connector, self._addresses = core, connector, addresses
         self._own_receiver = getattr(core.vllm_config.weight_transfer_config, "backend", None) == "blockmgr"
         self._in_doubt = self._just_refitted = False
+        parallel = core.vllm_config.parallel_config
+        # Whether nobody else can have been given a way to write the weights without a call.
+        self._sealed = isinstance(core, EngineCoreProc) and not (
+            core.vllm_config.weight_transfer_config
+            or parallel.worker_extension_cls
+            or not parallel.worker_cls.startswith("vllm.")
+        )
         self.pausing = False
         """Whether the reset that is under way is part of a pause or a sleep, and was not asked for by itself."""
         self._on_workers(_weights_changed)
@@ -52,7 +59,7 @@ class UpdateWatch:
         _wrap(core, "remove_lora", self._remove_lora)
         _wrap(core, "_reset_caches", self._reset_caches)
         _wrap(core, "_finish_pause", self._doubt)
-        _wrap(core.scheduler, "reset_prefix_cache", self._doubt)  # Also if vLLM refuses the reset: few callers look.
+        _wrap(core.scheduler, "reset_prefix_cache", self._reset_prefix_cache)
         _wrap(core.scheduler, "schedule", self._schedule)
         _wrap(core, "set_weight_version", self._set_weight_version)
         if not isinstance(core, EngineCoreProc):
@@ -66,7 +73,7 @@ class UpdateWatch:
             if "weights" not in self._core.model_executor.sleeping_tags:
                 self._check()
         elif own != "finish_weight_update" and method not in _HARMLESS_CALLS:
-            self._in_doubt = True
+            self._in_doubt, self._sealed = True, False
         result = call()
         if own == "update_weights":  # It has named the weights.
             self._in_doubt = False
@@ -101,6 +108,14 @@ class UpdateWatch:
             return call()
         finally:
             self.pausing = False
+
+    def _reset_prefix_cache(self, call: Callable[[], Any], _: object) -> Any:
+        self._in_doubt = True  # Also if vLLM refuses the reset: few callers look.
+        done, core = call(), self._core
+        # Where no write can follow unannounced, the next request need not wait for the digest.
+        if done and self._sealed and not (self.pausing or core.is_scheduler_paused() or core.is_sleeping()):
+            self._check()
+        return done
 
     def _doubt(self, call: Callable[[], Any], _: object) -> Any:
         self._in_doubt = True
