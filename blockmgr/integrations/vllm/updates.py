@@ -113,7 +113,7 @@ class UpdateWatch:
         self._in_doubt = True  # Also if vLLM refuses the reset: few callers look.
         done, core = call(), self._core
         # Where no write can follow unannounced, the next request need not wait for the digest.
-        if done and self._sealed and not (self.pausing or core.is_scheduler_paused() or core.is_sleeping()):
+        if done and self._sealed and not (self.pausing or core.is_sleeping()):
             self._check()
         return done
 
