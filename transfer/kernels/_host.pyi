@@ -14,3 +14,17 @@ def run(
     packing: bytes = ...,
     /,
 ) -> bytes | None: ...
+def wire(
+    boxes: bytes,
+    num_parts: int,
+    base: int,
+    ids: bytes,
+    stream: int,
+    room: int,
+    notes: bytearray,
+    flags: int,
+    kernel: int,
+    release_gil: bool,
+    stop: bytearray,
+    /,
+) -> tuple[bytes, int]: ...

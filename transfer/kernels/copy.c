@@ -440,3 +440,5 @@ int copy_run(const Call *call) {
     if (shared.done == shared.units) return 0;
     return __atomic_load_n(call->stop, __ATOMIC_RELAXED) ? ECANCELED : ENOMEM;
 }
+
+#include "wire.h"

@@ -43,3 +43,7 @@ const char *copy_kernel_name(int kernel);
 
 /* Returns 0, ECANCELED or ENOMEM. */
 int copy_run(const Call *call);
+
+/* On this thread, PACK into a stream of at most `room` bytes, or UNPACK from it. `notes` has a size for each box of each
+ * pair; to PACK, pass zeros. Returns the stream's bytes, or minus ECANCELED, ENOMEM, or EINVAL if the sizes do not fit. */
+int64_t wire_run(const Call *call, uint8_t *stream, int64_t room, uint32_t *notes);

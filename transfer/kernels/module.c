@@ -43,6 +43,33 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *wire(PyObject *module, PyObject *args) {
+    Call call = {0};
+    Py_ssize_t box_bytes, id_bytes;
+    long long num_parts, base, stream, room, used = -EINVAL;
+    int release_gil;
+    PyObject *stop, *notes;
+    if (!PyArg_ParseTuple(args, "y#LLy#LLYiipY", &call.boxes, &box_bytes, &num_parts, &base, &call.src_ids, &id_bytes,
+                          &stream, &room, &notes, &call.flags, &call.kernel, &release_gil, &stop))
+        return NULL;
+    if (num_parts < 0 || !copy_kernel_name(call.kernel) || PyByteArray_Size(stop) != 1)
+        return PyErr_Format(PyExc_ValueError, "malformed kernel call");
+    call.num_boxes = box_bytes / sizeof(Box), call.num_pairs = id_bytes / sizeof(int64_t), call.num_parts = num_parts;
+    call.dst_ids = call.src_ids, call.src_base = call.dst_base = base, call.stop = PyByteArray_AsString(stop);
+
+    const Py_ssize_t size = call.flags & DIGEST ? call.num_pairs * num_parts * 2 * sizeof(uint64_t) : 0;
+    PyObject *parts = PyBytes_FromStringAndSize(NULL, size);
+    if (!parts) return NULL;
+    call.parts = memset(PyBytes_AsString(parts), 0, size);
+    uint32_t *sizes = (uint32_t *)PyByteArray_AsString(notes);
+    if (PyByteArray_Size(notes) == call.num_boxes * call.num_pairs * (Py_ssize_t)sizeof *sizes) {
+        PyThreadState *state = release_gil ? PyEval_SaveThread() : NULL;
+        used = wire_run(&call, (uint8_t *)stream, room, sizes);
+        if (state) PyEval_RestoreThread(state);
+    }
+    return Py_BuildValue("NL", parts, used);
+}
+
 static PyObject *kernels(PyObject *module, PyObject *unused) {
     int count = 0;
     while (copy_kernel_name(count)) count++;
@@ -54,7 +81,8 @@ static PyObject *kernels(PyObject *module, PyObject *unused) {
     return names;
 }
 
-static PyMethodDef methods[] = {{"run", run, METH_VARARGS, NULL}, {"kernels", kernels, METH_NOARGS, NULL}, {NULL}};
+static PyMethodDef methods[] = {
+    {"run", run, METH_VARARGS, NULL}, {"wire", wire, METH_VARARGS, NULL}, {"kernels", kernels, METH_NOARGS, NULL}, {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__host(void) {

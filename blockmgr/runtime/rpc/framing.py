@@ -21,7 +21,7 @@ from blockmgr.runtime.rpc.messages import MAX_MESSAGE_BYTES, Call, decode, encod
 
 T = TypeVar("T")
 
-VERSION = 2
+VERSION = 3
 FOREIGN = "does not speak this release's protocol"
 
 _log = logging.getLogger(__name__)

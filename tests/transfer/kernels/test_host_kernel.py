@@ -18,6 +18,7 @@ from blockmgr.transfer.region import Region
 from blockmgr.transfer.testing import Seeded, fill
 from blockmgr.transfer.testing.strategies import LayoutSpec, layout_pairs
 from tests.oracle import as_bytes, contents, digest_of, packed_block
+from tests.transfer.kernels.test_wire import boxes_of, end_to_end, stream_of
 from tests.transfer.kernels.values import KINDS, values
 
 KERNELS = Path(__file__).parents[3] / "transfer" / "kernels"
@@ -38,7 +39,7 @@ def build(request, tmp_path_factory):
             pytest.skip(f"{program} is not installed")
     folder, compile_c = tmp_path_factory.mktemp("kernel"), [*compiler, "-Wall", "-Werror", "-pthread", f"-I{KERNELS}"]
     subprocess.run([*compile_c, "-c", KERNELS / "copy.c", "-o", folder / "copy.o"], check=True)
-    for name in ("driver", "fuzz_packing"):
+    for name in ("driver", "fuzz_packing", "fuzz_wire"):
         source = Path(__file__).with_name(f"{name}.c")
         subprocess.run([*compile_c, source, folder / "copy.o", "-o", folder / name], check=True)
     return runner, folder, kernel
@@ -99,3 +100,19 @@ def test_every_kernel_packs_alike_and_its_decoder_survives_any_bytes(build, head
     assert must_run.encode() in results["name"]
     for _, packed, unnoticed in results:
         assert (packed.tobytes(), unnoticed) == (b"".join(block.ljust(step, b"\0") for block in wanted), 0)
+
+
+def test_every_kernel_makes_the_same_stream_and_its_decoder_survives_any_bytes(build):
+    runner, folder, must_run = build
+    boxes = boxes_of([*((kind, 5000) for kind in KINDS[:6]), ("normal", 77), ("random bits", 1024), ("normal", 4096)])
+    stream, sizes = stream_of(boxes)[0], np.array([len(boxes), sum(map(len, boxes)), 300])
+    arrays = sizes, end_to_end(boxes, Mode.COPY_AND_DIGEST).boxes, torch.cat(boxes).numpy()
+
+    done = subprocess.run(
+        [*runner, folder / "fuzz_wire"], input=b"".join(a.tobytes() for a in arrays), capture_output=True
+    )
+
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    results = np.frombuffer(done.stdout, [("name", "S16"), ("unnoticed", "<i8"), ("stream", "u1", len(stream))])
+    assert must_run.encode() in results["name"]
+    assert all((unnoticed, made.tobytes()) == (0, stream) for _, unnoticed, made in results)

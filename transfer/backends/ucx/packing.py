@@ -1,4 +1,8 @@
-"""Pieces into a window and out of it. The one kernel converts the axis order and digests on the way."""
+"""Pieces into a window and out of it. The one kernel converts the axis order and digests on the way.
+
+A compressed piece is a stream (kernels/wire.py). It leaves from the start of the sender's slot and lands at the end of
+the receiver's. So an end that the host kernel cannot address, a GPU or a disk, encodes or decodes it within the slot.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from blockmgr.errors import TransferCancelledError
+from blockmgr.errors import FormatError, TransferCancelledError
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.geometry import Geometry, Ints
 from blockmgr.layouts.layout import PhysicalLayout
@@ -19,7 +23,8 @@ from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.ucx.protocol import PackedClaim
 from blockmgr.transfer.backends.ucx.transport.window import StagingWindow
 from blockmgr.transfer.job import Chunk, Job
-from blockmgr.transfer.plan import Mode, Parts, Plan
+from blockmgr.transfer.kernels.wire import WireCopy
+from blockmgr.transfer.plan import BOX, Mode, Parts, Plan, plan_blocks
 from blockmgr.transfer.region import Region, within
 from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.sides import Image, Side
@@ -27,22 +32,40 @@ from blockmgr.transfer.staging import Buffer
 
 _Index = tuple[slice, slice]  # Some blocks and layers of a chunk.
 
+_LINE = 64
 _ALL = slice(None), slice(None)
 _NO_BUFFER = Buffer(np.zeros(0, np.uint8), 0)
 
 
 class Claim(NamedTuple):
-    """What one side says of some blocks: their digest parts, which may be empty, and which it knows to be wrong."""
+    """What one side says of some blocks: their digest parts, which may be empty, and which it knows to be wrong.
+
+    A compressed piece has the sizes of its `notes`, and is shorter than its slot by the bytes that were `saved`.
+    """
 
     parts: Parts
     bad: NDArray[np.bool_]
+    notes: bytes = b""
+    saved: int = 0
 
     def encode(self) -> PackedClaim:
-        return self.parts.tobytes(), self.bad.tobytes()
+        return self.parts.tobytes(), self.bad.tobytes(), self.notes, self.saved
 
     @classmethod
-    def decode(cls, encoded: PackedClaim) -> Claim:
-        return cls(np.frombuffer(encoded[0], np.uint64), np.frombuffer(encoded[1], np.bool_))
+    def decode(cls, encoded: PackedClaim, room: int) -> Claim:
+        if not 0 <= encoded[3] < room:
+            raise FormatError(f"a peer says that it saved {encoded[3]:,} of a piece's {room:,} bytes")
+        return cls(np.frombuffer(encoded[0], np.uint64), np.frombuffer(encoded[1], np.bool_), *encoded[2:])
+
+    @classmethod
+    def compressing(cls, copy: WireCopy, address: int, room: int, bad: NDArray[np.bool_]) -> Claim:
+        """Run the copy into a stream in the slot at this address."""
+        parts, nbytes, notes = copy.encode(address, room)
+        return cls(parts, bad, notes, room - nbytes)
+
+    def expand(self, copy: WireCopy, address: int, room: int) -> Parts:
+        """Run the copy out of the stream in the slot at this address."""
+        return copy.decode(address + self.saved, room - self.saved, self.notes)
 
     def refutes(self, parts: Parts, index: _Index = _ALL) -> NDArray[np.bool_]:
         """Which of these blocks are wrong, given the digests of what landed: [block, layer, head, 2]."""
@@ -72,28 +95,44 @@ def on_wire(config: LayoutConfig, region: Region) -> Geometry:
     )
 
 
-def pack(resources: Resources, job: Job, chunk: Chunk, window: StagingWindow, offset: int, digests: bool) -> Claim:
-    request, threads = job.request, _prepare(window, job.request.src)
-    side = pipeline.side_of(request.src, request.src_ids, request.tags)
+def pack(
+    resources: Resources, job: Job, chunk: Chunk, window: StagingWindow, offset: int, digests: bool, compress: bool
+) -> Claim:
+    request, threads, address = job.request, _prepare(window, job.request.src), window.address + offset
     mode = Mode.COPY_AND_DIGEST if digests else Mode.COPY
-    parts, bad = [], np.zeros(chunk.blocks, np.bool_)
-    for step, (rows, _), wire in _steps(resources, job, side, chunk, window.address + offset):
+    parts, bad, nbytes = [], np.zeros(chunk.blocks, np.bool_), piece_bytes(job, chunk)
+    if compress and on_host(request.src.kind):
+        plan = plan_blocks(request.src._geometry, on_wire(request.src.config, chunk.region), chunk.region, mode)
+        copy = WireCopy(resources.host, plan, request.src_ids[chunk.rows], stop=job.stop)
+        return Claim.compressing(copy, address, nbytes, bad)
+    side = pipeline.side_of(request.src, request.src_ids, request.tags)
+    for step, (rows, _), wire in _steps(resources, job, side, chunk, address):
         with _staging(resources, job, side, step) as buffer:
             found = pipeline.run_kernel(resources, job, side.read(step, buffer), wire, step.region, mode, threads)
             if digests and (unsealed := side.check(step, buffer, found)) is not None:
                 bad[rows] |= unsealed
         parts.append(found.ravel())
-    return Claim(np.concatenate(parts), bad)
+    if not compress:
+        return Claim(_joined(parts), bad)
+    claim = Claim.compressing(_blocks_in_slot(resources, job, chunk, address), address, nbytes, bad)
+    return claim._replace(parts=_joined(parts))
 
 
 def unpack(
     resources: Resources, job: Job, side: Side, chunk: Chunk, window: StagingWindow, offset: int, claim: Claim
-) -> Claim:
-    """Returns what landed. A disk does not seal the blocks that are wrong."""
-    threads = _prepare(window, job.request.dst)
+) -> tuple[Parts, NDArray[np.bool_]]:
+    """Returns the digests of what landed, and which blocks are wrong. A disk does not seal those."""
+    request, threads, address = job.request, _prepare(window, job.request.dst), window.address + offset
     mode = Mode.COPY_AND_DIGEST if len(claim.parts) or side.needs_digests else job.mode
+    if claim.notes and on_host(request.dst.kind):
+        plan = plan_blocks(on_wire(request.src.config, chunk.region), request.dst._geometry, chunk.region, mode)
+        copy = WireCopy(resources.host, plan, request.dst_ids[chunk.rows], stop=job.stop)
+        found = claim.expand(copy, address, piece_bytes(job, chunk))
+        return found, claim.refutes(chunk.shaped(found)) | job.mismatches(chunk, found)
+    if claim.notes:
+        claim.expand(_blocks_in_slot(resources, job, chunk, address), address, piece_bytes(job, chunk))
     parts, bad = [], np.zeros(chunk.blocks, np.bool_)
-    for step, index, wire in _steps(resources, job, side, chunk, window.address + offset):
+    for step, index, wire in _steps(resources, job, side, chunk, address):
         with _staging(resources, job, side, step) as buffer, side.open(step, buffer) as destination:
             found = pipeline.run_kernel(resources, job, wire, destination, step.region, mode, threads)
             if job.stopped:
@@ -102,7 +141,31 @@ def unpack(
             bad[index[0]] |= wrong
             side.write(job, step, buffer, found, wrong)
         parts.append(found.ravel())
-    return Claim(np.concatenate(parts), bad)
+    return _joined(parts), bad
+
+
+def piece_bytes(job: Job, chunk: Chunk) -> int:
+    return chunk.blocks * chunk.region.parts * job.request.src.config.part_bytes
+
+
+def on_host(*kinds: Kind) -> bool:
+    return Kind.DISK not in kinds and Kind.DEVICE not in kinds
+
+
+def slot_places(slices: NDArray[np.void]) -> tuple[Ints, Ints, int]:
+    """Where rows of a plan lie in a slot, each on a line and without gaps: their starts and strides, and its size."""
+    counts = slices["axes"]["count"]
+    reach = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1] * slices["run"][:, None]
+    sizes = -(-reach[:, 0] // _LINE) * _LINE
+    return np.cumsum(sizes) - sizes, np.where(counts > 1, reach // counts, 0), int(sizes.sum())
+
+
+def slices_in_slot(resources: Resources, slices: NDArray[np.void], address: int) -> WireCopy:
+    """To encode or decode slices within the slot at this address."""
+    runs = np.zeros(len(slices), BOX)
+    runs["src"] = runs["dst"] = slot_places(slices)[0]
+    runs["run"], runs["axes"]["count"] = slices["run"] * slices["axes"]["count"].prod(axis=1), 1
+    return WireCopy(resources.host, Plan(runs, 0, Mode.COPY), base=address)
 
 
 def extents(slices: NDArray[np.void], side: str) -> tuple[Ints, Ints]:
@@ -121,6 +184,16 @@ def run_slices(
     from blockmgr.transfer.backends.cuda import run_now
 
     return run_now(plan, device, src_base=src, dst_base=dst, stream=stream)
+
+
+def _blocks_in_slot(resources: Resources, job: Job, chunk: Chunk, address: int) -> WireCopy:
+    geometry = on_wire(job.request.src.config, chunk.region)
+    plan = plan_blocks(geometry, geometry, chunk.region, Mode.COPY)
+    return WireCopy(resources.host, plan, np.arange(chunk.blocks), address, job.stop)
+
+
+def _joined(parts: list[Parts]) -> Parts:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _prepare(window: StagingWindow, layout: PhysicalLayout) -> int | None:

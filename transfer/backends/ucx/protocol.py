@@ -15,7 +15,7 @@ MAX_PIECE_PARTS = 1 << 20  # Digest parts in one piece. Those of tiny blocks out
 PART_BYTES = 16
 STALL_SECONDS = 4.0  # A peer that shows no progress for this long is given up on.
 
-PackedClaim = tuple[bytes, bytes]
+PackedClaim = tuple[bytes, bytes, Annotated[bytes, Max(4 * MAX_PIECE_PARTS)], int]
 
 
 class BlockSelection(NamedTuple):
@@ -27,7 +27,7 @@ class BlockSelection(NamedTuple):
     tags: Annotated[bytes, Max(16 * MAX_BLOCKS)] | None
 
 
-Selection = BlockSelection | bytes  # Slices of tensors are rows of a plan, from the owner's addresses into a slot.
+Selection = BlockSelection | bytes  # Slices of tensors are rows of a plan, with the owner's addresses.
 
 
 class WindowSlot(NamedTuple):
@@ -74,12 +74,13 @@ class CloseWindow(Message):
 
 
 class FetchPiece(Call[PackedClaim]):
-    """Pack a piece, and WRITE it into the slot of the client's window."""
+    """Pack a piece, and WRITE it into the slot of the client's window: if it is to `compress`, as a stream."""
 
     lease: int
     selection: Selection
     slot: WindowSlot
     digests: bool
+    compress: bool
 
 
 class PlacePiece(Call[bytes]):

@@ -9,8 +9,11 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from blockmgr.bench import namespaces
 from blockmgr.bench.harness import Bench, Contender
+from blockmgr.bench.real_kv import kv_values
 from blockmgr.bench.results import Role, Target
 from blockmgr.bench.shapes import LLAMA_8B, Shape
 from blockmgr.bench.suites.remote import rank
@@ -58,9 +61,10 @@ def _pair(bench: Bench, places: tuple[str | None, str | None], *, tcp: bool) -> 
 def run(bench: Bench) -> None:
     if why := probe(trials=False).why_not("UCX"):
         raise UnavailableError(why)
+    values = kv_values(bench)
     with _pair(bench, (None, None), tcp=False) as pair:
         for shape in bench.shapes:
-            _compare(bench, pair, shape, "one machine", tcp=False)
+            _compare(bench, pair, shape, "one machine", values, tcp=False)
     with contextlib.ExitStack() as stack:
         places: tuple[str | None, str | None]
         try:
@@ -70,12 +74,13 @@ def run(bench: Bench) -> None:
             places, where = (None, None), "TCP on loopback"
         pair = stack.enter_context(_pair(bench, places, tcp=True))
         for shape in bench.shapes:
-            _compare(bench, pair, shape, where, tcp=True)
+            _compare(bench, pair, shape, where, values, tcp=True)
+        _compare(bench, pair, bench.shapes[0], f"{where}, random bits", None, tcp=True)
 
 
-def _compare(bench: Bench, pair: _Pair, shape: Shape, where: str, *, tcp: bool) -> None:
+def _compare(bench: Bench, pair: _Pair, shape: Shape, where: str, values: Tensor | None, *, tcp: bool) -> None:
     count = shape.blocks_in(bench.size(PAYLOAD))
-    pair.both("meet", pair.both("prepare", shape, count))
+    pair.both("meet", pair.both("prepare", shape, count, values))
 
     def contender(name: str, role: Role, run: Callable[[], object], lands_in: str) -> Contender:
         return Contender(name, role, run, check=partial(pair.receiver, lands_in), self_timed=True)
@@ -89,7 +94,7 @@ def _compare(bench: Bench, pair: _Pair, shape: Shape, where: str, *, tcp: bool) 
     ]
     if not tcp:
         contenders.append(contender(_PER_PIECE, "peer", partial(pair.receiver, "raw", "pieces"), "check_kv"))
-    case, target = f"{where}, {shape.name}", Target(0.95, "limit")
+    case, target = f"{where}, {shape.name}", None if values is None else Target(1.0 if tcp else 0.95, "limit")
     measured = bench.compare(case, contenders, nbytes=count * shape.block_bytes, target=target).measurements
     rivals = {} if tcp else {_GLOO: 1.5} if shape is LLAMA_8B else {_GLOO: 1.5, _PER_PIECE: 2}
     for name, bound in rivals.items():

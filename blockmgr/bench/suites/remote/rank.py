@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from torch import Tensor
 
 from blockmgr.bench import namespaces
 from blockmgr.bench.shapes import Shape
@@ -46,10 +47,10 @@ class RemoteRank:
         self._nixl = bindings()
         self._job: Workload | None = None
 
-    def prepare(self, shape: Shape, count: int) -> tuple[bytes, bytes, dict[str, Any]]:
+    def prepare(self, shape: Shape, count: int, values: Tensor | None) -> tuple[bytes, bytes, dict[str, Any]]:
         raw, nixl = self._agent.raw, self._nixl
         self._forget()
-        self._job = job = Workload(shape, count)
+        self._job = job = Workload(shape, count, values)
         if self._index:
             job.scattered.zero_()
         else:

@@ -180,8 +180,8 @@ def test_expect_is_checked_on_the_bytes_that_arrive(owner, reader, remote, plain
 def test_a_bit_that_flips_on_the_way_is_caught_without_expect_and_never_sealed(
     owner, reader, remote, monkeypatch, tmp_path
 ):
-    def pack_and_flip(resources, job, chunk, window, offset, digests, pack=packing.pack):
-        claim = pack(resources, job, chunk, window, offset, digests)
+    def pack_and_flip(resources, job, chunk, window, offset, *how, pack=packing.pack):
+        claim = pack(resources, job, chunk, window, offset, *how)
         ctypes.c_uint8.from_address(window.address + offset + 99).value ^= 4
         return claim
 

@@ -28,7 +28,7 @@ from blockmgr.transfer.backends.ucx.client.peer import Peer
 from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, Piece, RemoteReader
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope, failing
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
-from blockmgr.transfer.backends.ucx.packing import Claim
+from blockmgr.transfer.backends.ucx.packing import Claim, on_host
 from blockmgr.transfer.backends.ucx.protocol import MAX_BLOCKS, MAX_PIECE_PARTS, PART_BYTES, BlockSelection
 from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
@@ -65,7 +65,7 @@ class _BlockPiece(Piece):
     def __init__(self, job: Job, chunk: Chunk) -> None:
         self.chunk, self._request = chunk, (request := job.request)
         self.selection = _selection(job, request.src_ids, chunk)
-        self.nbytes = chunk.blocks * chunk.region.parts * request.src.config.part_bytes
+        self.nbytes = packing.piece_bytes(job, chunk)
         self._planned = request.src._geometry, request.dst._geometry, chunk.region
 
     @cached_property
@@ -131,15 +131,15 @@ class RemoteCopy:
         job, source, windows = self._job, self._connections[0], [each.windows for each in self._connections]
         if self._dst is None:
             return await BlockReader(source, self._scope, job, self._ends[0].offer, self._digests).run()
-        in_memory = windows[0].shared and self._src is None and _on_host(job.request.src.kind, self._dst.offer.kind)
+        in_memory = windows[0].shared and self._src is None and on_host(job.request.src.kind, self._dst.offer.kind)
         pieces, width = _pieces(job, min(window.nbytes for window in windows), in_memory=in_memory)
         await self._scope.each(pieces, width, self._push if self._src is None else self._relay)
 
     async def _push(self, piece: _BlockPiece) -> None:
         @self._scope.touching()
         def fill(slot: LentSlot) -> Claim:
-            window, offset = slot.pair.window, slot.place.offset
-            return packing.pack(self._context.resources, self._job, piece.chunk, window, offset, self._digests)
+            window, offset, how = slot.pair.window, slot.place.offset, (self._digests, self._connections[0].compresses)
+            return packing.pack(self._context.resources, self._job, piece.chunk, window, offset, *how)
 
         await self._send(piece, self._request.src.kind, fill)
 
@@ -147,10 +147,12 @@ class RemoteCopy:
         # A copy of our own in between, so that neither peer can tie up the other's window.
         async with (source := self._connections[0]).windows.slot(self._scope, piece.nbytes) as slot:
             claim = await piece.fetch(source, slot, self._ends[0].offer.export, self._digests)
-            parked = await self._context.loop.on(self._context.workers(), slot.buffer.array[: piece.nbytes].copy)
+            arrived = slot.buffer.array[claim.saved : piece.nbytes]
+            parked = await self._context.loop.on(self._context.workers(), arrived.copy)
 
         def fill(slot: LentSlot) -> Claim:
-            slot.buffer.array[: piece.nbytes] = parked
+            start = claim.saved if slot.pair.window.shared else 0  # No WRITE takes it to the end of a shared slot.
+            slot.buffer.array[start : start + len(parked)] = parked
             return claim
 
         await self._send(piece, Kind.SYSTEM, fill)
@@ -170,7 +172,7 @@ class RemoteCopy:
                 bad |= self._wrong_once_whole(chunk, claim.parts)
             lease, selection = self._ends[-1].offer.export, _selection(job, request.dst_ids, chunk)
             with self._scope.touching():
-                place = protocol.PlacePiece(lease, selection, slot.place, Claim(claim.parts, bad).encode(), whole)
+                place = protocol.PlacePiece(lease, selection, slot.place, claim._replace(bad=bad).encode(), whole)
                 job.deliver(chunk, claim.parts, np.frombuffer(await connection.call(place), np.bool_))
 
     def _wrong_once_whole(self, chunk: Chunk, parts: Parts) -> NDArray[np.bool_]:
@@ -208,7 +210,7 @@ class BlockReader(RemoteReader[_BlockPiece]):
 
     def pieces(self, *, in_place: bool) -> tuple[list[_BlockPiece], int]:
         windows = self.connection.windows
-        return _pieces(self._job, windows.nbytes, in_memory=windows.shared and not in_place and _on_host(*self.kinds))
+        return _pieces(self._job, windows.nbytes, in_memory=windows.shared and not in_place and on_host(*self.kinds))
 
     def register(self) -> RegisteredMemory | None:
         return self.context.transport.registered_layout(self._request.dst)
@@ -229,10 +231,6 @@ class BlockReader(RemoteReader[_BlockPiece]):
         job, chunk = self._job, piece.chunk
         _say(job, f"{self.connection.reach}, read in place in runs of {piece.run_bytes:,.0f} bytes", (Hop.UCX_FETCH,))
         job.deliver(chunk, parts, Claim(claimed, np.zeros(chunk.blocks, np.bool_)).refutes(chunk.shaped(parts)))
-
-
-def _on_host(*kinds: Kind) -> bool:
-    return Kind.DISK not in kinds and Kind.DEVICE not in kinds
 
 
 def _say(job: Job, how: str, hops: tuple[Hop, ...] | None = None) -> None:

@@ -102,6 +102,11 @@ class ClientConnection(UcxConnection):
     def packing(self) -> str:
         return "shared memory" if self.windows.shared else self.reach
 
+    @property
+    def compresses(self) -> bool:
+        """Only TCP takes longer for a quarter of the bytes than the codec does for all of them."""
+        return self.reach == "TCP"
+
     def can_read(self, *, on_gpu: bool, owner_digests: bool) -> bool:
         if owner_digests and self.windows.shared:
             return False  # A READ and a digest on each side are three passes over the bytes, and packing is two.
@@ -139,7 +144,7 @@ class ClientConnection(UcxConnection):
 
     async def read(self, scope: CancelScope, theirs: RegisteredMemory, ours: RegisteredMemory, runs: Runs) -> None:
         with self.in_ucx(scope):
-            await self.context.transport.run(self, UcxRequest(theirs, ours, runs), scope.waiting())
+            await self.context.transport.run(self, UcxRequest(theirs, ours, lambda _: runs), scope.waiting())
 
     @contextlib.contextmanager
     def in_ucx(self, scope: CancelScope) -> Iterator[None]:

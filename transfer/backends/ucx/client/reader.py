@@ -31,9 +31,11 @@ class Piece:
 
     async def fetch(self, connection: ClientConnection, slot: LentSlot, lease: int, digests: bool) -> Claim:
         """Have the owner pack it and WRITE it into this slot."""
-        claim = await connection.call(protocol.FetchPiece(lease, self.selection, slot.place, digests))
+        claim = await connection.call(
+            protocol.FetchPiece(lease, self.selection, slot.place, digests, connection.compresses)
+        )
         slot.answered = True  # Now, since a handle can end before its slot is given back.
-        return Claim.decode(claim)
+        return Claim.decode(claim, self.nbytes)
 
 
 P = TypeVar("P", bound=Piece)

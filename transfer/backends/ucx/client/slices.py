@@ -16,10 +16,11 @@ from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, Piece, RemoteReader
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
-from blockmgr.transfer.backends.ucx.packing import Claim, extents, run_slices
+from blockmgr.transfer.backends.ucx.packing import Claim, extents, run_slices, slices_in_slot, slot_places
 from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, merged
 from blockmgr.transfer.backends.ucx.transport.window import MIN_WINDOW_BYTES
 from blockmgr.transfer.kernels.host import ONE_PAIR
+from blockmgr.transfer.kernels.wire import WireCopy
 from blockmgr.transfer.plan import MAX_BOX_BYTES, Mode, Moves, Parts, Plan, Runs, plan_tensors
 
 _LINE = 64
@@ -33,15 +34,11 @@ class _SlicePiece(Piece):
         self.rows = rows
         self._slices = slices[rows].copy()
         self._slices["part"] = np.arange(len(self._slices))
-        counts, run = self._slices["axes"]["count"], self._slices["run"]
-        reach = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1] * run[:, None]
-        sizes = -(-reach[:, 0] // _LINE) * _LINE
-        self.nbytes = int(sizes.sum())
-        axes, strides = self._slices["axes"], np.where(counts > 1, reach // counts, 0)
-        self._packed = np.cumsum(sizes) - sizes, strides
+        starts, strides, self.nbytes = slot_places(self._slices)
+        self._packed, axes = (starts, strides), self._slices["axes"]
         # A slice that is dense on both sides is one descriptor, however many runs its digest takes.
-        dense = ((axes["src"] == strides) & (axes["dst"] == strides) | (counts == 1)).all(axis=1)
-        self.run_bytes = self.nbytes / np.where(dense, 1, counts.prod(axis=1)).sum()
+        dense = ((axes["src"] == strides) & (axes["dst"] == strides) | (axes["count"] == 1)).all(axis=1)
+        self.run_bytes = self.nbytes / np.where(dense, 1, axes["count"].prod(axis=1)).sum()
 
     def _with(self, side: str, starts: Ints, strides: Ints) -> NDArray[np.void]:
         slices = self._slices.copy()
@@ -132,8 +129,13 @@ class SliceReader(RemoteReader[_SlicePiece]):
         gpu.synchronize(self._target.device, self._target.stream)
 
     def unpack(self, piece: _SlicePiece, slot: LentSlot, claim: Claim) -> None:
+        resources, address, plan = self.context.resources, slot.buffer.address, piece.to_unpack
+        if claim.notes and self._target.device is None:
+            return self.confirm(piece, claim.expand(WireCopy(resources.host, plan), address, piece.nbytes), claim.parts)
+        if claim.notes:
+            claim.expand(slices_in_slot(resources, plan.boxes, address), address, piece.nbytes)
         slot.pair.window.show_to(self._target.device)
-        self.confirm(piece, self._run(piece.to_unpack, slot.buffer.address), claim.parts)
+        self.confirm(piece, self._run(plan, address), claim.parts)
 
     def digest(self, piece: _SlicePiece) -> Parts:
         return self._run(piece.landed, 0)

@@ -22,7 +22,6 @@ from blockmgr.transfer.backends.ucx.protocol import (
     BlockSelection,
     CopyEnded,
     FetchPiece,
-    PackedClaim,
     PlacePiece,
     Selection,
 )
@@ -30,6 +29,7 @@ from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, Ucx
 from blockmgr.transfer.backends.ucx.transport.window import MAX_WINDOW_BYTES, StagingWindow
 from blockmgr.transfer.digests import BlockDigests
 from blockmgr.transfer.job import Job
+from blockmgr.transfer.kernels.wire import WireCopy
 from blockmgr.transfer.plan import BOX, Mode, Plan
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.request import Request
@@ -76,20 +76,22 @@ class SharedBlocks:
     def expose(self, transport: UcxTransport, spans: bytes) -> RegisteredMemory | None:
         return None if self.kind is Kind.DISK else transport.registered_layout(self.layout)
 
-    def pack(self, fetch: FetchPiece, window: StagingWindow) -> PackedClaim:
+    def pack(self, fetch: FetchPiece, window: StagingWindow) -> Claim:
         with self._piece(fetch.selection, fetch.slot.nbytes) as job:
-            return packing.pack(self.resources, job, job.whole, window, fetch.slot.offset, fetch.digests).encode()
+            return packing.pack(
+                self.resources, job, job.whole, window, fetch.slot.offset, fetch.digests, fetch.compress
+            )
 
     def place(self, place: PlacePiece, window: StagingWindow, begun: dict[bytes, Side]) -> bytes:
         """`begun` has the blocks that reach a disk in several pieces, until the last."""
         if not self.writable:
             raise ConfigError("this export is read-only; its owner can share it with writable=True")
         with self._piece(place.selection, place.slot.nbytes) as job:
-            chunk, claim = job.whole, Claim.decode(place.claim)
+            chunk, claim = job.whole, Claim.decode(place.claim, place.slot.nbytes)
             side = pipeline.side_of(self.layout, job.request.dst_ids, job.request.tags)
             if place.whole is not None:
                 job, side = Job(self.select(whole := place.whole[1]), _SERVING), begun.setdefault(whole.ids, side)
-            return packing.unpack(self.resources, job, side, chunk, window, place.slot.offset, claim).bad.tobytes()
+            return packing.unpack(self.resources, job, side, chunk, window, place.slot.offset, claim)[1].tobytes()
 
     def digest(self, selection: Selection) -> bytes:
         with self._piece(selection) as job:
@@ -161,11 +163,17 @@ class SharedTensors:
         self._check_inside(*np.frombuffer(spans, np.int64).reshape(2, -1))
         return transport.registered(self, lambda: (self._starts, self._ends), self._device)
 
-    def pack(self, fetch: FetchPiece, window: StagingWindow) -> PackedClaim:
-        plan = self._plan(fetch.selection, Mode.COPY_AND_DIGEST if fetch.digests else Mode.COPY, fetch.slot.nbytes)
+    def pack(self, fetch: FetchPiece, window: StagingWindow) -> Claim:
+        address, room, bad = window.address + fetch.slot.offset, fetch.slot.nbytes, np.zeros(0, np.bool_)
+        plan = self._plan(fetch.selection, Mode.COPY_AND_DIGEST if fetch.digests else Mode.COPY, room)
+        if fetch.compress and self._device is None:
+            return Claim.compressing(WireCopy(self._resources.host, plan), address, room, bad)
         window.show_to(self._device)
-        parts = packing.run_slices(self._resources, plan, self._device, dst=window.address + fetch.slot.offset)
-        return parts.tobytes(), b""
+        parts = packing.run_slices(self._resources, plan, self._device, dst=address)
+        if not fetch.compress:
+            return Claim(parts, bad)
+        claim = Claim.compressing(packing.slices_in_slot(self._resources, plan.boxes, address), address, room, bad)
+        return claim._replace(parts=parts)
 
     def digest(self, selection: Selection) -> bytes:
         return packing.run_slices(self._resources, self._plan(selection, Mode.DIGEST), self._device).tobytes()
@@ -186,8 +194,10 @@ class SharedTensors:
         self._check_inside(*packing.extents(slices, "src"))
         if room is None:
             slices["dst"], slices["axes"]["dst"] = slices["src"], slices["axes"]["src"]
-        elif (reach := packing.extents(slices, "dst"))[0].min() < 0 or reach[1].max() > room:
-            raise ConfigError("a slice lies outside its slot")
+        else:
+            slices["dst"], slices["axes"]["dst"], nbytes = packing.slot_places(slices)
+            if nbytes != room:
+                raise ConfigError(f"these slices take {nbytes:,} bytes, and their slot has {room:,}")
         return Plan(slices, len(slices), mode)
 
 

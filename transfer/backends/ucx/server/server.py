@@ -154,7 +154,7 @@ class ServerConnection(UcxConnection):
     async def fetch(self, request: protocol.FetchPiece) -> protocol.PackedClaim:
         with (pair := self._pair(request.slot)).in_use():
             write = partial(pair.write, request.slot.offset, request.slot.nbytes)
-            return await self._work(request.lease, lambda memory: memory.pack(request, pair.window), write)
+            return (await self._work(request.lease, lambda memory: memory.pack(request, pair.window), write)).encode()
 
     async def place(self, request: protocol.PlacePiece) -> bytes:
         begun = {} if request.whole is None else self._tickets.setdefault(request.whole[0], {})

@@ -82,11 +82,14 @@ class UcxConnection(rpc.Connection):
 
 @dataclass
 class UcxRequest:
-    """A READ, or with a `pool` a WRITE, which runs `first` there. Once it is posted, the poller's thread owns it."""
+    """A READ, or with a `pool` a WRITE, which runs `first` there. Once it is posted, the poller's thread owns it.
+
+    `runs` is called as it is posted, with what `first` returned.
+    """
 
     src: RegisteredMemory
     dst: RegisteredMemory
-    runs: Runs
+    runs: Callable[[Any], Runs]
     pool: WorkerPool | None = None
     first: Callable[[], Any] = lambda: None
     ended: asyncio.Future[Any] = field(default_factory=asyncio.Future)
@@ -218,18 +221,19 @@ class UcxTransport:
     def _post(self, endpoint: UcxEndpoint, request: UcxRequest) -> None:
         try:
             request.result = request.first()
+            runs = request.runs(request.result)
         except Exception as error:
             return self.loop.soon(resolve, request.ended, None, error)
 
         def post() -> Any:
-            runs, nixl = request.runs, bindings()
+            nixl = bindings()
             src, dst = request.src.descriptors(runs.src, runs.nbytes), request.dst.descriptors(runs.dst, runs.nbytes)
             how = (nixl.NIXL_WRITE, src, dst) if request.pool else (nixl.NIXL_READ, dst, src)
             request.handle = self._agent.raw.createXferReq(*how, endpoint.alias)
             return self._agent.raw.postXferReq(request.handle, "")
 
         if not self._ended(request, post):
-            request.nbytes = int(request.runs.nbytes.sum())
+            request.nbytes = int(runs.nbytes.sum())
             with self._changed:
                 if endpoint not in self._pending:
                     self._pending[endpoint], endpoint.since = deque(), time.monotonic()

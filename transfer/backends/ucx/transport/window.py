@@ -127,10 +127,17 @@ class WindowPair:
             self._let_go()
 
     async def write(self, offset: int, nbytes: int, pool: WorkerPool, fill: Callable[[], Any]) -> Any:
-        """Fill a piece of our window on the pool, and WRITE it into the peer's."""
+        """Fill a slot of our window on the pool, and WRITE it into the peer's.
+
+        What `fill` returns says how many bytes it `saved`. The rest go from the slot's start, and land at its end.
+        """
         if self.window.shared:
             return await self._pool.loop.on(pool, fill)
-        runs = Runs(*np.array([[self.ours.address + offset], [self.theirs.address + offset], [nbytes]]))
+
+        def runs(filled: Any) -> Runs:
+            src, dst = self.ours.address + offset, self.theirs.address + offset + filled.saved
+            return Runs(*np.array([[src], [dst], [nbytes - filled.saved]]))
+
         request = UcxRequest(self.ours.memory, self.theirs.memory, runs, pool, fill)
         return await self._pool.transport.run(self._connection, request, contextlib.nullcontext())
 
