@@ -16,6 +16,7 @@ from blockmgr.runtime import rpc
 from blockmgr.runtime.rpc.sockets import spelt
 from blockmgr.runtime.threads import WorkerPool
 from blockmgr.transfer.backends.ucx import memfd, protocol
+from blockmgr.transfer.backends.ucx.packing import Claim
 from blockmgr.transfer.backends.ucx.server.leases import Lease, gone
 from blockmgr.transfer.backends.ucx.server.memory import SharedBlocks, SharedMemory
 from blockmgr.transfer.backends.ucx.transport import window
@@ -154,7 +155,8 @@ class ServerConnection(UcxConnection):
     async def fetch(self, request: protocol.FetchPiece) -> protocol.PackedClaim:
         with (pair := self._pair(request.slot)).in_use():
             write = partial(pair.write, request.slot.offset, request.slot.nbytes)
-            return (await self._work(request.lease, lambda memory: memory.pack(request, pair.window), write)).encode()
+            claim: Claim = await self._work(request.lease, lambda memory: memory.pack(request, pair.window), write)
+            return claim.encode()
 
     async def place(self, request: protocol.PlacePiece) -> bytes:
         begun = {} if request.whole is None else self._tickets.setdefault(request.whole[0], {})

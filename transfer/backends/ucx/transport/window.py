@@ -12,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -41,6 +41,15 @@ RECALL_SECONDS = 0.02  # How often a window that is wanted back is asked for.
 
 _ENDPOINT_DESCRIPTORS = 8
 _LATE_WRITE_SECONDS = (0.5, 5, 60)
+
+
+class Filled(Protocol):
+    @property
+    def saved(self) -> int:
+        """How many bytes shorter than its slot a piece came out."""
+
+
+F = TypeVar("F", bound=Filled)
 
 
 class WindowAddress(NamedTuple):
@@ -126,20 +135,21 @@ class WindowPair:
             self.used_at = time.monotonic()
             self._let_go()
 
-    async def write(self, offset: int, nbytes: int, pool: WorkerPool, fill: Callable[[], Any]) -> Any:
+    async def write(self, offset: int, nbytes: int, pool: WorkerPool, fill: Callable[[], F]) -> F:
         """Fill a slot of our window on the pool, and WRITE it into the peer's.
 
-        What `fill` returns says how many bytes it `saved`. The rest go from the slot's start, and land at its end.
+        The bytes that were not saved go from the slot's start, and land at its end.
         """
         if self.window.shared:
             return await self._pool.loop.on(pool, fill)
 
-        def runs(filled: Any) -> Runs:
+        def runs(filled: Filled) -> Runs:
             src, dst = self.ours.address + offset, self.theirs.address + offset + filled.saved
             return Runs(*np.array([[src], [dst], [nbytes - filled.saved]]))
 
         request = UcxRequest(self.ours.memory, self.theirs.memory, runs, pool, fill)
-        return await self._pool.transport.run(self._connection, request, contextlib.nullcontext())
+        filled: F = await self._pool.transport.run(self._connection, request, contextlib.nullcontext())
+        return filled
 
     def retire(self) -> None:
         if not self.retired:
