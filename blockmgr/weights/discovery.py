@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote
 
@@ -28,6 +28,7 @@ PRESENCE_SECONDS = 10.0  # How long a dead receiver is still taken for alive.
 _FAREWELL_SECONDS = 120.0
 _RUN_SECONDS = 30 * 86400.0
 _MAX_NAME = 256
+_HISTORY = 1024
 
 
 class Head(NamedTuple):
@@ -57,24 +58,49 @@ class Run(NamedTuple):
     name: str
 
 
+class History(NamedTuple):
+    """The labels of a run's latest versions, oldest first."""
+
+    run: str
+    versions: list[Version]
+
+    def has_passed(self, version: Version) -> bool:
+        """Whether the run has published this version, or counted past it."""
+        last = self.versions[-1]
+        is_lower = isinstance(last, int) and isinstance(version, int) and version < last
+        return is_lower or str(version) in map(str, self.versions)
+
+
 class Reader(NamedTuple):
-    """`has` is the key of the last publication fetched. `wants` is the version being waited for, or "" for any."""
+    """`has` is the key of the last publication fetched. `wants` is the version being waited for, or "" for any.
+
+    One that is `passive` has closed, or takes versions only when it is told to.
+    """
 
     label: str
     has: str | None = None
     wants: str | None = None
-    closed: bool = False
+    passive: bool = False
+
+    def awaits(self, key: str, version: Version) -> bool:
+        """Whether a trainer must expect it to fetch this publication."""
+        return self.has != key and (not self.passive if self.wants is None else self.wants in ("", str(version)))
 
 
-class RelayOffer(NamedTuple):
-    """Where a receiver serves its pieces to others. `digests` is None until it holds the version `key`."""
+class Holder(NamedTuple):
+    """A receiver that serves its pieces of the version `key` once it is `ready`. It answers calls under `id`.
+
+    Its `engine` is the name of its launch. `ticket` is its place in line, and `base` the version that it had before.
+    """
 
     key: str
-    ticket: int
+    version: Version
+    id: str
+    engine: str
     agent: bytes
-    export: int
-    address: int
-    digests: bytes | None
+    ticket: int = 0
+    base: str | None = None
+    ready: bool = False
 
 
 class ModelDirectory:
@@ -88,7 +114,9 @@ class ModelDirectory:
         self.prefix = f"weights/{quote(model, safe='')}/"
         self.head_name = f"{self.prefix}head"
         self._run_name = f"{self.prefix}run"
-        self.readers_prefix = f"{self.prefix}readers/"
+        self._history_name = f"{self.prefix}history"
+        self.readers_prefix, self.holders_prefix = f"{self.prefix}readers/", f"{self.prefix}holders/"
+        self._announced = History("", [])
 
     def head(self) -> Head | None:
         data, run = self.registry.get_many([self.head_name, self._run_name])
@@ -100,6 +128,22 @@ class ModelDirectory:
         # of the last run to publish outlasts that run, so that the old head is not taken for a new version.
         self.registry.put(self._run_name, pack(Run(head.run)), ttl=_RUN_SECONDS)
         self.registry.keep(self.head_name, pack(head))
+        self._announced = History(head.run, [*self._announced.versions, head.version][-_HISTORY:])
+        self.registry.put(self._history_name, pack(self._announced), ttl=_RUN_SECONDS)
+
+    def last_run(self) -> str | None:
+        return None if (data := self.registry.get(self._run_name)) is None else unpack(Run, data).name
+
+    def history(self) -> History | None:
+        return None if (data := self.registry.get(self._history_name)) is None else unpack(History, data)
+
+    def forget_history(self) -> None:
+        """A new trainer has begun, and may publish any of the old labels again."""
+        self.registry.delete(self._history_name)
+
+    def holders(self, plan: str = "") -> list[Holder]:
+        """All of them, or those whose plan has this key."""
+        return [unpack(Holder, entry) for entry in self.registry.items(self.holders_prefix + plan).values()]
 
     def readers(self) -> list[Reader]:
         return [unpack(Reader, entry) for entry in self.registry.items(self.readers_prefix).values()]
@@ -110,34 +154,35 @@ class ModelDirectory:
     def has_ranks(self, run: str, count: int) -> bool:
         return len(self.registry.names(self.table_name(run, 0).removesuffix("0"))) == count
 
-    def rendezvous(self, run: str, slots: list[str]) -> Iterator[Rendezvous]:
+    def tables(self, run: str, slots: list[str]) -> list[bytes]:
+        """Each rank's rendezvous blob."""
         blobs = self.registry.get_many(self.table_name(run, index) for index in range(len(slots)))
-        for slot, blob in zip(slots, blobs, strict=True):
-            if blob is None:
-                raise PeerError(f"{slot} has left the registry")
-            yield Rendezvous.decode(blob)
+        if None in blobs:
+            raise PeerError(f"{slots[blobs.index(None)]} has left the registry")
+        return [blob for blob in blobs if blob is not None]
 
-    def catalog(self, run: str, slots: list[str]) -> tuple[Catalog, list[bytes]]:
-        """All ranks' shards, and each rank's agent metadata."""
-        agents = []
 
-        def tables() -> Iterator[ShardTable]:
-            for rendezvous in self.rendezvous(run, slots):
-                agents.append(rendezvous.agent_metadata)
-                yield rendezvous.table
+def read_catalog(blobs: Iterable[bytes], slots: list[str]) -> tuple[Catalog, list[bytes]]:
+    """All ranks' shards, and each rank's agent metadata."""
+    agents = []
 
-        catalog = Catalog(tables(), slots)
-        catalog.check_cover()
-        return catalog, agents
+    def tables() -> Iterator[ShardTable]:
+        for rendezvous in map(Rendezvous.decode, blobs):
+            agents.append(rendezvous.agent_metadata)
+            yield rendezvous.table
+
+    catalog = Catalog(tables(), slots)
+    catalog.check_cover()
+    return catalog, agents
 
 
 class Presence:
     """A receiver's entry, by which a trainer knows whom to wait for. It owns that entry; the Receiver calls it."""
 
-    def __init__(self, directory: ModelDirectory, slot: str) -> None:
+    def __init__(self, directory: ModelDirectory, slot: str, *, passive: bool) -> None:
         self.id = secrets.token_hex(8)
         self._registry, self._name = directory.registry, f"{directory.readers_prefix}{self.id}"
-        self._state = Reader(f"{slot} on {socket.gethostname()}")
+        self._state = Reader(f"{slot} on {socket.gethostname()}", passive=passive)
         self._told: Reader | None = None
         self.tell()
 
@@ -151,7 +196,7 @@ class Presence:
     def leave(self) -> None:
         """A receiver that fetched a version and closed still counts as having read it."""
         if self._state.has is not None:
-            self._registry.put(self._name, pack(self._state._replace(wants=None, closed=True)), ttl=_FAREWELL_SECONDS)
+            self._registry.put(self._name, pack(self._state._replace(wants=None, passive=True)), ttl=_FAREWELL_SECONDS)
 
 
 def discover(url: str | os.PathLike[str], *, model: str, timeout: float = 60.0) -> ShardTable:
@@ -162,8 +207,8 @@ def discover(url: str | os.PathLike[str], *, model: str, timeout: float = 60.0) 
         if head is None:
             raise TransferTimeoutError(f"nobody published {model!r} at {directory.registry.url} within {timeout} s")
         merged: dict[str, ShardedTensor] = {}
-        for rendezvous, packed in zip(directory.rendezvous(head.run, head.slots), head.digests, strict=True):
-            for entry in signed(rendezvous.table, packed).tensors:
+        for blob, packed in zip(directory.tables(head.run, head.slots), head.digests, strict=True):
+            for entry in signed(Rendezvous.decode(blob).table, packed).tensors:
                 earlier = merged[entry.name].shards if entry.name in merged else ()
                 merged[entry.name] = entry._replace(shards=earlier + entry.shards)
         return ShardTable(tuple(merged.values()))

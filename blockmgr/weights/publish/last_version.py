@@ -45,7 +45,7 @@ class LastVersion:
         return self.agreement.all_left() or self._is_lost()
 
     def _readers_are_done(self) -> bool:
-        return all(each.closed or each.has == self.key for each in self.directory.readers()) or self._is_lost()
+        return not any(each.awaits(self.key, self.version) for each in self.directory.readers()) or self._is_lost()
 
     def _is_lost(self) -> bool:
         """Whether nobody can read it any more: a rank has gone, or another trainer has taken over."""

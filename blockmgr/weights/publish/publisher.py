@@ -36,7 +36,7 @@ from blockmgr.weights import delta
 from blockmgr.weights.agreement import RankAgreement
 from blockmgr.weights.casts import is_wide_float
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.discovery import Head, ModelDirectory, Version, checked_version, signed
+from blockmgr.weights.discovery import Head, ModelDirectory, Version, checked_version, read_catalog, signed
 from blockmgr.weights.publish.last_version import LastVersion
 from blockmgr.weights.publish.models import read_weights
 from blockmgr.weights.publish.server import ShardServer
@@ -128,6 +128,7 @@ class Publisher:
         with ExitStack() as stack:
             self._directory = ModelDirectory(url, model)
             stack.enter_context(self._directory.registry)
+            self._directory.forget_history()
             self._engine = engine or stack.enter_context(TransferEngine())
             self._peers = service_of(self._engine.peers)
             self._resources = stack.pop_all()
@@ -197,7 +198,7 @@ class Publisher:
             nonlocal done, behind
             readers = self._directory.readers()
             done = sum(reader.has == key for reader in readers)
-            behind = sorted(reader.label for reader in readers if reader.has != key and not reader.closed)
+            behind = sorted(reader.label for reader in readers if reader.awaits(key, version))
             return not behind and done >= at_least
 
         if not self._directory.registry.wait_until(all_done, prefix=self._directory.readers_prefix, timeout=limit):
@@ -268,7 +269,8 @@ class Publisher:
         self._agreement.same(versions, "the version")
         self._agreement.same(switches, env.WEIGHT_DIGESTS.name)
         if self._catalog is None:
-            self._catalog, _ = self._directory.catalog(self._agreement.name, self._agreement.slots)
+            slots = self._agreement.slots
+            self._catalog, _ = read_catalog(self._directory.tables(self._agreement.name, slots), slots)
         self._serial += 1
         return self._serial, versions[0], switches[0]
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import logging
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockmgr.errors import FormatError, IntegrityError
 from blockmgr.transfer.plan import Mode, Parts
 from blockmgr.weights import delta, slices
 from blockmgr.weights.passes import Destination, Pass, SliceSource, allocate, differing, digests_at
-from blockmgr.weights.receive.client import ShardClient
 from blockmgr.weights.receive.planner import RefitPlan
 from blockmgr.weights.slices import select
+
+Deltas: TypeAlias = dict[int, NDArray[np.uint8]]  # By trainer rank.
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +40,14 @@ class ReceiveBuffer:
         self.digests = source.pull(self.whole)
         self.holds = key
 
-    def patch(self, client: ShardClient) -> bool:
-        """Fill it by the ranks' deltas, and in full from any rank whose delta is missing or does not verify.
+    def patch(self, source: SliceSource, deltas: Deltas, expected: Parts | None) -> Deltas:
+        """Fill it by the trainer ranks' deltas, and from `source` where a rank's is missing or does not verify.
 
-        Returns whether a delta was used. The caller says what it `holds`, once the ranks have confirmed that.
+        Returns the deltas that were used. The caller says what it `holds`, once the source has confirmed that.
         """
-        deltas, expected = client.deltas(), client.expected
         if not deltas or expected is None:
-            self.digests = client.pull(self.whole)
-            return False
+            self.digests = source.pull(self.whole)
+            return {}
         lacking = np.ones(len(expected), np.bool_)
         for owner, data in deltas.items():
             rows = self.plan.by_owner[owner]
@@ -58,9 +60,9 @@ class ReceiveBuffer:
                 slot = self.plan.catalog.owners[owner]
                 log.warning("the delta of %s is dropped for the full version: %s", slot, error)
         if len(rest := np.flatnonzero(lacking)):
-            client.pull(Destination(rest, select(self.whole.moves, rest), self.whole.devices[rest], self.whole.keep))
+            source.pull(Destination(rest, select(self.whole.moves, rest), self.whole.devices[rest], self.whole.keep))
         self.digests = expected
-        return not lacking.all()
+        return {owner: data for owner, data in deltas.items() if not lacking[self.plan.by_owner[owner].start]}
 
     def pull(self, destination: Destination) -> Parts:
         rows = destination.rows

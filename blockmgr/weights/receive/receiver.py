@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from blockmgr.cache.manager import BlockManager
+from blockmgr.cache.ranks import place_in_job
 from blockmgr.errors import (
     ClosedError,
     ConfigError,
@@ -30,7 +31,7 @@ from blockmgr.runtime.handle import seconds
 from blockmgr.runtime.signals import locked
 from blockmgr.transfer.engine import TransferEngine, resources_of
 from blockmgr.weights.agreement import RankAgreement
-from blockmgr.weights.discovery import Head, ModelDirectory, Presence, Version, checked_version
+from blockmgr.weights.discovery import ModelDirectory, Presence, Version, checked_version
 from blockmgr.weights.receive.client import Deadline
 from blockmgr.weights.receive.coverage import short_hash
 from blockmgr.weights.receive.fetcher import Fetched, Fetcher, Origin
@@ -41,6 +42,7 @@ from blockmgr.weights.receive.loading import load_together
 from blockmgr.weights.receive.modules import state_of
 from blockmgr.weights.receive.planner import RefitPlan
 from blockmgr.weights.receive.review import Review, review
+from blockmgr.weights.search import Offer, newest
 from blockmgr.weights.state import Staging, StateDict, checked_staging, mesh_ranks
 
 log = logging.getLogger(__name__)
@@ -89,7 +91,7 @@ class Receiver:
     and a failure there leaves the model not `usable`. `group` is the engine's process group: by default the ranks of
     the tensors' device mesh, or else all ranks, unless this one holds a whole model. `cache` is a BlockManager, which
     is told each new identity. `timeout` bounds each wait for another process. `engine` is a TransferEngine to use in
-    place of one of its own.
+    place of one of its own. A trainer expects a receiver to `follow` it; otherwise it waits for it only during a fetch.
 
     It owns the staging buffer, and works on the thread that calls it. `prepare` may run beside the engine's own.
     """
@@ -109,6 +111,7 @@ class Receiver:
         cache: BlockManager | None = None,
         engine: TransferEngine | None = None,
         timeout: float = 60.0,
+        follow: bool = True,
     ) -> None:
         loads = (callable(loader) or isinstance(loader, PlanningLoader)) and mapping is None
         if (tensors is None) == (loader is None) or not (loader is None or loads):
@@ -144,9 +147,16 @@ class Receiver:
             self._engine = engine = engine or stack.enter_context(TransferEngine())
             self._agreement = RankAgreement(self._directory, "receiver", group, ranks, lambda: self._timeout)
             self._identities = IdentityTracker(self._agreement, cache)
-            self._presence = Presence(self._directory, self._agreement.slot)
+            self._presence = Presence(self._directory, self._agreement.slot, passive=not follow)
             self._fetcher = Fetcher(
-                self._directory, engine, target, patterns, staging, self._presence.id, self._timeout
+                self._directory,
+                engine,
+                target,
+                patterns,
+                staging,
+                self._presence.id,
+                self._agreement.name,
+                self._timeout,
             )
             self._resources = stack.pop_all()
 
@@ -164,16 +174,15 @@ class Receiver:
     def poll(self, timeout: float = 0.0) -> Version | None:
         """The version that `update` would take, if there is one within `timeout` seconds. Other ranks take no part."""
 
-        def newer() -> Head | None:
-            head = self._directory.head()
-            return head if head is not None and (head.key != self._seen or self._broken) else None
+        def newer() -> Offer | None:
+            return newest(self._directory, None if self._broken else self._seen)
 
-        head = newer()
-        if head is None and seconds(timeout):
-            head = self._directory.registry.wait_until(
+        offer = newer()
+        if offer is None and seconds(timeout):
+            offer = self._directory.registry.wait_until(
                 newer, prefix=self._directory.head_name, timeout=seconds(timeout)
             )
-        return None if head is None else head.version
+        return None if offer is None else offer.version
 
     @entry_point
     def update(self, timeout: float | None = None, *, version: Version | None = None, partial: bool = False) -> Update:
@@ -198,8 +207,9 @@ class Receiver:
     ) -> Update:
         """Wait for a newer version, or for `version`, and fetch it without touching the live weights.
 
-        It returns when every rank has the same one. With `partial`, tensors that were not published keep their values.
-        With `checkpoint`, it reads that as `load` does, and calls it `version`.
+        It returns when every rank has the same one. A `version` that nobody has any more is a RefitError at once.
+        With `partial`, tensors that were not published keep their values. With `checkpoint`, it reads that as `load`
+        does, and calls it `version`.
         """
         return self._prepare(timeout, version, bool(partial), checkpoint, follow=False)
 
@@ -215,6 +225,10 @@ class Receiver:
             try:
                 self._broken.update(update.written)
                 self._agreement.agree("commit, after writing,", fetched.install, len)
+            except Exception:
+                with suppress(RegistryError):
+                    self._presence.tell()
+                raise
             finally:
                 self._drop_prepared()
             if self._in_place:
@@ -334,7 +348,10 @@ class Receiver:
                     )
                     reviewed = self._check_plan(mine.plan, unused)
                 identity = self._identify(mine, reviewed, partial)
-                self._presence.tell(has=None if self._in_place or checkpoint is not None else mine.key)
+                if checkpoint is None and self._in_place:  # It has yet to read.
+                    self._presence.tell(wants=str(mine.version))
+                else:
+                    self._presence.tell(has=mine.key if checkpoint is None else None)
             except BaseException as error:
                 self._fetcher.release()
                 if isinstance(error, TransferCancelledError) and self._closed:
@@ -368,7 +385,7 @@ class Receiver:
         """Agree on what to prepare. Returns whether any rank has lost its weights."""
 
         def vote() -> list[Any]:
-            if self._may_be_a_rank and dist.is_initialized() and dist.get_world_size() > 1:
+            if self._may_be_a_rank and place_in_job()[1] > 1:
                 self._check_alone(partial=wish[1], loads=wish[2])
             if follow:
                 self._follow()
@@ -396,7 +413,7 @@ class Receiver:
 
         def fetch() -> tuple[str, bool]:
             mine.clear()
-            mine.append(self._fetcher.from_trainer(unlike, version, partial, deadline))
+            mine.append(self._fetcher.fetch(unlike, version, partial, deadline))
             return mine[0].key, self._review is None or self._review.plan is not mine[0].plan
 
         def judge(votes: list[Any]) -> tuple[bool, bool]:

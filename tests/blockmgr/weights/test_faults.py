@@ -1,14 +1,16 @@
 """Processes that die or freeze, and the path over TCP."""
 
+import threading
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from blockmgr import ClosedError, Publisher, Receiver, TransferTimeoutError
+from blockmgr import ClosedError, Publisher, Receiver, RefitError, TransferTimeoutError
+from blockmgr.weights.receive.client import ShardClient
 from tests.processes import Child
-from tests.weights import assert_same, blank, outcomes, parts, weights
+from tests.weights import assert_same, blank, outcomes, parts, together, weights
 
 
 def large(seed):
@@ -41,6 +43,13 @@ class Server:
         update = self.receiver.update()
         assert_same(self.live, parts(large(update.version), 1, 0, 2))
         return update
+
+    def stall_while_fetching(self):
+        """As the root of the tree, with its place taken."""
+        reached = threading.Event()
+        ShardClient.acquire = lambda *_: (reached.set(), time.sleep(1000))
+        threading.Thread(target=self.receiver.prepare, daemon=True).start()
+        assert reached.wait(60)
 
     def maps(self):
         return any(reply.ticket for reply in self.receiver._fetcher._subscription.client._replies.values())
@@ -122,3 +131,39 @@ def test_full_versions_and_relays_cross_tcp(job):
             updates = [server.update() for server in (one, other)]
             assert [(u.version, u.origin) for u in updates] == [(version, "trainer"), (version, "receiver")]
         assert not one.maps()
+
+
+@pytest.mark.parametrize("env", [{}, {"UCX_TLS": "tcp"}], ids=["one machine", "tcp"])
+def test_a_version_lives_for_as_long_as_any_process_has_it(job, env):
+    with (
+        Child(Trainer, job.url, env=env) as trainer,
+        Child(Server, job.url, env=env) as first,
+        Child(Server, job.url, env=env) as second,
+    ):
+        trainer.publish(1)
+        identity = first.update().identity
+        trainer.kill()
+        assert second.update().origin == "receiver"
+        first.kill()
+        receiver = job.receiver(live := parts(blank(large(0)), 1, 0, 3), staging="in_place", timeout=1000)
+        assert receiver.update().identity == identity
+        assert_same(live, parts(large(1), 1, 0, 3))
+        second.kill()
+    with pytest.raises(RefitError, match="version 1 of 'm' is gone"):
+        receiver.update(version=1)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_the_tree_closes_up_when_its_root_stops_in_the_middle_of_a_fetch(job, fault):
+    job.publisher().publish(large(1), version=1)
+    lives = [parts(blank(large(0)), 1, 0, 2) for _ in range(4)]
+    receivers = [job.receiver(live, timeout=1000) for live in lives]
+    with Child(Server, job.url) as root:
+        root.stall_while_fetching()
+        getattr(root, fault)()
+        origins = [update.origin for update in together(lambda _, receiver: receiver.update(), receivers)]
+        root.kill()
+    assert sorted(origins) == ["receiver"] * 3 + ["trainer"]
+    for live in lives:
+        assert_same(live, parts(large(1), 1, 0, 2))

@@ -36,8 +36,8 @@ def test_only_commit_touches_the_weights_and_never_their_addresses(job, staging)
         receiver.commit()
     with pytest.raises(TransferTimeoutError, match="no newer version of 'm'"):
         receiver.update(timeout=0.01)
-    with pytest.raises(TransferTimeoutError, match=r"no version 1 .*the newest is 2"):
-        receiver.update(timeout=0, version=1)
+    with pytest.raises(TransferTimeoutError, match=r"no version 3 .*the newest is 2"):
+        receiver.update(timeout=0, version=3)
     assert receiver.update(version="2").version == 2
 
 
@@ -63,6 +63,7 @@ def test_a_receiver_that_was_busy_when_the_publisher_closed_still_gets_the_last_
     receiver.update()
     assert_same(live, weights())
     serving.join(30)
+    receiver.close()
     assert job.receiver(live).poll() is None
 
 
