@@ -4,7 +4,8 @@
 - A store is dropped if the queue is full, or if the piece of its request that it continues was lost.
 - Whatever lands in a tier is written through to the tiers below it, in the background.
 - A load takes each block from the first tier that has it, and then promotes the hit to the first tier.
-- A flush brings the durable tiers whatever only the others hold.
+- A block takes its labels with it from tier to tier.
+- A flush brings the local durable tiers whatever only the others hold.
 - A tier that fails or hangs is skipped while its circuit breaker is open.
 """
 
@@ -12,37 +13,49 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from blockmgr.cache.groups import Offers, first_offered
-from blockmgr.cache.inflight import InFlight
+from blockmgr.cache.inflight import InFlight, released_within
+from blockmgr.cache.labels import Labels, Terms
 from blockmgr.cache.locations import CacheRequest, Locations
 from blockmgr.cache.pieces import StoreEnds
 from blockmgr.cache.tasks import Steps, Task, TaskOptions
 from blockmgr.cache.tiers.base import Blocks, Epoch, Rows, Selector, Tier, TierContext, at
 from blockmgr.cache.transfers import LoadHandle, TierTransfer
 from blockmgr.errors import ClosedError, StorageError, TransferTimeoutError
-from blockmgr.runtime.handle import TransferHandle, completion_of, finished
+from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle, completion_of, finished
 
 T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+
+class PinnedHit(NamedTuple):
+    releases: list[Callable[[], object]]
+    sources: list[tuple[str, int]]
+
+
+_NO_PIN = PinnedHit([], [])
 
 
 class TierChain:
     """Owns the tiers, the named pins, and the ends of recent stores.
 
-    Any thread calls the public methods, and only `close` waits. The others run under `lock`.
+    Any thread calls the public methods, and only `delete` and `close` wait. The others run under `lock`.
     """
 
     def __init__(self, context: TierContext, queue_bytes: int) -> None:
         self.context, self.lock, self.groups, self.tiers = context, context.lock, context.groups, context.tiers
-        self.pins: dict[str, list[Callable[[], object]]] = {}
+        self.pins: dict[str, PinnedHit] = {}
         self.work = InFlight(context)
-        self._queue_bytes = queue_bytes
+        self._queue_bytes, self._deletions = queue_bytes, 0
         self._ends = [StoreEnds() for _ in self.groups.rules]
 
     # Lookups
@@ -71,12 +84,21 @@ class TierChain:
             for tier, rows in found.locate(group, needed)
         ]
         self.unpin(name)
-        self.pins[name] = releases
+        self.pins[name] = PinnedHit(releases, found.sources(hit))
 
     def unpin(self, name: str) -> None:
         with self.lock:
-            for release in self.pins.pop(name, ()):
+            for release in self.pins.pop(name, _NO_PIN).releases:
                 release()
+
+    def sources(self, name: str) -> list[tuple[str, int]]:
+        return list(self.pins.get(name, _NO_PIN).sources)
+
+    def unkeep(self) -> None:
+        with self.lock:
+            self._ends = [StoreEnds() for _ in self._ends]
+            for tier in self.tiers:
+                tier.unkeep()
 
     def _find(self, request: CacheRequest) -> Locations:
         return Locations(self.groups, request).search(self.context.local_tiers())
@@ -112,32 +134,47 @@ class TierChain:
         writes: list[TierTransfer] = []
         dropped = 0
         for group, (keys, offered, first) in pieces:
-            start = self._settled(group, keys, first)
-            dropped += self._place(task, group, keys[start:], offered[start:], writes, admit)
+            start, terms = self._settled(group, keys, first, request.terms), request.terms
+            labels = terms._replace(keep=terms.keep // self.groups.rules[group].stride - start).labels(
+                len(keys) - start
+            )
+            dropped += self._place(task, group, keys[start:], offered[start:], labels, writes, admit)
         self.context.counts["dropped_blocks"] += dropped
         yield from task.wait([write.handle for write in writes])
         yield from self._announce(task, writes)
         if dropped or not all(write.whole for write in writes):
-            return 0 if request.epoch.over else self._find(request).accepted(ids)
+            found = self._find(request)
+            for write in writes:
+                if write.tier.remote and write.whole:  # Such a tier does not know what it holds without asking.
+                    found.held[write.group] |= list(map(set(write.keys).__contains__, request.keys[write.group]))
+            return 0 if request.epoch.over else found.accepted(ids)
         return 0 if request.epoch.over else request.length
 
     def _is_lost(self, group: int, key: bytes) -> bool:
         """Whether an earlier store ended with a block that all later ones need, and it was dropped or evicted."""
         if self.groups.rules[group].reach is not None or key not in self._ends[group]:
             return False
-        return all(self.work.lacking(tier, group, [key], [0])[0] for tier in self.context.local_tiers())
+        tiers = [tier for tier in self.context.usable() if tier.writable]
+        return all(not tier.remote and self.work.lacking(tier, group, [key], [0])[0] for tier in tiers)
 
-    def _settled(self, group: int, keys: list[bytes], first: int) -> int:
+    def _settled(self, group: int, keys: list[bytes], first: int, terms: Terms) -> int:
         """How many leading keys earlier stores have seen to. This one offers blocks from the row `first` on."""
-        if not (start := self._ends[group].resume(keys)):
+        if not (start := self._ends[group].resume(keys, terms)):
             return 0
         tiers = [tier for tier in self.context.local_tiers() if tier.gauges()[0]]
         # A tier that the request outgrows must see all keys, or it would evict the beginning.
-        roomy = all(tier.room(group, keys, len(keys) - start) == len(keys) - start for tier in tiers)
+        roomy = all(tier.room(group, keys, len(keys) - start, terms.tenant) == len(keys) - start for tier in tiers)
         return start if roomy and all(tier.contains(group, keys[first:start]).all() for tier in tiers[:1]) else 0
 
     def _place(
-        self, task: Task[int], group: int, keys: list[bytes], offered: Offers, writes: list[TierTransfer], admit: bool
+        self,
+        task: Task[int],
+        group: int,
+        keys: list[bytes],
+        offered: Offers,
+        labels: Labels,
+        writes: list[TierTransfer],
+        admit: bool,
     ) -> int:
         """Go down the tiers until every offered block has a place. Returns how many found none."""
         rows: Rows = range(len(keys))
@@ -149,14 +186,16 @@ class TierChain:
             lacking, joined = self.work.lacking(tier, group, keys, rows)
             if len(writes) == before:
                 self.context.counts["merged_blocks"] += len(joined)
-            own = self._write(task, engine, tier, group, keys, lacking, copy.copy(task.options)) if admit else []
+            options = copy.copy(task.options)
+            own = self._write(task, engine, tier, group, keys, lacking, labels, options) if admit else []
             writes += [*set(joined), *own]
+            self._label_after(joined, keys, labels)
             if not own:
-                tier.touch(group, keys, stored=True)
+                tier.touch(group, keys, labels)
             homeless = list(set(lacking[sum(len(write.keys) for write in own) :]).intersection(homeless))
             if not homeless:
                 if not own:
-                    self._write_through(task, tier, group, keys)
+                    self._write_through(task, tier, group, keys, labels)
                 break
         return len(homeless)
 
@@ -168,28 +207,43 @@ class TierChain:
         group: int,
         keys: list[bytes],
         rows: Rows,
+        labels: Labels,
         options: TaskOptions | None = None,
     ) -> list[TierTransfer]:
         """The transfer into a tier of as many rows as fit, if any do. With no options, it outlives `task`."""
-        if not rows or not (rows := rows[: tier.room(group, keys, len(rows))]):
+        if not rows or not (rows := rows[: tier.room(group, keys, len(rows), labels["tenant"].item(rows[0]))]):
             return []
 
         def steps(write: TierTransfer) -> Steps[Rows]:
-            if stored := (yield from self.work.write(write, source, tier, keys, rows)):
-                self._write_through(write, tier, group, keys)
+            if stored := (yield from self.work.write(write, source, tier, keys, rows, labels)):
+                self._write_through(write, tier, group, keys, labels)
             return stored
 
         slower = max(source, tier, key=self.tiers.index) if isinstance(source, Tier) else tier
         return [self.work.transfer(task, slower, group, at(keys, rows), options, steps)]
 
-    def _write_through(self, task: Task[Any], tier: Tier, group: int, keys: list[bytes]) -> None:
-        """Copy what a tier holds of these keys to each tier below it."""
-        below = self.context.usable(after=tier)
+    def _write_through(self, task: Task[Any], tier: Tier, group: int, keys: list[bytes], labels: Labels) -> None:
+        """Copy what a tier holds of these keys to each tier below it. Only an engine's store goes on to remote ones."""
+        below = [lower for lower in self.context.usable(after=tier) if task.options.offload or not lower.remote]
         rows = np.flatnonzero(tier.contains(group, keys)).tolist() if below else []
         for lower in below:
-            lacking, _ = self.work.lacking(lower, group, keys, rows)
-            if not self._write(task, tier, lower, group, keys, lacking) and task.options.offload:
-                lower.touch(group, keys, stored=True)
+            lacking, joined = self.work.lacking(lower, group, keys, rows)
+            self._label_after(joined if task.options.offload else [], keys, labels)
+            if not self._write(task, tier, lower, group, keys, lacking, labels.copy()) and task.options.offload:
+                lower.touch(group, keys, labels)
+
+    def _label_after(self, joined: list[TierTransfer], keys: list[bytes], labels: Labels) -> None:
+        """A store may ask for more than the writes that it joins. Their blocks get that when they have landed."""
+
+        def label(group: int) -> None:
+            for tier in self.context.local_tiers():
+                tier.touch(group, keys, labels)
+                self._label_after(self.work.lacking(tier, group, keys, range(len(keys)))[1], keys, labels)
+
+        for write in set(joined):
+            assert write.labels is not None
+            if labels["keep"].any() or labels["expires"].max() > write.labels["expires"].min():
+                write.on_release(partial(label, write.group))
 
     def _announce(self, task: Task[Any], writes: list[TierTransfer]) -> Steps[None]:
         remote = self._remote()
@@ -208,7 +262,8 @@ class TierChain:
     def _load(
         self, task: Task[int], request: CacheRequest, ids: list[Offers], pin: str | None, handle: LoadHandle
     ) -> Steps[int]:
-        pinned = [] if pin is None else self.pins.pop(pin, [])
+        pinned = [] if pin is None else self.pins.pop(pin, _NO_PIN).releases
+        undeleted, tops, promotions = self.context.undeleted, self._top(), {}
         try:
             yield from task.wait(self.work.prefetches(request.keys), task.options.remaining / 2)
             found = yield from self._search(task, request)
@@ -220,8 +275,14 @@ class TierChain:
                     self.groups.layouts[group], cast(list[int], ids[group]), on_copy=partial(handle.add, group)
                 )
                 for tier, rows in found.locate(group, needed[group]):
-                    steps = partial(self.work.read, into=engine.take(rows))
-                    reads[self.work.transfer(task, tier, group, at(keys, rows), task.options, steps)] = rows
+                    into = engine.take(rows)
+                    if promoted := tops and tier not in tops and tier.writable:
+                        labels = _fetched(request, group, rows)
+                        into = into._replace(sink=(labels, np.asarray(rows, np.intp)))
+                    steps = partial(self.work.read, into=into)
+                    reads[read := self.work.transfer(task, tier, group, at(keys, rows), task.options, steps)] = rows
+                    if promoted:
+                        promotions[read] = rows, labels
         finally:
             for release in pinned:
                 release()
@@ -237,7 +298,10 @@ class TierChain:
             for read, rows in reads.items():
                 arrived.held[read.group][at(rows, read.state.result or ())] = True
             hit = arrived.hit()
-        yield from task.wait([write.handle for write in self._promote(task, request, ids, reads, handle)])
+        if writes := [] if undeleted.over else list(self._promote(task, request, ids, promotions, handle)):
+            yield from task.wait([write.handle for write in writes])
+            if any(read.tier.remote for read in promotions):
+                yield from self._announce(task, writes)
         return 0 if request.epoch.over else hit
 
     def _promote(
@@ -245,26 +309,29 @@ class TierChain:
         task: Task[int],
         request: CacheRequest,
         ids: list[Offers],
-        reads: dict[TierTransfer, Rows],
+        reads: dict[TierTransfer, tuple[Rows, Labels]],
         handle: LoadHandle,
     ) -> Iterator[TierTransfer]:
-        """Copy what a lower local tier has put in the engine's blocks on to the first tier, so that it is read once."""
-        for top, (read, rows) in product(self._top(), reads.items()):
-            if read.tier is not top and not read.tier.remote and read.whole and not task.stopped:
+        """Copy what a lower tier has put in the engine's blocks on to the first tier, so that it is read once."""
+        for top, (read, (rows, labels)) in product(self._top(), reads.items()):
+            if read.whole and not task.stopped:
                 group, keys = read.group, request.keys[read.group]
                 # Its digests are checked again, since an engine that waits by layer is at work on the blocks by now.
                 source = handle.delivered(group, Blocks(self.groups.layouts[group], cast(list[int], ids[group])))
                 lacking, _ = self.work.lacking(top, group, keys, rows)
-                yield from self._write(task, source, top, group, keys, lacking, task.options)
+                yield from self._write(task, source, top, group, keys, lacking, labels, task.options)
 
     def prefetch(self, request: CacheRequest, timeout: float) -> TransferHandle[int]:
         return self.work.run(partial(self._prefetch, request), TaskOptions(timeout)).handle
 
     def _prefetch(self, request: CacheRequest, task: Task[int]) -> Steps[int]:
         # A corrupt block fails its whole copy. The second round fetches the hit that is left without it.
+        undeleted = self.context.undeleted
         for _ in range(2) if self._top() else ():
             found = yield from self._search(task, request)
-            own, joined = self._fetch(task, found)
+            if undeleted.over:
+                break
+            own, joined = self._fetch(task, request, found)
             yield from task.wait([write.handle for write in own])
             yield from task.wait([write.handle for write in joined], task.options.remaining)
             yield from self._announce(task, own)
@@ -272,14 +339,17 @@ class TierChain:
                 break
         return Locations(self.groups, request).search(self._top()).hit()
 
-    def _fetch(self, task: Task[int], found: Locations) -> tuple[list[TierTransfer], set[TierTransfer]]:
+    def _fetch(
+        self, task: Task[int], request: CacheRequest, found: Locations
+    ) -> tuple[list[TierTransfer], set[TierTransfer]]:
         """Bring a hit into the first tier. Returns those transfers, and others that were doing so already."""
         own, joined = [], set[TierTransfer]()
         for top, (group, needed) in product(self._top(), enumerate(self.groups.needed(found.hit()))):
             lacking, others = self.work.lacking(top, group, found.keys[group], needed)
             joined.update(others)
             for tier, rows in found.locate(group, lacking):
-                own += self._write(task, tier, top, group, found.keys[group], rows, task.options)
+                labels = _fetched(request, group, rows)
+                own += self._write(task, tier, top, group, found.keys[group], rows, labels, task.options)
         return own, joined
 
     def _top(self) -> list[Tier]:
@@ -296,13 +366,17 @@ class TierChain:
         for _ in range(2):
             yield from task.wait([write.handle for write in self.work.writes])
         # A durable tier may have evicted blocks, or missed them while its breaker was open.
-        writes = [write for tier in self.tiers if tier.durable for write in self._catch_up(task, tier)]
-        yield from task.wait([write.handle for write in writes])
+        targets = [tier for tier in self.tiers if tier.durable and not tier.remote]
+        for _ in range(2):  # A `forget` voids a write that has other tenants' blocks too.
+            writes = [write for tier in targets for write in self._catch_up(task, tier)]
+            yield from task.wait([write.handle for write in writes])
+            if not any(write.epoch.over for write in writes):
+                break
         yield from self._sync(task)
         for write in writes:
             if isinstance(error := write.state.error, StorageError):
                 raise error
-            if error is not None or write.stopped:
+            if error is not None or (write.stopped and not write.epoch.over):
                 raise StorageError(f"cannot write blocks to the {write.tier.name} tier: {error or 'it is stuck'}")
 
     def _catch_up(self, task: Task[None], target: Tier) -> Iterator[TierTransfer]:
@@ -313,21 +387,42 @@ class TierChain:
             if rows:
                 kept = target.pin(group, held)
                 unrelated = [key for row in rows for key in (held[row], b"")]
-                yield from self._write(task, tier, target, group, unrelated, range(0, len(unrelated), 2))
+                labels = Terms().labels(len(unrelated))
+                yield from self._write(task, tier, target, group, unrelated, range(0, len(unrelated), 2), labels)
                 kept.release()
 
-    def drop(self, selector: Selector) -> None:
-        """Void all work in flight, and drop blocks from every tier."""
+    def drop(self, selector: Selector) -> list[TierTransfer]:
+        """Drop blocks from every tier, and void their work in flight. Returns the writes among that."""
         with self.lock:
-            self.context.epoch.over, self.context.epoch = True, Epoch()
-            self.work.arriving.clear()
-            self._ends = [StoreEnds() for _ in self._ends]
+            writes = self.work.void(selector)
+            if selector.tenant is None:
+                self._ends = [StoreEnds() for _ in self._ends]
             for tier in self.tiers:
                 tier.drop(selector)
+            return writes
 
-    def sync(self) -> TransferHandle[None]:
-        """Make what the tiers have stored and dropped survive a crash."""
-        return self.work.run(self._sync).handle
+    def delete(self, selector: Selector) -> None:
+        """Drop blocks, and wait until their bytes are gone. Meanwhile none moves up from a tier that still has it."""
+        try:
+            with self.lock:
+                self._deletions += 1
+                self.context.undeleted.over = True
+                writes, tiers = self.drop(selector), list(self.tiers)
+            for write in writes:
+                write.stop()
+            stuck = not released_within(writes, RELEASE_SECONDS)
+            with contextlib.ExitStack() as steps:  # One that fails does not hold up the others.
+                steps.callback(lambda: self.work.run(self._sync).handle.wait())
+                for tier in reversed(tiers):
+                    steps.callback(tier.purge, selector)
+            if stuck and selector.tenant is not None:
+                raise TransferTimeoutError("a store is stuck, and its blocks are erased only when it ends; try again")
+            if stuck:
+                _log.warning("a store was stuck during the clear, and its blocks are erased only when it ends")
+        finally:
+            with self.lock:
+                self._deletions -= 1
+                self.context.undeleted = Epoch(over=self._deletions > 0)
 
     def _sync(self, task: Task[None]) -> Steps[None]:
         flushes, limit = {tier: tier.flush() for tier in self.tiers}, 2 * self.work.patience()
@@ -347,3 +442,10 @@ class TierChain:
                     closing.callback(self.tiers.pop(0).close)
                 self.pins.clear()
             self.work.close()
+
+
+def _fetched(request: CacheRequest, group: int, rows: Rows) -> Labels:
+    """Labels for a request whose blocks at `rows` move up, until their tier reports. Its other blocks keep theirs."""
+    labels = Terms(request.terms.tenant).labels(len(request.keys[group]))
+    labels["expires"][np.asarray(rows, np.intp)] = request.terms.expires
+    return labels

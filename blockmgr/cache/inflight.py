@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, TypeVar
 
+import numpy as np
+
 from blockmgr.cache import transfers
+from blockmgr.cache.labels import Labels
 from blockmgr.cache.tasks import Steps, Task, TaskOptions
-from blockmgr.cache.tiers.base import Blocks, Rows, Tier, TierContext, at
+from blockmgr.cache.tiers.base import Blocks, Epoch, Rows, Selector, Tier, TierContext, at
 from blockmgr.cache.transfers import TierTransfer
 from blockmgr.errors import ClosedError, StorageError, TransferCancelledError, TransferTimeoutError
 from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle
@@ -82,11 +84,13 @@ class InFlight:
         return rows
 
     def write(
-        self, write: TierTransfer, source: Blocks | Tier, tier: Tier, keys: list[bytes], rows: Rows
+        self, write: TierTransfer, source: Blocks | Tier, tier: Tier, keys: list[bytes], rows: Rows, labels: Labels
     ) -> Steps[Rows]:
         """Store some rows of a request's keys in a tier. Meanwhile, others who want them there join this write."""
 
         def pull(rows: Rows, into: Blocks) -> Steps[Rows]:
+            if isinstance(source, Tier):
+                into = into._replace(sink=(labels, np.asarray(rows, np.intp)))
             if isinstance(source, Blocks):
                 arrived = yield from self._context.copy(write, source.take(rows), into)
             elif source is write.tier:
@@ -100,18 +104,36 @@ class InFlight:
         arriving = self.arriving[tier, write.group]
         arriving.update(dict.fromkeys(write.keys, write))
         self.writes.add(write)
+        write.labels = labels
         try:
-            stored = yield from tier.store(write, write.group, keys, rows, pull)
+            stored = yield from tier.store(write, write.group, keys, rows, pull, labels)
         finally:
             self.writes.remove(write)
-            if len(arriving) == len(write.keys):
-                arriving.clear()
-            else:
-                for key in write.keys:
-                    del arriving[key]
-        tier.stats.counts["stored_blocks"] += len(stored)
+            if not write.epoch.over:
+                _take_out(arriving, write)
+        if not tier.remote:
+            tier.stats.counts["stored_blocks"] += len(stored)
         write.record(tier, "store", stored)
         return stored
+
+    def void(self, selector: Selector) -> list[TierTransfer]:
+        """The unreleased writes that may hold such blocks. They get nothing more, and no store joins them."""
+        writes = [
+            task
+            for task in self.tasks
+            if isinstance(task, TierTransfer) and task.labels is not None
+            if selector.matches(task.labels["tenant"]).any()
+        ]
+        if selector.tenant is None:
+            self._context.epoch.over, self._context.epoch = True, Epoch()
+            self.arriving.clear()
+        for arriving in self.arriving.values():
+            for write in self.writes.intersection(writes):
+                if arriving.get(write.keys[0]) is write:
+                    _take_out(arriving, write)
+        for write in writes:
+            write.epoch = Epoch(over=True)
+        return writes
 
     def lacking(self, tier: Tier, group: int, keys: list[bytes], rows: Rows) -> tuple[Rows, list[TierTransfer]]:
         """The rows that a tier lacks, one for each key; and for each that is on its way there, its transfer."""
@@ -136,14 +158,11 @@ class InFlight:
 
     def close(self) -> None:
         """Stop every task, those yet to come too, and wait a while for them to let go."""
-        deadline = time.monotonic() + RELEASE_SECONDS
         with self._lock:
             self._closed, tasks = True, list(self.tasks)
         for task in tasks:
             task.stop()
-        for task in tasks:
-            with contextlib.suppress(TransferTimeoutError):
-                task.handle.wait_released(max(deadline - time.monotonic(), 0))
+        released_within(tasks, RELEASE_SECONDS)
         self._timer.close(time.monotonic() + RELEASE_SECONDS)
 
     def _guarded(self, transfer: TierTransfer, steps: Steps[Rows]) -> Steps[Rows]:
@@ -172,3 +191,21 @@ class InFlight:
         self.tasks.add(task)
         self._bytes += nbytes
         self.queued_bytes += queued
+
+
+def released_within(tasks: Sequence[Task[Any]], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    try:
+        for task in tasks:
+            task.handle.wait_released(max(deadline - time.monotonic(), 0))
+    except TransferTimeoutError:
+        return False
+    return True
+
+
+def _take_out(arriving: dict[bytes, TierTransfer], write: TierTransfer) -> None:
+    if len(arriving) == len(write.keys):
+        arriving.clear()
+    else:
+        for key in write.keys:
+            del arriving[key]

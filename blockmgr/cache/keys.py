@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from blockmgr.cache.labels import NO_TENANT
 from blockmgr.errors import ConfigError
 
 KEY_VERSION = 1
@@ -52,10 +53,11 @@ class Hashed(NamedTuple):
 class Keys(list[bytes]):
     """A list of keys that remembers, through slices and sums, the key space that made it and what was hashed.
 
-    `made` is its own copy of what that space made. While the two are equal, no key needs to be looked at.
+    `made` is its own copy of what that space made. While the two are equal, no key needs to be looked at. `tenant`
+    stands for their salt.
     """
 
-    __slots__ = ("hashed", "made", "space")
+    __slots__ = ("hashed", "made", "space", "tenant")
 
     def __init__(
         self,
@@ -63,9 +65,10 @@ class Keys(list[bytes]):
         space: KeySpace | None = None,
         hashed: Hashed | None = None,
         made: list[bytes] | None = None,
+        tenant: int | None = None,
     ) -> None:
         super().__init__(keys)
-        self.space, self.hashed, self.made = space, hashed, made
+        self.space, self.hashed, self.made, self.tenant = space, hashed, made, tenant
 
     @overload
     def __getitem__(self, index: SupportsIndex, /) -> bytes: ...
@@ -73,11 +76,12 @@ class Keys(list[bytes]):
     def __getitem__(self, index: slice, /) -> Keys: ...
     def __getitem__(self, index: SupportsIndex | slice, /) -> bytes | Keys:
         if isinstance(index, slice):
-            return Keys(super().__getitem__(index), self.space, self.hashed, self.made and self.made[index])
+            made = self.made and self.made[index]
+            return Keys(super().__getitem__(index), self.space, self.hashed, made, self.tenant)
         return super().__getitem__(index)
 
     def __add__(self, other: list[bytes], /) -> Keys:  # type: ignore[override]
-        return Keys(super().__add__(other), self.space, self.hashed)
+        return Keys(super().__add__(other), self.space, self.hashed, tenant=self.tenant)
 
     def copy(self) -> Keys:
         return self[:]
@@ -241,6 +245,19 @@ def continuing(known: Sequence[bytes], keys: Keys) -> Keys:
             f"call for a request, or keep only known[:{block}]"
         )
     return keys
+
+
+def tenant_of(salt: Field) -> int:
+    """A salt as a number, which is the same for every model."""
+    if salt is None or (isinstance(salt, str | bytes) and not salt):
+        return NO_TENANT
+    return int.from_bytes(_hash(b"tenant", salt=salt)[:8], "little") | 1 << 63
+
+
+def forgettable(salt: Field) -> int:
+    if (tenant := tenant_of(salt)) == NO_TENANT:
+        raise ConfigError(f"salt is {salt!r}, which names no tenant; pass a tenant's salt, or call clear()")
+    return tenant
 
 
 def unpack_keys(packed: bytes | NDArray[Any]) -> list[bytes]:

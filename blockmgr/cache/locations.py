@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress
+from itertools import compress, groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from blockmgr.cache.groups import Groups, Mask, Offers
+from blockmgr.cache.labels import Terms
 from blockmgr.cache.tiers.base import Epoch, Rows, Tier
 
 
 class CacheRequest(NamedTuple):
-    """The keys of each layer group's blocks, for a request of `length` keys. It is void once its `epoch` is over."""
+    """The keys of each layer group's blocks, for a request of `length` keys. It is void once its `epoch` is over.
+
+    `terms` are those of the blocks that it stores, or moves up from a tier that does not say.
+    """
 
     keys: list[list[bytes]]
     length: int
     epoch: Epoch
+    terms: Terms
 
 
 class Locations:
@@ -53,6 +58,19 @@ class Locations:
             if None in offered:
                 mask &= [block is not None for block in offered]
         return self._groups.hit(self.held)
+
+    def sources(self, hit: int) -> list[tuple[str, int]]:
+        """A hit as runs of keys, each with the slowest tier that one of its blocks comes from."""
+        order, levels = [], [0] * hit
+        for group, (needed, (stride, _)) in enumerate(zip(self._groups.needed(hit), self._groups.rules, strict=True)):
+            order += [(tier, rows, stride) for tier, rows in self.locate(group, needed)]
+        tiers = sorted({tier for tier, _, _ in order}, key=lambda tier: tier.context.tiers.index(tier))
+        if len(tiers) < 2:
+            return [(tier.name, hit) for tier in tiers]
+        for tier, rows, stride in sorted(order, key=lambda part: tiers.index(part[0])):
+            for row in rows if (level := tiers.index(tier)) else ():
+                levels[row * stride : (row + 1) * stride] = [level] * stride
+        return [(tiers[level].name, len(list(run))) for level, run in groupby(levels)]
 
     def locate(self, group: int, rows: Rows) -> Iterator[tuple[Tier, Rows]]:
         """Each row in the first tier that has it. Rows that none has are left out."""

@@ -17,11 +17,13 @@ from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups, LayerGroup
 from blockmgr.cache.hashes import HashHistory
-from blockmgr.cache.keys import Field, KeySpace, Media, Tokens
+from blockmgr.cache.keys import Field, Keys, KeySpace, Media, Tokens, forgettable, tenant_of
+from blockmgr.cache.labels import NO_TENANT, RecentTenants, Terms, checked_keep, checked_share, checked_ttl, expiry
 from blockmgr.cache.locations import CacheRequest, Locations
 from blockmgr.cache.metrics import Scraper, Snapshot, flatten
 from blockmgr.cache.naming import AnyKeys, Naming, Version, checked_pin, listed_keys
 from blockmgr.cache.ranks import check_still_alone, shard_of
+from blockmgr.cache.simulation.recorder import TraceRecorder
 from blockmgr.cache.tasks import TaskOptions
 from blockmgr.cache.tiers.base import Epoch, Selector, Tier, TierContext, TierOptions
 from blockmgr.cache.tiers.disk.tier import DiskTier
@@ -61,6 +63,9 @@ class BlockManager:
     a tier without one is left out. With a `registry` URL, equal managers load from each other. `eviction` is "adaptive"
     or "lru". Stores are dropped while those in flight hold `queue_bytes` of the engine's blocks. `events` keeps what
     `events()` returns. `engine` is a transfer engine to share; it is not closed here.
+
+    `ttl` is how many seconds a block lives, unless its store says otherwise. No salt's blocks take more than
+    `tenant_share` of a tier, and kept blocks no more than `keep_share`. Rank 0 appends each match to the file `trace`.
     """
 
     @entry_point
@@ -78,7 +83,11 @@ class BlockManager:
         world_size: int | None = None,
         eviction: str = "adaptive",
         queue_bytes: int | str = 2 << 30,
+        ttl: float | None = None,
+        tenant_share: float = 1.0,
+        keep_share: float = 0.25,
         events: bool = False,
+        trace: StrPath | None = None,
         engine: TransferEngine | None = None,
     ) -> None:
         groups = Groups(kv)
@@ -108,7 +117,7 @@ class BlockManager:
         self._labels = {"model": model, "rank": str(rank)}
         self._closed = False
         self._in_use = weight_version is not None  # Whether a request may have begun under the present weights.
-        self._hashes = HashHistory()
+        self._hashes, self._tenants = HashHistory(), RecentTenants()
         self._closing = threading.RLock()
         options = TierOptions(
             model=model,
@@ -122,9 +131,16 @@ class BlockManager:
             disk_dir=disk_dir,
             disk_bytes=disk_bytes,
             registry=registry,
+            delete=self._delete,
+            ttl=checked_ttl(ttl),
+            tenant_share=checked_share(tenant_share, "tenant_share"),
+            keep_share=checked_share(keep_share, "keep_share"),
             settings=weight_version.settings if isinstance(weight_version, DescribedVersion) else None,
         )
         with contextlib.ExitStack() as parts:
+            self._recorder = None
+            if trace is not None and rank == 0:
+                self._recorder = parts.enter_context(contextlib.closing(TraceRecorder(trace)))
             if engine is None:
                 engine = TransferEngine()
                 parts.callback(engine.close, cancel=True)
@@ -158,12 +174,14 @@ class BlockManager:
 
         `media` lists (token offset, content hash) pairs. `known` is what an earlier call gave for the same request.
         """
-        return self._naming.keys(tokens, salt, lora, media, known)
+        return self._owned(self._naming.keys(tokens, salt, lora, media, known), tenant_of(salt))
 
     @entry_point(pure=True)
     def bind(self, hashes: AnyKeys, *, salt: Field = None, lora: Field = None) -> list[bytes]:
         """Keys for an engine's own hashes, each of which must cover its block's whole prefix, or for a client's."""
-        return self._naming.bind(hashes, salt, lora)
+        listed = listed_keys(hashes)
+        tenant = tenant_of(salt) if self._naming.are_hashes(listed) else self._tenants.of(listed)
+        return self._owned(self._naming.bind(listed, salt, lora), tenant)
 
     def is_current(self, keys: AnyKeys) -> bool:
         """Whether the keys were made under the present weights. Others match nothing and are not stored."""
@@ -187,6 +205,11 @@ class BlockManager:
         return hit
 
     @entry_point
+    def hit_tiers(self, pin: str) -> list[tuple[str, int]]:
+        """Where the hit that is pinned under this name lies: runs of keys in order, each as a tier and a count."""
+        return self._chain.sources(checked_pin(pin))
+
+    @entry_point
     def unpin(self, pin: str) -> None:
         """Let go of what `match` pinned under this name, if anything."""
         self._chain.unpin(checked_pin(pin))
@@ -202,19 +225,35 @@ class BlockManager:
         return list(map(bool, found))
 
     @entry_point(undo=withdraw)
-    def store(self, keys: AnyKeys, block_ids: Any, *, stream: Any = None) -> TransferHandle[int]:
+    def store(
+        self,
+        keys: AnyKeys,
+        block_ids: Any,
+        *,
+        ttl: float | None = None,
+        keep: bool | int = False,
+        tenant: Field = None,
+        stream: Any = None,
+    ) -> TransferHandle[int]:
         """Offload blocks in the background. The result is how many leading keys were accepted.
 
         `block_ids` is one list, or one for each layer group; None stands for a block that is not offered. On a GPU the
         copy starts after the work queued on `stream` (the current one). The blocks are free once it is `released`.
+
+        The blocks expire after `ttl` seconds, unless another store gives them longer. With `keep`, they are not
+        evicted: all, or so many leading ones. `tenant` is their salt, for hashes that an engine has salted itself.
         """
+        ttl, keep = checked_ttl(self._context.options.ttl if ttl is None else ttl), checked_keep(keep)
         request = self._request(keys := listed_keys(keys))
+        terms = Terms(request.terms.tenant if tenant is None else tenant_of(tenant), expiry(ttl), keep)
         ids = self._context.groups.offers(block_ids, request.length, "source")
         if keys and self._naming.are_hashes(keys):
             with self._chain.lock:
                 if not self._hashes.may_store(keys):
                     return finished(0)
-        return self._chain.store(request, ids, self._stream(stream))
+        if ttl == 0:
+            return finished(0)
+        return self._chain.store(request._replace(terms=terms), ids, self._stream(stream))
 
     @entry_point(undo=withdraw)
     def load(
@@ -275,11 +314,26 @@ class BlockManager:
                 self._chain.drop(Selector(keep_tag=naming.own.tag))
 
     @entry_point
-    def clear(self) -> None:
-        """Drop every block that is held here or on its way, for good. Keys stay valid."""
+    def clear(self, *, local: bool = False) -> None:
+        """Delete every block that is held here or on its way, and erase its bytes from the files. Keys stay valid.
+
+        This model's blocks in idle directories and in the shared store go too, unless `local`. Peers keep theirs.
+        """
+        self._delete(Selector(local=bool(local)))
+
+    @entry_point
+    def forget(self, *, salt: Field) -> None:
+        """Delete one tenant's blocks from every tier, the peers' too, and erase their bytes from the files.
+
+        Blocks whose tenant is not known go with them. If a tier cannot be reached, this does the rest and raises.
+        """
+        self._delete(Selector(tenant=forgettable(salt)))
+
+    @entry_point
+    def unkeep(self) -> None:
+        """Let the blocks that were stored with `keep` be evicted again."""
         self._check_open()
-        self._chain.drop(Selector())
-        self._chain.sync().wait()
+        self._chain.unkeep()
 
     def stats(self) -> dict[str, float]:
         """The counters and gauges, by name."""
@@ -295,6 +349,8 @@ class BlockManager:
         if (events := self._context.events) is None:
             raise ConfigError("events are not being kept; make the BlockManager with events=True")
         with self._chain.lock:
+            for tier in self._chain.tiers:
+                tier.gauges()  # It lets blocks expire.
             taken, naming = events.take(), self._naming
         return [event._respelled(naming.restamped) for event in taken] if naming.own.returns else taken
 
@@ -304,8 +360,17 @@ class BlockManager:
         from blockmgr.cache.scheduler.server import CacheServer, ServedCache
 
         self._check_open()
-        pins = self._chain.pins
-        served = ServedCache(self._match, self.unpin, pins.keys, self.clear, lambda: self._naming.common)
+        served = ServedCache(
+            lookup=self._match,
+            sources=self._chain.sources,
+            unpin=self.unpin,
+            pinned=self._chain.pins.keys,
+            space=lambda: self._naming.common,
+            note_tenant=self._tenants.note,
+            delete=self._delete,
+            unkeep=self.unkeep,
+            stats=self.stats,
+        )
         server = CacheServer(served, address)
         self._parts.callback(server.close)
         return server.address
@@ -348,14 +413,26 @@ class BlockManager:
             raise ClosedError("the BlockManager is closed; make a new one")
         resources_of(self._context.engine).check_open()
 
-    def _request(self, keys: AnyKeys) -> CacheRequest:
+    def _delete(self, selector: Selector) -> None:
+        self._check_open()
+        self._chain.delete(selector)
+
+    def _owned(self, keys: Keys, tenant: int) -> Keys:
+        keys.tenant = tenant
+        if keys:
+            self._tenants.note(keys[0], tenant)
+        return keys
+
+    def _request(self, keys: list[Any]) -> CacheRequest:
         self._check_open()
         if self._assumed_alone:
             check_still_alone()
         self._in_use = True
         epoch = self._context.epoch  # Read first, so that an update during this call voids the request.
         own, current = self._naming.resolve(keys)
-        return CacheRequest(self._context.groups.keys_by_group(own), len(own), epoch if current else Epoch(over=True))
+        tenant = NO_TENANT if self._naming.are_hashes(keys) else self._tenants.of(keys)
+        epoch, terms = epoch if current else Epoch(over=True), Terms(tenant, expiry(self._context.options.ttl))
+        return CacheRequest(self._context.groups.keys_by_group(own), len(own), epoch, terms)
 
     def _lookup_request(self, keys: AnyKeys) -> CacheRequest:
         request = self._request(keys := listed_keys(keys))
@@ -378,6 +455,8 @@ class BlockManager:
         if self._naming.are_hashes(keys):
             with self._chain.lock:
                 self._hashes.matched(keys)
+        if self._recorder is not None and counted and name not in self._chain.pins:
+            self._recorder.record(keys)
         return self._chain.look_up(request, read)
 
     def _limit(self, request: CacheRequest, timeout: float | None) -> float:

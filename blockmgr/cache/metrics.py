@@ -30,12 +30,15 @@ TIER_COUNTERS = {
     "stored_blocks": "Blocks written to the tier.",
     "stored_bytes": "Bytes written to the tier.",
     "evicted_blocks": "Blocks given up to make room.",
+    "expired_blocks": "Blocks whose time to live ran out.",
+    "forgotten_blocks": "Blocks that were deleted with their tenant.",
     "corrupt_blocks": "Blocks that differed from their digests and were dropped.",
     "failures": "Transfers that failed or were stuck.",
 }
 TIER_GAUGES = {
     "used_bytes": "Bytes of the blocks that the tier holds.",
     "capacity_bytes": "Bytes of the blocks that the tier can hold.",
+    "kept_bytes": "Bytes of the blocks that are kept from eviction.",
     "available": "0 while the tier is skipped after a failure, else 1.",
 }
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
+from blockmgr.cache.labels import Terms
+
 _MAX_ENDS = 1 << 15
 _SHARE = 16
 _SHORT = 256  # So few blocks cost less than the rest of a store.
@@ -17,18 +19,20 @@ class StoreEnds:
     """Owns the last keys of one layer group's recent stores. It is called under the cache's lock."""
 
     def __init__(self) -> None:
-        self._grown: OrderedDict[bytes, int] = OrderedDict()  # By how many blocks, since all keys were gone through.
+        # By how many blocks, since all keys were gone through, and on which terms that was.
+        self._grown: OrderedDict[bytes, tuple[int, Terms]] = OrderedDict()
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._grown
 
-    def resume(self, keys: list[bytes]) -> int:
+    def resume(self, keys: list[bytes], terms: Terms) -> int:
         """Record a store. Returns the row of an earlier one's end if the keys before that can be skipped, or else 0."""
         last, share = len(keys) - 1, len(keys) // _SHARE if len(keys) >= _SHORT else 0
         start = next((row for row in range(last, last - share, -1) if keys[row] in self._grown), 0)
-        grown = self._grown[keys[start]] + max(last - start, 1) if start else share
+        grown, earlier = self._grown[keys[start]] if start else (share, terms)
+        grown += max(last - start, 1) if earlier.covers(terms) else share
         for key in (keys[start], keys[last]) if start else keys[-1:]:
-            self._grown[key] = grown if grown < share else 0
+            self._grown[key] = (grown, earlier) if grown < share else (0, terms)
             self._grown.move_to_end(key)
         if len(self._grown) > _MAX_ENDS:
             self._grown.popitem(last=False)

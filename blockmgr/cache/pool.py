@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from blockmgr.cache.eviction import BlockIndex
+from blockmgr.cache.keys import Keys
 from blockmgr.cache.manager import BlockManager
 from blockmgr.errors import BlockIdError, CapacityError, ConfigError, TransferTimeoutError
 from blockmgr.runtime.entry import entry_point
@@ -38,7 +39,8 @@ class BlockPool:
         self._index = BlockIndex(self.num_blocks, eviction)  # a reference is a pin there, and so is a transfer
         self._references: Counter[int] = Counter()
         self._parents: list[bytes | None] = [None] * self.num_blocks
-        self._epoch = cache._context.epoch
+        self._tenants: list[int | None] = [None] * self.num_blocks
+        self._epochs = cache._context.epoch, cache._context.undeleted
         self._lock = threading.RLock()  # Never held across a call to the manager, whose callbacks take it.
         self._waiters: list[Wakeup] = []
 
@@ -171,10 +173,10 @@ class BlockPool:
         return keys if self._cache.is_current(keys) else []
 
     def _follow_cache(self) -> None:
-        """Forget the committed blocks if the weights have changed or the cache was cleared."""
+        """Forget the committed blocks if the weights have changed or the cache has deleted any."""
         with self._lock:
-            if self._epoch.over:
-                self._epoch = self._cache._context.epoch
+            if any(epoch.over for epoch in self._epochs):
+                self._epochs = self._cache._context.epoch, self._cache._context.undeleted
                 self._index.clear()
 
     def _referenced(self, block_ids: Iterable[int]) -> list[int]:
@@ -195,7 +197,7 @@ class BlockPool:
                     raise BlockIdError(f"block {block} is committed under another key; allocate a new one to write in")
             self._index.insert(keys, [None if old else block for old, block in zip(before, ids, strict=True)])
             for block, parent in zip(ids, [None, *keys], strict=False):
-                self._parents[block] = parent
+                self._parents[block], self._tenants[block] = parent, getattr(keys, "tenant", None)
 
     def _runs(self, evicted: list[tuple[bytes, int]]) -> list[_Run]:
         """Evicted blocks, which come tail first, as runs. Each starts at its parent, for the tiers to link it."""
@@ -203,7 +205,8 @@ class BlockPool:
         for key, block in reversed(evicted):
             parent = self._parents[block]
             if not runs or runs[-1][0][-1] != parent:
-                runs.append(([], []) if parent is None else ([parent], [None]))
+                start = Keys([] if parent is None else [parent], tenant=self._tenants[block])
+                runs.append((start, [None] * len(start)))
             runs[-1][0].append(key)
             runs[-1][1].append(block)
         return runs

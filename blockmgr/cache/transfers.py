@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from blockmgr.cache.labels import Labels
 from blockmgr.cache.tasks import Task, TaskOptions
 from blockmgr.cache.tiers.base import Blocks, Copy, Epoch, Rows, Tier
 from blockmgr.errors import (
@@ -37,6 +38,7 @@ class TierTransfer(Task[Rows]):
     def __init__(self, options: TaskOptions, tier: Tier, group: int, keys: list[bytes]) -> None:
         super().__init__(tier.context.lock, tier.context.timer, options)
         self.tier, self.group, self.keys, self.epoch = tier, group, keys, tier.context.epoch
+        self.labels: Labels | None = None  # Those of a write.
         self._suspect = False
 
     @property

@@ -56,6 +56,23 @@ class BlockIndex:
         """How many slots `reserve` can give now."""
         return self.capacity - self._pinned
 
+    @property
+    def keyed(self) -> NDArray[np.bool_]:
+        """For each slot, whether it has a key."""
+        return self._keyed
+
+    def taken(self, slots: Slots) -> Slots:
+        """Those that are not free."""
+        return slots.compress(self._keyed[slots] | (self._all_pins[slots] != 0))
+
+    def idle(self, slots: Slots) -> Slots:
+        """Those that could be evicted."""
+        return slots.compress(self._keyed[slots] & (self._all_pins[slots] == 0))
+
+    def oldest(self, slots: Slots, count: int) -> Slots:
+        """Up to `count` of some idle slots: the least recently used, and a prefix's last blocks before its first."""
+        return self._order.oldest(slots, count)
+
     def key_at(self, slot: int) -> bytes | None:
         return self._keys[slot] or None
 

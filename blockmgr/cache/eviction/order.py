@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from array import array
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -108,6 +109,23 @@ class EvictionOrder:
         self._queues.forget(gone)
         self._tree.forget(gone)
         return victims
+
+    def oldest(self, slots: Slots, count: int) -> Slots:
+        stamps, parents, children = self._stamps, self._tree.parents, self._tree.children
+        among = np.zeros(len(stamps), np.bool_)
+        among[slots] = True
+        leaves = slots[self._tree.all_children[slots] == 0]
+        heap = [(stamps[slot], slot) for slot in leaves[self._all_stamps[leaves].argsort()[:count]].tolist()]
+        chosen, lost = list[int](), Counter[int]()
+        while heap and len(chosen) < count:
+            chosen.append(slot := heapq.heappop(heap)[1])
+            if (up := parents[slot]) != NO_SLOT and among[up]:
+                lost[up] += 1
+                if lost[up] == children[up]:
+                    heapq.heappush(heap, (stamps[up], up))
+        among[chosen] = False
+        # What is still lacking comes from parents of other blocks. Room comes before order.
+        return np.append(batch(chosen), slots[among[slots]][: count - len(chosen)])
 
     def remove(self, slots: Slots) -> None:
         self._use(slots, reused=False)

@@ -23,7 +23,7 @@ def column(typecode: str, fill: int, length: int) -> tuple[array[int], NDArray[A
 
 
 def batch(slots: Iterable[int]) -> Slots:
-    return np.frombuffer(array("q", slots), np.int64)
+    return np.frombuffer(slots if isinstance(slots, memoryview) else array("q", slots), np.int64)
 
 
 def distinct(slots: Slots) -> Slots:

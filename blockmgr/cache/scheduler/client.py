@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens
+from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens, forgettable, tenant_of
 from blockmgr.cache.naming import AnyKeys, checked_pin, listed_keys, void_space
-from blockmgr.cache.scheduler.messages import MAX_KEYS, Clear, GetWeights, Match, RankReply, Unpin
+from blockmgr.cache.scheduler.messages import MAX_KEYS, Delete, GetStats, GetWeights, Match, RankReply, Unkeep, Unpin
 from blockmgr.errors import BlockmgrError, ClosedError, ConfigError, PeerError, TransferTimeoutError
 from blockmgr.runtime import rpc, signals
 from blockmgr.runtime.entry import entry_point
@@ -22,7 +24,8 @@ from blockmgr.runtime.handle import seconds
 _log = logging.getLogger(__name__)
 
 _RECONNECT_SECONDS = 0.5
-_CLEAR_SECONDS = 60.0
+_DELETE_SECONDS = 120.0
+_MOST_SOURCES = 1 << 14  # A client does not hear of the loads that end its pins.
 _GLANCE_SECONDS = 0.002  # Enough for ranks to answer from their own tiers, so that such a hit takes no second call.
 
 
@@ -33,7 +36,7 @@ class _RankConnection:
         self.connection = rpc.BlockingConnection(address)
         self.trouble: BlockmgrError | None = None
         self.retry_at = 0.0
-        self._address = address
+        self.address = address
         self._overdue: rpc.PendingReply[RankReply] | None = None
 
     def ask(self, call: rpc.Call[RankReply]) -> rpc.PendingReply[RankReply] | None:
@@ -41,7 +44,7 @@ class _RankConnection:
         if self._overdue is not None and not self._overdue.done():
             return None
         if self.connection.why_closed is not None and time.monotonic() >= self.retry_at:
-            self.connection = rpc.BlockingConnection(self._address)
+            self.connection = rpc.BlockingConnection(self.address)
             self.retry_at = time.monotonic() + _RECONNECT_SECONDS
         return self.connection.call(call)
 
@@ -107,6 +110,7 @@ class CacheClient:
         self._timeout, limit = seconds(timeout), seconds(connect_timeout, "connect_timeout")
         self._lock = threading.RLock()
         self._lookups: dict[str, _PendingMatch] = {}
+        self._sources: OrderedDict[str, list[tuple[str, int]]] = OrderedDict()
         self._ranks: list[_RankConnection] = []
         self._closed = False
         try:
@@ -129,15 +133,13 @@ class CacheClient:
         known: Sequence[bytes] = (),
     ) -> list[bytes]:
         """As `BlockManager.keys`. Without `known`, the ranks are first asked which weights they have."""
-        if not known:
-            self._ask(GetWeights(), self._timeout)
-        return self._space.keys(tokens, salt=salt, lora=lora, media=media, known=known)
+        return self._made(lambda space: space.keys(tokens, salt=salt, lora=lora, media=media, known=known), salt, known)
 
     @entry_point(pure=True)
     def bind(self, hashes: AnyKeys, *, salt: Field = None, lora: Field = None) -> list[bytes]:
         """Keys for an engine's own hashes, under the weights that the ranks have now."""
-        self._ask(GetWeights(), self._timeout)
-        return self._space.bind(hashes, salt=salt, lora=lora)
+        listed = listed_keys(hashes)
+        return self._made(lambda space: space.bind(listed, salt=salt, lora=lora), salt)
 
     def is_current(self, keys: Sequence[bytes]) -> bool:
         """Whether this client's keys were made under the weights that the ranks last reported."""
@@ -165,18 +167,34 @@ class CacheClient:
                 self._lookups.pop(pin, None)
             return hit
 
+    def hit_tiers(self, pin: str) -> list[tuple[str, int]]:
+        """As `BlockManager.hit_tiers`, for the last match under this name and the rank that has the least in memory."""
+        return list(self._sources.get(checked_pin(pin), ()))
+
     @entry_point
     def unpin(self, pin: str) -> None:
         """Let go of a hit on all ranks, as when its request is aborted. This does not wait for them."""
         with signals.locked(self._lock):
             self._lookups.pop(checked_pin(pin), None)
+            self._sources.pop(pin, None)
             for rank in self._ranks:
                 rank.connection.send(Unpin(pin))
 
-    def clear(self) -> None:
-        """`BlockManager.clear` on all ranks. Raises if one of them cannot be reached."""
-        if not self._ask(Clear(), _CLEAR_SECONDS):
-            raise PeerError(f"{self._trouble()}, so it may still hold blocks; try again")
+    def clear(self, *, local: bool = False) -> None:
+        """`BlockManager.clear` on all ranks. Raises if one of them fails or cannot be reached."""
+        self._order(Delete(None, bool(local)))
+
+    def forget(self, *, salt: Field) -> None:
+        """`BlockManager.forget` on all ranks. Raises if one of them fails or cannot be reached."""
+        self._order(Delete(forgettable(salt), False))
+
+    def unkeep(self) -> None:
+        """`BlockManager.unkeep` on all ranks. Raises if one of them cannot be reached."""
+        self._order(Unkeep())
+
+    def stats(self) -> list[dict[str, float]]:
+        """Each rank's `BlockManager.stats`, or none while a rank does not answer."""
+        return [dict(reply.stats or ()) for reply in self._ask(GetStats(), self._timeout)]
 
     @entry_point(closes=True)
     def close(self) -> None:
@@ -197,10 +215,36 @@ class CacheClient:
             raise ClosedError("the CacheClient is closed; make a new one")
         return _Round(self._ranks, call, limit)
 
+    @entry_point
+    def _order(self, call: rpc.Call[RankReply]) -> None:
+        """It has connections of its own, so that other threads' matches do not wait for it."""
+        if self._closed:
+            raise ClosedError("the CacheClient is closed; make a new one")
+        with contextlib.ExitStack() as connections:
+            ranks = []
+            for rank in self._ranks:
+                ranks.append(own := _RankConnection(rank.address))
+                own.retry_at = math.inf
+                connections.callback(own.connection.close)
+            if not _Round(ranks, call, _DELETE_SECONDS).wait(quiet=True):
+                raise PeerError(f"{_trouble(ranks)}, so it may still hold blocks; try again")
+
+    def _made(self, make: Callable[[KeySpace], Keys], salt: Field, known: Sequence[bytes] = ()) -> Keys:
+        """A new request's keys go by the ranks' weights. The ranks learn its tenant, which a plain list cannot say."""
+        keys, tenant = make(space := self._space), tenant_of(salt)
+        for _ in () if known else range(2):
+            self._ask(GetWeights(keys[0] if keys else b"", tenant), self._timeout)
+            if self._space == space:
+                break
+            keys = make(space := self._space)
+        keys.tenant = tenant
+        return keys
+
     def _connect(self, deadline: float) -> KeySpace:
-        while not (replies := self._ask(GetWeights(), max(deadline - time.monotonic(), self._timeout), quiet=True)):
+        call = GetWeights(b"", 0)
+        while not (replies := self._ask(call, max(deadline - time.monotonic(), self._timeout), quiet=True)):
             if time.monotonic() >= deadline or any(rank.connection.why_closed == rpc.FOREIGN for rank in self._ranks):
-                raise PeerError(f"{self._trouble()}; call serve() with that address on the rank's BlockManager")
+                raise PeerError(f"{_trouble(self._ranks)}; call serve() with that address on the rank's BlockManager")
             signals.interruptible(time.sleep, 0.02)
             for rank in self._ranks:
                 rank.retry_at = 0.0
@@ -240,11 +284,19 @@ class CacheClient:
                 hit = replies[0].hit
         if not hit and match.call.pin is not None:
             self.unpin(match.call.pin)
+        elif match.call.pin is not None:
+            runs = [reply.sources or [] for reply in replies]
+            self._sources[match.call.pin] = min(
+                runs, key=lambda own: sum(count for tier, count in own if tier == "host")
+            )
+            if len(self._sources) > _MOST_SOURCES:
+                self._sources.popitem(last=False)
         return hit
 
-    def _trouble(self) -> str:
-        why = next((rank.trouble for rank in self._ranks if rank.trouble), "an earlier call is overdue")
-        return f"a rank's cache does not answer ({why})"
+
+def _trouble(ranks: Sequence[_RankConnection]) -> str:
+    why = next((rank.trouble for rank in ranks if rank.trouble), "an earlier call is overdue")
+    return f"a rank's cache does not answer ({why})"
 
 
 def _agreed(replies: Sequence[RankReply]) -> KeySpace:

@@ -31,9 +31,18 @@ class Weights(NamedTuple):
 class RankReply(NamedTuple):
     hit: int
     weights: Weights
+    sources: list[tuple[str, int]] | None = None  # Of a hit that was pinned.
+    stats: list[tuple[str, float]] | None = None
 
 
 class GetWeights(rpc.Call[RankReply]):
+    """The rank also learns the `tenant` of the request that begins with the key `first`, if that is not empty."""
+
+    first: Annotated[bytes, rpc.Max(KEY_BYTES)]
+    tenant: int
+
+
+class GetStats(rpc.Call[RankReply]):
     pass
 
 
@@ -49,5 +58,12 @@ class Unpin(rpc.Message):
     pin: str
 
 
-class Clear(rpc.Call[RankReply]):
+class Delete(rpc.Call[RankReply]):
+    """One tenant's blocks, or all."""
+
+    tenant: int | None
+    local: bool
+
+
+class Unkeep(rpc.Call[RankReply]):
     pass

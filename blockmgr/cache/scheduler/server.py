@@ -10,7 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from blockmgr.cache.keys import KEY_BYTES, KeySpace, unpack_keys
-from blockmgr.cache.scheduler.messages import Clear, GetWeights, Match, RankReply, Unpin, Weights
+from blockmgr.cache.scheduler.messages import Delete, GetStats, GetWeights, Match, RankReply, Unkeep, Unpin, Weights
+from blockmgr.cache.tiers.base import Selector
 from blockmgr.errors import FormatError
 from blockmgr.runtime import rpc
 from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle
@@ -18,13 +19,17 @@ from blockmgr.runtime.threads import WorkerPool
 
 
 class ServedCache(NamedTuple):
-    """What the server calls in its manager. Only `clear` may block."""
+    """What the server calls in its manager. Only `delete` may block."""
 
     lookup: Callable[[list[bytes], str | None, bool], TransferHandle[int]]  # As the fields of a `Match`.
+    sources: Callable[[str], list[tuple[str, int]]]
     unpin: Callable[[str], object]
     pinned: Callable[[], Collection[object]]
-    clear: Callable[[], object]
     space: Callable[[], KeySpace]
+    note_tenant: Callable[[bytes, int], object]
+    delete: Callable[[Selector], object]
+    unkeep: Callable[[], object]
+    stats: Callable[[], dict[str, float]]
 
 
 class CacheServer:
@@ -40,13 +45,20 @@ class CacheServer:
             parts.callback((server := rpc.RpcServer(loop, address)).close)
             server.serve(Match, self._match)
             server.serve(Unpin, lambda message, client: self._unpin(client, message.pin))
-            server.serve(Clear, self._clear)
-            server.serve(GetWeights, lambda *_: self._reply(0))
+            server.serve(Delete, self._delete)
+            server.serve(Unkeep, self._unkeep)
+            server.serve(GetWeights, self._get_weights)
+            server.serve(GetStats, lambda *_: self._reply(0)._replace(stats=list(cache.stats().items())))
             self.address = server.address
             self.close = parts.pop_all().close
 
-    def _reply(self, hit: int) -> RankReply:
-        return RankReply(hit, Weights.of(self._cache.space()))
+    def _reply(self, hit: int, pin: str | None = None) -> RankReply:
+        return RankReply(hit, Weights.of(self._cache.space()), None if pin is None else self._cache.sources(pin))
+
+    def _get_weights(self, message: GetWeights, client: rpc.Connection) -> RankReply:
+        if message.first:
+            self._cache.note_tenant(message.first, message.tenant)
+        return self._reply(0)
 
     def _match(self, message: Match, client: rpc.Connection) -> RankReply | Awaitable[RankReply]:
         if len(message.keys) % KEY_BYTES:
@@ -59,9 +71,9 @@ class CacheServer:
             pins[message.pin] = lookup
 
         async def later() -> RankReply:
-            return self._reply(await lookup)
+            return self._reply(await lookup, message.pin)
 
-        return self._reply(lookup.wait()) if lookup.done() else later()
+        return self._reply(lookup.wait(), message.pin) if lookup.done() else later()
 
     def _pins_of(self, client: rpc.Connection) -> dict[str, TransferHandle[int]]:
         if client not in self._pins:
@@ -82,6 +94,10 @@ class CacheServer:
             self._unpin(client, pin)
         del self._pins[client]
 
-    async def _clear(self, message: Clear, client: rpc.Connection) -> RankReply:
-        await self._clearing.call(self._cache.clear)
+    def _unkeep(self, message: Unkeep, client: rpc.Connection) -> RankReply:
+        self._cache.unkeep()
+        return self._reply(0)
+
+    async def _delete(self, message: Delete, client: rpc.Connection) -> RankReply:
+        await self._clearing.call(self._cache.delete, Selector(tenant=message.tenant, local=message.local))
         return self._reply(0)

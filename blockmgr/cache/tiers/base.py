@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockmgr.cache.breaker import CircuitBreaker
 from blockmgr.cache.description import Description
 from blockmgr.cache.events import EventQueue
 from blockmgr.cache.groups import Groups, Mask
+from blockmgr.cache.labels import UNKNOWN_TENANT, Labels
 from blockmgr.cache.metrics import CACHE_COUNTERS, CACHE_GAUGES, TierStats
 from blockmgr.cache.naming import Naming
 from blockmgr.cache.tasks import Steps, Task
@@ -48,19 +50,33 @@ def at(items: Sequence[T], rows: Rows) -> list[T]:
 
 class Blocks(NamedTuple):
     """One end of a copy. A source is checked against `digests` [block, layer, head, 2], a file's seals carry `tags`
-    [block, 2], and a destination's `on_copy` hears of each copy into it, with the ids, as that starts."""
+    [block, 2], and a destination's `on_copy` hears of each copy into it, with the ids, as that starts.
+
+    A destination that wants the blocks' labels has a `sink`: a request's labels, and each block's row in them.
+    """
 
     layout: PhysicalLayout
     ids: list[int]
     digests: Parts | None = None
     tags: Parts | None = None
     on_copy: Callable[[Copy], object] | None = None
+    sink: tuple[Labels, NDArray[np.intp]] | None = None
 
     def take(self, rows: Rows) -> Blocks:
         if len(rows) == len(self.ids):
             return self
         digests, tags = (None if parts is None else parts[list(rows)] for parts in (self.digests, self.tags))
-        return Blocks(self.layout, at(self.ids, rows), digests, tags, self.on_copy)
+        sink = self.sink and (self.sink[0], self.sink[1][list(rows)])
+        return Blocks(self.layout, at(self.ids, rows), digests, tags, self.on_copy, sink)
+
+    def report(self, labels: Labels) -> None:
+        """A tier's `load` says what it knows of these blocks, in one label or one for each, so that copies get it."""
+        if self.sink is not None:
+            wanted, rows = self.sink
+            wanted["expires"][rows] = labels["expires"]
+            wanted["keep"][rows] |= labels["keep"]
+            known = labels["tenant"] != UNKNOWN_TENANT
+            wanted["tenant"][rows] = np.where(known, labels["tenant"], wanted["tenant"][rows])
 
 
 # Copies the blocks at some rows of a store's keys into so many blocks, and gives the positions there that arrived.
@@ -77,9 +93,20 @@ class Pin(NamedTuple):
 
 @dataclass(frozen=True)
 class Selector:
-    """The blocks to drop: all, or all but those whose keys end with `keep_tag`, the tag of the present weights."""
+    """The blocks to drop: all, a `tenant`'s, or all whose keys do not end with `keep_tag`, the present weights' tag.
+
+    With `local`, nothing that other managers use is deleted.
+    """
 
     keep_tag: bytes | None = None
+    tenant: int | None = None
+    local: bool = False
+
+    def matches(self, tenants: NDArray[np.uint64]) -> Mask:
+        """Which blocks a `forget` or a `clear` deletes."""
+        if self.tenant is None:
+            return np.ones(np.shape(tenants), np.bool_)
+        return np.asarray((tenants == self.tenant) | (tenants == UNKNOWN_TENANT))
 
 
 @dataclass(frozen=True)
@@ -87,7 +114,7 @@ class TierOptions:
     """The manager's checked options. `naming` and `describe` give its keys and its setup under the present weights.
 
     `identity` is equal for managers whose blocks have the same model, shape and shard. `settings` is a hash of those of
-    an engine's that decide what the bytes mean.
+    an engine's that decide what the bytes mean. `delete` does, and waits for, what a `forget` does.
     """
 
     model: str
@@ -101,6 +128,10 @@ class TierOptions:
     disk_dir: str | None
     disk_bytes: int
     registry: StrPath | None
+    delete: Callable[[Selector], None]
+    ttl: float | None
+    tenant_share: float
+    keep_share: float
     settings: str | None = None
 
 
@@ -117,6 +148,7 @@ class TierContext:
     def __init__(self, groups: Groups, options: TierOptions, engine: TransferEngine, events: EventQueue | None) -> None:
         self.groups, self.options, self.engine, self.events = groups, options, engine, events
         self.lock, self.timer, self.epoch = threading.RLock(), Timer("cache-deadlines"), Epoch()
+        self.undeleted = Epoch()  # It is over from the start of a `forget` or `clear`, and new after its end.
         self.counts = dict.fromkeys(CACHE_COUNTERS | CACHE_GAUGES, 0)
         self.tiers: list[Tier] = []  # The fastest first.
 
@@ -166,16 +198,18 @@ class TierContext:
 class Tier:
     """Owns the blocks kept in one place. Any thread calls it, under the context's lock, so no method may block.
 
-    `open` and `close` are the exceptions: they run outside the lock. `group` is a layer group's position, and `keys`
-    name that group's blocks in a request's order. The defaults are those of a tier that takes no stores.
+    `open`, `purge` and `close` are the exceptions: they run outside the lock. `group` is a layer group's position, and
+    `keys` name that group's blocks in a request's order. The defaults are those of a tier that takes no stores.
     """
 
     name: str
     """Its label in statistics, events and logs."""
     durable: bool = False
-    """Its blocks outlive the process, so a flush brings it what the other tiers hold."""
+    """Its blocks outlive the process, so a flush brings it, unless it is remote, what the other tiers hold."""
     remote: bool = False
-    """Its lookups take time. Its blocks are not served to peers, nor promoted by a load."""
+    """Its lookups take time. Its blocks are not served to peers, and it counts those that it stores by itself."""
+    writable: bool = True
+    """It takes stores. A load promotes blocks only from such a tier."""
 
     def __init__(self, context: TierContext) -> None:
         self.context = context
@@ -207,17 +241,23 @@ class Tier:
         return finished([self.contains(group, listed) for group, listed in enumerate(keys)])
 
     def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
-        """Copy the keys that are held, with `context.copy`. Gives the rows that arrived, and drops corrupt blocks."""
+        """Copy the keys that are held, with `context.copy`. Gives the rows that arrived, and drops corrupt blocks.
+
+        It tells `into.report` their labels.
+        """
         raise NotImplementedError
 
-    def room(self, group: int, keys: list[bytes], count: int) -> int:
-        """How many of `count` blocks that it lacks a store of these keys can add now."""
+    def room(self, group: int, keys: list[bytes], count: int, tenant: int) -> int:
+        """How many of `count` blocks that it lacks a tenant's store of these keys can add now."""
         return 0
 
-    def store(self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source) -> Steps[Rows]:
+    def store(
+        self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source, labels: Labels
+    ) -> Steps[Rows]:
         """Pull the blocks at `rows`, which it lacks and has room for. Gives the rows that are now held.
 
-        Each key continues the one before it. Where blocks are unrelated, an empty key stands between them.
+        Each key continues the one before it. Where blocks are unrelated, an empty key stands between them. `labels`
+        has one for each key, and is final once `source` has ended. Blocks that are held get theirs as in `touch`.
         """
         raise NotImplementedError
 
@@ -229,8 +269,14 @@ class Tier:
         """Keep those of the keys that are held. A tier that cannot promise that pins none."""
         return Pin((), lambda: None)
 
-    def touch(self, group: int, keys: list[bytes], *, stored: bool = False) -> None:
-        """For eviction: a request has loaded these keys, or `stored` them again. Some may not be held."""
+    def touch(self, group: int, keys: list[bytes], labels: Labels | None = None) -> None:
+        """A request has loaded these keys, or with `labels` stored them again. Some may not be held.
+
+        A label only adds: the later expiry holds, a kept block stays so, and only an unknown tenant is replaced.
+        """
+
+    def unkeep(self) -> None:
+        """Let all kept blocks be evicted again."""
 
     def held(self, group: int) -> list[bytes]:
         """All the keys of a local tier."""
@@ -241,6 +287,9 @@ class Tier:
 
     def drop(self, selector: Selector) -> None:
         """Forget these blocks at once. The next `flush` makes that last. Stores in flight get nothing more."""
+
+    def purge(self, selector: Selector) -> None:
+        """After the `drop` of a `forget` or `clear`: delete such blocks wherever else it can reach, and wait."""
 
     def flush(self) -> TransferHandle[None]:
         """Make what has been stored and dropped so far survive a crash."""

@@ -14,9 +14,12 @@ import numpy as np
 
 from blockmgr.cache.events import CacheEvent
 from blockmgr.cache.eviction import BlockIndex
+from blockmgr.cache.eviction.slots import Slots, batch
 from blockmgr.cache.groups import Mask
+from blockmgr.cache.labels import NO_TENANT, Labels
 from blockmgr.cache.tasks import Steps, Task
-from blockmgr.cache.tiers.base import Blocks, Pin, Rows, Selector, Source, Tier, TierContext, at
+from blockmgr.cache.tiers.base import Blocks, Pin, Rows, Selector, Source, Tier, TierContext, TierOptions, at
+from blockmgr.cache.tiers.retention import Retention
 from blockmgr.layouts.layout import PhysicalLayout
 
 _log = logging.getLogger(__name__)
@@ -25,11 +28,12 @@ _NO_TAG = -1
 
 
 class SlotPool:
-    """Owns one layer group's slots in a tier, with their keys and pins. It is called under the cache's lock."""
+    """Owns one layer group's slots in a tier, with keys, labels and pins. It is called under the cache's lock."""
 
-    def __init__(self, layout: PhysicalLayout, eviction: str) -> None:
+    def __init__(self, layout: PhysicalLayout, options: TierOptions) -> None:
         self.layout = layout
-        self.index = BlockIndex(layout.config.num_blocks, eviction)
+        self.index = BlockIndex(layout.config.num_blocks, options.eviction)
+        self.retention = Retention(self.index, options.tenant_share, options.keep_share)
         self.tags = np.full(layout.config.num_blocks, _NO_TAG, np.int32)  # Of each slot's last key, as a number.
         self.pins: dict[object, list[int]] = {}
 
@@ -49,7 +53,9 @@ class SlotPool:
 
     def check_integrity(self) -> None:
         self.index.check_integrity()
+        self.retention.check_integrity()
         pins = Counter(slot for slots in self.pins.values() for slot in slots)
+        pins.update(np.flatnonzero(self.retention.keep).tolist())
         for slot in range(self.index.capacity):
             assert self.index.pins(slot) == pins[slot], f"slot {slot} has pins that nobody holds"
 
@@ -59,16 +65,19 @@ class SlotTier(Tier, ABC):
 
     def __init__(self, context: TierContext, layouts: Sequence[PhysicalLayout]) -> None:
         super().__init__(context)
-        self.pools = [SlotPool(layout, context.options.eviction) for layout in layouts]
+        self.pools = [SlotPool(layout, context.options) for layout in layouts]
         context.engine.warmup(*context.groups.layouts, *layouts)
 
     def contains(self, group: int, keys: list[bytes]) -> Mask:
+        self._expire(group)
         return np.frombuffer(bytes(map(self.pools[group].index.slots.__contains__, keys)), np.bool_)
 
     def held(self, group: int) -> list[bytes]:
+        self._expire(group)
         return list(self.pools[group].index)
 
     def pin(self, group: int, keys: list[bytes]) -> Pin:
+        self._expire(group)
         rows, slots = self.pools[group].find(keys)
         return Pin(rows, self.pools[group].pin(slots), partial(self._blocks, group, at(keys, rows), slots))
 
@@ -78,8 +87,10 @@ class SlotTier(Tier, ABC):
         if not rows:
             return ()
         task.on_release(pool.pin(slots))
-        keys = at(keys, rows)
-        good = yield from self.context.copy(task, self._blocks(group, keys, slots), into.take(rows))
+        keys, into = at(keys, rows), into.take(rows)
+        if into.sink is not None:
+            into.report(pool.retention.labels[batch(slots)])
+        good = yield from self.context.copy(task, self._blocks(group, keys, slots), into)
         if len(good) < len(rows):
             # A block that was dropped meanwhile proves nothing, and one that was stored again has another slot.
             failed = set(range(len(rows))).difference(good)
@@ -89,50 +100,70 @@ class SlotTier(Tier, ABC):
                 self._removed(group, pool.index.remove(bad))
         return at(rows, good)
 
-    def room(self, group: int, keys: list[bytes], count: int) -> int:
+    def room(self, group: int, keys: list[bytes], count: int, tenant: int) -> int:
         pool = self.pools[group]
+        count = pool.retention.room(tenant, keys, count)
         if pool.index.available >= len(keys):
             return count
         return min(count, pool.index.available - list(map(pool.index.pins, set(pool.find(keys)[1]))).count(0))
 
-    def store(self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source) -> Steps[Rows]:
-        pool = self.pools[group]
+    def store(
+        self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source, labels: Labels
+    ) -> Steps[Rows]:
+        pool, tenant = self.pools[group], labels["tenant"].item(rows[0])
         if len(rows) < len(keys):
             task.on_release(pool.pin(pool.find(keys)[1]))  # Or the request would evict its own beginning.
-        task.on_release(pool.pin([], slots := self._reserve(group, len(rows))))
+        self._trim(group, tenant, len(rows))
+        task.on_release(pool.pin([], slots := self._reserve(group, len(rows), tenant)))
         good = yield from self._fill(task, group, at(keys, rows), slots, lambda some, to: source(at(rows, some), to))
         if good:
             pool.tags[slots] = _number(keys[rows[0]])
-            self._insert(group, keys, at(rows, good), at(slots, good))
+            self._insert(group, keys, labels, at(rows, good), at(slots, good))
         return at(rows, good)
 
-    def touch(self, group: int, keys: list[bytes], *, stored: bool = False) -> None:
-        if stored:
-            self._insert(group, keys, (), [])
+    def touch(self, group: int, keys: list[bytes], labels: Labels | None = None) -> None:
+        if labels is not None:
+            self._insert(group, keys, labels, (), [])
         else:
             self.pools[group].index.touch(keys)
             self._note_used(group, keys)
+
+    def unkeep(self) -> None:
+        for group, pool in enumerate(self.pools):
+            pool.retention.unkeep(slots := np.flatnonzero(pool.retention.keep))
+            self._note_used(group, [part for slot in slots.tolist() for part in (pool.index.key_at(slot) or b"", b"")])
 
     def discard(self, group: int, keys: list[bytes]) -> None:
         self._removed(group, self.pools[group].index.remove(keys))
 
     def drop(self, selector: Selector) -> None:
+        if selector.tenant is not None:
+            for group, pool in enumerate(self.pools):
+                slots = np.flatnonzero(pool.index.keyed & selector.matches(pool.retention.tenants))
+                self._remove(group, slots, "forgotten_blocks")
+            return
         if self.context.events is not None:
             self.context.events.add(CacheEvent("cleared", self.name))
         for group, pool in enumerate(self.pools):
-            kept = pool.tags == (_NO_TAG - 1 if selector.keep_tag is None else _number(selector.keep_tag))
-            slots = np.flatnonzero(~kept & (pool.tags != _NO_TAG))
+            staying = pool.tags == (_NO_TAG - 1 if selector.keep_tag is None else _number(selector.keep_tag))
+            slots = np.flatnonzero(~staying & (pool.tags != _NO_TAG))
             pool.tags[slots] = _NO_TAG
             self._note_gone(group, slots.data)
-            if kept.any():  # Only blocks that were recovered can be of the coming weights.
+            if staying.any():  # Only blocks that were recovered can be of the coming weights.
                 pool.index.remove(filter(None, map(pool.index.key_at, slots.tolist())))
             else:
                 self.context.timer.call_later(0, pool.index.clear())
+            pool.retention.unkeep(slots)
 
     def gauges(self) -> tuple[bool, int, int]:
-        sizes = [(pool.index, pool.layout.config.block_bytes) for pool in self.pools]
-        used = sum(len(index) * size for index, size in sizes)
-        return True, used, sum(index.capacity * size for index, size in sizes)
+        used = capacity = kept = 0
+        for group, pool in enumerate(self.pools):
+            self._expire(group)
+            size = pool.layout.config.block_bytes
+            used, capacity = used + len(pool.index) * size, capacity + pool.index.capacity * size
+            kept += pool.retention.kept * size
+        self.stats.counts["kept_bytes"] = kept
+        return True, used, capacity
 
     def check_integrity(self) -> None:
         for pool in self.pools:
@@ -152,26 +183,44 @@ class SlotTier(Tier, ABC):
     def _note_gone(self, group: int, slots: Sequence[int]) -> None:
         pass
 
-    def _reserve(self, group: int, count: int) -> list[int]:
+    def _expire(self, group: int) -> None:
+        self._remove(group, self.pools[group].retention.expired(), "expired_blocks")
+
+    def _trim(self, group: int, tenant: int, room: int) -> None:
+        self._remove(group, self.pools[group].retention.excess(tenant, room), "evicted_blocks")
+
+    def _remove(self, group: int, slots: Slots, counter: str) -> None:
+        if len(slots):
+            self.stats.counts[counter] += len(slots)
+            self.discard(group, cast(list[bytes], list(map(self.pools[group].index.key_at, slots.tolist()))))
+
+    def _reserve(self, group: int, count: int, tenant: int = NO_TENANT) -> list[int]:
         slots, evicted = self.pools[group].index.reserve(count)
+        self.pools[group].retention.reserve(slots, tenant)
         self.stats.counts["evicted_blocks"] += len(evicted)
         self._removed(group, evicted)
         return slots
 
-    def _insert(self, group: int, keys: list[bytes], rows: Rows, slots: list[int]) -> None:
+    def _insert(self, group: int, keys: list[bytes], labels: Labels, rows: Rows, slots: list[int]) -> None:
+        pool = self.pools[group]
         offered: Sequence[int | None] = slots
         if len(rows) < len(keys):
             offered = list(map(dict(zip(rows, slots, strict=True)).get, range(len(keys))))
-        self.pools[group].index.insert(keys, offered)
+        pool.index.insert(keys, offered)
+        held, places = (rows, slots) if len(rows) == len(keys) else pool.find(keys)
+        grown = pool.retention.label(batch(places), labels if len(held) == len(keys) else labels[batch(held)])
         self._note_used(group, keys)
         if self.context.events is not None:
             for _, neighbours in groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
                 run = [row for _, row in neighbours]
                 parent = keys[run[0] - 1] or None if run[0] else None
                 self.context.events.add(CacheEvent("stored", self.name, tuple(at(keys, run)), parent, group))
+        for tenant in grown:
+            self._trim(group, tenant, 0)
 
     def _removed(self, group: int, gone: list[tuple[bytes, int]]) -> None:
-        self._note_gone(group, [slot for _, slot in gone])
+        self._note_gone(group, slots := [slot for _, slot in gone])
+        self.pools[group].retention.unkeep(slots)
         if gone and self.context.events is not None:
             self.context.events.add(CacheEvent("removed", self.name, tuple(key for key, _ in gone), None, group))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from blockmgr.cache.labels import Terms
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Source, Tier, TierContext, at
 from blockmgr.cache.tiers.disk.directory import Budget, costs, owner_fields
@@ -88,7 +90,7 @@ class DiskTier(SlotTier):
         return self._mending(super().load(task, group, keys, into))
 
     def drop(self, selector: Selector) -> None:
-        if selector == Selector():
+        if selector.keep_tag is None and selector.tenant is None:
             self._clears += 1
             self._writer.repairs.append(self._directory.erase)
         super().drop(selector)
@@ -117,6 +119,7 @@ class DiskTier(SlotTier):
         stand_ins = {b"%16d" % slot: slot for slot in overflow.slots_in_use()}
         pool.index.load([*stand_ins, *entries.key_list()], np.insert(entries.slots, 0, list(stand_ins.values())))
         pool.tags[entries.slots] = entries.tags()
+        pool.retention.labels[entries.slots] = Terms(expires=math.inf).labels(1)
         if file.shape.packed_bytes:
             self._overflows[group] = overflow
             overflow.recover()

@@ -62,6 +62,7 @@ class PeerTier(Tier):
 
     name = "peers"
     remote = True
+    writable = False
 
     @classmethod
     def open(cls, context: TierContext) -> PeerTier | None:

@@ -1,6 +1,7 @@
 """What every tier promises, asked of the tier itself. A new one needs an entry in `KINDS`, and a way to be damaged."""
 
 import contextlib
+import math
 import zlib
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from blockmgr import TransferCancelledError, TransferEngine
 from blockmgr.cache import manager
+from blockmgr.cache.labels import NO_TENANT, Terms
 from blockmgr.cache.tasks import TaskOptions
 from blockmgr.cache.tiers.base import Blocks, Selector
 from tests.blockmgr.cache.rig import (
@@ -64,8 +66,8 @@ class Bench:
             def source(rows, into):
                 return arriving((yield from self.tier.context.copy(task, Blocks(self.kv, list(rows)), into)))
 
-            assert self.tier.room(0, keys, len(rows)) == len(rows)
-            return self.tier.store(task, 0, keys, rows, source)
+            assert self.tier.room(0, keys, len(rows), NO_TENANT) == len(rows)
+            return self.tier.store(task, 0, keys, rows, source, Terms(NO_TENANT, math.inf).labels(len(keys)))
 
         compute(self.kv, keys, range(len(keys)))
         return self.run(steps)
@@ -184,7 +186,7 @@ def test_it_evicts_neither_pinned_blocks_nor_the_beginning_of_the_request(bench)
     put(bench.cache, pinned[:3]), put(bench.cache, keys[:2]), put(bench.cache, bench.keys(3, 3))
     with bench.lock:
         pin = bench.tier.pin(0, pinned)
-        assert (list(pin.rows), bench.tier.room(0, keys, ROOM - 2)) == ([0, 1, 2], 3)
+        assert (list(pin.rows), bench.tier.room(0, keys, ROOM - 2, NO_TENANT)) == ([0, 1, 2], 3)
     assert bench.store(keys, [2, 3, 4]) == [2, 3, 4]
     assert all(bench.lookup(pinned[:3] + keys[:5])) and bench.tier.stats.counts["evicted_blocks"] == 3
     with bench.lock:

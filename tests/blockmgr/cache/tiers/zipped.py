@@ -33,10 +33,10 @@ class ZippedTier(Tier):
         self.pins.update(names)
         return Pin(rows, lambda: self.pins.subtract(names))
 
-    def room(self, group, keys, count):
+    def room(self, group, keys, count, tenant):
         return min(count, self.capacity - self.coming - len(self.blocks) + len(self._evictable(keys)))
 
-    def store(self, task, group, keys, rows, source):
+    def store(self, task, group, keys, rows, source, labels):
         self.coming += len(rows)
         for name in self._evictable(keys)[: max(len(self.blocks) + self.coming - self.capacity, 0)]:
             del self.blocks[name]
