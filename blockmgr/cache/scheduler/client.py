@@ -226,6 +226,7 @@ class CacheClient:
                 ranks.append(own := _RankConnection(rank.address))
                 own.retry_at = math.inf
                 connections.callback(own.connection.close)
+            _Round(ranks, GetWeights(b"", 0), self._timeout).wait(quiet=True)  # A frozen rank is not asked again.
             if not _Round(ranks, call, _DELETE_SECONDS).wait(quiet=True):
                 raise PeerError(f"{_trouble(ranks)}, so it may still hold blocks; try again")
 

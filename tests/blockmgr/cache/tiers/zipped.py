@@ -52,7 +52,8 @@ class ZippedTier(Tier):
         arrived = [block for block in arrived if block in digests]
         for block in arrived:
             layers = torch.stack([staging.view(layer)[block] for layer in staging.config.layers])
-            self.blocks[group, keys[rows[block]]] = zlib.compress(layers.view(torch.uint8).numpy()), digests[block]
+            data = zlib.compress(layers.view(torch.uint8).numpy())
+            self.blocks[group, keys[rows[block]]] = data, digests[block], labels[rows[block]]
         return at(rows, arrived)
 
     def load(self, task, group, keys, into):
@@ -64,7 +65,8 @@ class ZippedTier(Tier):
             for layer, values in zip(staging.config.layers, data.chunk(staging.config.num_layers), strict=True):
                 staging.view(layer)[block] = values.view_as(staging.view(layer)[block])
         digests = np.stack([self.blocks[group, key][1] for key in keys])
-        good = yield from self.context.copy(task, Blocks(staging, list(range(len(rows))), digests), into.take(rows))
+        (into := into.take(rows)).report(np.array([self.blocks[group, key][2] for key in keys]))
+        good = yield from self.context.copy(task, Blocks(staging, list(range(len(rows))), digests), into)
         self.discard(group, set(keys).difference(at(keys, good)))
         self.stats.counts["corrupt_blocks"] += len(rows) - len(good)
         return at(rows, good)
@@ -77,7 +79,7 @@ class ZippedTier(Tier):
         self.blocks = {name: block for name, block in self.blocks.items() if name[1][-3:] == selector.keep_tag}
 
     def gauges(self):
-        return True, sum(len(data) for data, _ in self.blocks.values()), 0
+        return True, sum(len(data) for data, _, _ in self.blocks.values()), 0
 
     def check_integrity(self):
         assert len(self.blocks) + self.coming <= self.capacity
