@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any
 
-import torch
-from torch import Tensor
 from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
 from blockmgr.errors import BlockmgrError, ConfigError, RefitError
 from blockmgr.integrations.options import check_names
 from blockmgr.integrations.vllm import tickets
-from blockmgr.integrations.vllm.reload.install import install
-from blockmgr.integrations.vllm.reload.trace import dry_run
-from blockmgr.integrations.vllm.reload.verdict import judge
+from blockmgr.integrations.vllm.reload.served import ServedModel
 from blockmgr.integrations.vllm.worker import LIVE
-from blockmgr.registry import Registry, exchange
+from blockmgr.registry import Registry
 from blockmgr.runtime.handle import seconds
 from blockmgr.runtime.threads import start_thread
 from blockmgr.weights import Receiver
+from blockmgr.weights.receive.mapping import decode_mapping
+from blockmgr.weights.state import Staging, checked_staging
 
 _COMMIT_SECONDS = 600.0  # For the slowest rank's loader, however short a wait for a version was asked for.
 
@@ -37,7 +34,9 @@ class InitInfo(WeightTransferInitInfo):
     model: str = ""
     version: int | str | None = None
     partial: bool = False
-    staging: Literal["host", "in_place"] = "host"
+    mapping: dict[str, Any] | None = None
+    skip: list[str] | None = None
+    staging: Staging = "host"
     timeout: float = 600
     ticket: str = ""
 
@@ -56,6 +55,7 @@ class WeightReceiver(WeightTransferEngine):
         super().__init__(*args, **kwargs)
         self._info = InitInfo()
         self._receiver: Receiver | None = None
+        self._served: ServedModel
         self._fetch: Future[object] | None = None
         self._ticket = contextlib.ExitStack()  # Holds the registry entry of the fetch's progress.
         self._group = get_world_group().cpu_group
@@ -66,22 +66,25 @@ class WeightReceiver(WeightTransferEngine):
         info = InitInfo(**init_dict)
         if not info.registry or not info.model:
             raise ConfigError("init_info needs registry and model, the same as the trainer's Publisher was given")
-        if info.staging not in ("host", "in_place"):
-            raise ConfigError(f'staging is {info.staging!r:.80}; give "host" or "in_place"')
+        checked_staging(info.staging)
         if not isinstance(info.ticket, str) or not isinstance(info.partial, bool):
             raise ConfigError(f"ticket is {info.ticket!r:.80} and partial {info.partial!r:.80}; give text and a bool")
         seconds(info.timeout)
         return info
 
     def init_transfer_engine(self, info: InitInfo) -> None:
-        moved = any(getattr(info, name) != getattr(self._info, name) for name in ("registry", "model", "staging"))
+        settings = ("registry", "model", "mapping", "skip", "staging")
+        moved = any(getattr(info, name) != getattr(self._info, name) for name in settings)
+        mapping = decode_mapping(info.mapping or {})
         # Closing is how a fetch is ended. Whether it has ended by itself is not asked: ranks could differ on that.
         if self._receiver is None or moved or self._fetch is not None:
             self.shutdown()
+            self._served = ServedModel(self.model, self.vllm_config, self.device, info.model, mapping, info.staging)
             self._receiver = Receiver(
                 info.registry,
                 model=info.model,
-                loader=self._load,
+                loader=self._served,  # type: ignore[arg-type]
+                skip=info.skip or (),
                 staging=info.staging,
                 group=self._group,
                 timeout=max(info.timeout, _COMMIT_SECONDS),
@@ -89,7 +92,7 @@ class WeightReceiver(WeightTransferEngine):
         self._info = info
         if info.ticket:
             registry = self._ticket.enter_context(Registry(info.registry))
-            self._fetch = _prefetch(self._receiver, registry, info)
+            self._fetch = _prefetch(self._receiver, self._served, registry, info)
 
     def start_weight_update(self) -> None:
         """Nothing is touched before `update_weights`."""
@@ -103,25 +106,23 @@ class WeightReceiver(WeightTransferEngine):
             raise RefitError("a partial update cannot mend them; publish the whole model, and refit without partial")
         fetch, self._fetch = self._fetch, None
         if fetch is None:
-            self._receiver.prepare(timeout=self._info.timeout, version=self._info.version)
+            self._receiver.prepare(self._info.timeout, version=self._info.version, partial=self._info.partial)
         else:
             with self._ticket:
                 fetch.result()
-        identity = self._receiver.commit().identity
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize()
+        self._served.writing = False
+        try:
+            identity = self._receiver.commit().identity
+        except BaseException:
+            self.half_written |= self._served.writing
+            raise
+        if self._served.adapter_path is not None:
+            return
         self.half_written = False
         for connector in LIVE:
             connector.set_weights(identity, partial=self._info.partial)
 
     update_weights = receive_weights  # vLLM's own needs an accelerator.
-
-    def _load(self, published: Iterable[tuple[str, Tensor]]) -> None:
-        report, spans = dry_run(self.model, published, self.vllm_config, self.device, partial=self._info.partial)
-        # Each rank takes only its own layers, experts and slices, so none can judge the publication alone.
-        judge(exchange(report.encode(), self._group, timeout=_COMMIT_SECONDS))
-        self.half_written = True
-        install(self.model, published, self.model_config, self.device, spans)
 
     def finish_weight_update(self) -> None:
         """`update_weights` has left nothing to do."""
@@ -133,14 +134,15 @@ class WeightReceiver(WeightTransferEngine):
                 receiver.close()
 
 
-def _prefetch(receiver: Receiver, registry: Registry, info: InitInfo) -> Future[object]:
+def _prefetch(receiver: Receiver, served: ServedModel, registry: Registry, info: InitInfo) -> Future[object]:
     """Run `prepare` on a thread, and report its progress under the ticket for as long as `registry` is open."""
     name = tickets.prefix(info.ticket) + secrets.token_hex(8)
     ended: Future[object] = Future()
 
     def fetch() -> None:
         try:
-            status = tickets.FetchStatus(receiver.prepare(timeout=info.timeout, version=info.version).version)
+            version = receiver.prepare(info.timeout, version=info.version, partial=info.partial).version
+            status = tickets.FetchStatus(version, adapter=served.adapter_path)
             ended.set_result(None)
         except Exception as error:
             status = tickets.FetchStatus(error=f"{type(error).__name__}: {error}")

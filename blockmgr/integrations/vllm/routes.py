@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from blockmgr.errors import ConfigError, RefitError
 
+LOAD_ADAPTER = "v1/load_lora_adapter"
 _MAX_REPLY = 1 << 16
 
 
@@ -46,7 +47,7 @@ class ServerClient:
         request = urllib.request.Request(f"{self.url}/{route}", body, self._headers)
         try:
             with self._opener.open(request, timeout=self._timeout) as reply:
-                return json.loads(reply.read(_MAX_REPLY) or "null")
+                return None if route == LOAD_ADAPTER else json.loads(reply.read(_MAX_REPLY) or "null")
         except urllib.error.HTTPError as error:
             self.answered = error.code not in (502, 503, 504)  # Those are from a proxy that has lost patience.
             what, why = f"answered /{route} with {error.code}", _reason(error)

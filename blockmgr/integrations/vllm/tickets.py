@@ -19,6 +19,8 @@ class FetchStatus(NamedTuple):
 
     version: int | str | None = None
     error: str | None = None
+    adapter: str | None = None
+    """If the version is an adapter alone, the server's folder that the update puts it in."""
 
 
 def prefix(ticket: str) -> str:
@@ -26,10 +28,10 @@ def prefix(ticket: str) -> str:
 
 
 def encode(status: FetchStatus) -> bytes:
-    return json.dumps([_FORMAT, *status]).encode()
+    return json.dumps([_FORMAT, *(status if status.adapter else status[:2])]).encode()
 
 
-def fetched_version(registry: Registry, ticket: str, timeout: float) -> int | str:
+def fetched(registry: Registry, ticket: str, timeout: float) -> FetchStatus:
     """Wait until every rank that has begun to fetch under this ticket has ended."""
     ranks = registry.names(prefix(ticket))
     if not ranks:
@@ -45,16 +47,16 @@ def fetched_version(registry: Registry, ticket: str, timeout: float) -> int | st
         raise RefitError(f"the server's fetch failed, and it keeps its weights: {why}")
     if len(set(found)) > 1:
         raise RefitError("the server's replicas fetched unlike versions, so they keep their weights; pass version=")
-    return found[0].version
+    return found[0]
 
 
 def _decode(entry: bytes | None) -> FetchStatus:
     if entry is None:
         return FetchStatus(error="a rank has ended, or another refit has taken this one's place")
     try:
-        number, version, error = json.loads(entry)
+        number, version, error, *adapter = json.loads(entry)
     except (TypeError, ValueError):
         number = None
     if number != _FORMAT:
         raise FormatError("the server's entry under refits/ cannot be read; run one release of blockmgr on both sides")
-    return FetchStatus(version, error)
+    return FetchStatus(version, error, *adapter[:1])

@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 from blockmgr.errors import ConfigError, FleetRefitError, RefitError
 from blockmgr.integrations.vllm import tickets
-from blockmgr.integrations.vllm.routes import ServerClient
+from blockmgr.integrations.vllm.routes import LOAD_ADAPTER, ServerClient
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import seconds
 from blockmgr.runtime.signals import interruptible
 from blockmgr.runtime.threads import start_thread
 from blockmgr.weights.discovery import ModelDirectory, Version, checked_version
-from blockmgr.weights.receive.mapping import Source
+from blockmgr.weights.receive.mapping import Source, encode_mapping
 
 _GRACE_SECONDS = 30  # The server's own deadline passes first, and its error says more than ours would.
 
@@ -31,8 +31,9 @@ def refit(
     version: int | str | None = None,
     partial: bool = False,
     mapping: Mapping[str, Source | str] | None = None,
+    skip: Iterable[str] = (),
     running: Literal["finish", "continue"] = "finish",
-    staging: Literal["host", "in_place"] = "host",
+    staging: Literal["host", "device", "in_place"] = "host",
     timeout: float = 600,
     api_key: str | None = None,
 ) -> int | str | dict[str, int | str]:
@@ -43,8 +44,10 @@ def refit(
 
     A server goes on serving while it waits for the version and fetches it. Its `running` requests then "finish" on the
     old weights, or "continue" on the new ones, and new requests wait while it installs. With `partial`, layers that
-    were not published keep their values. `mapping` gives the published tensor for a name in the server's checkpoint.
-    With "host" `staging` each rank keeps a copy of the version; "in_place" needs none, but reads during the pause.
+    were not published keep their values. `mapping` gives the published tensor for a name in the server's checkpoint,
+    and `skip` names published tensors, or patterns of them, that the server leaves out. Each rank keeps its share of
+    the version in "host" or "device" `staging`; "in_place" needs none, but reads during the pause. An adapter that was
+    published alone is served as the LoRA `model`.
     `timeout` is for each step. After a RefitError a server has its old weights, unless the error says otherwise.
     """
     urls: list[Any] = list(server) if isinstance(server, Iterable) and not isinstance(server, str | bytes) else [server]
@@ -54,34 +57,30 @@ def refit(
         raise ConfigError(f'running is {running!r:.80}; give "finish" or "continue"')
     version, timeout = None if version is None else checked_version(version), seconds(timeout)
     clients = [ServerClient(url, api_key, timeout + _GRACE_SECONDS) for url in urls]
-    info = {"model": model, "partial": partial, "staging": staging, "timeout": timeout, **_encoded(mapping)}
+    info = {"model": model, "partial": partial, "staging": staging, "timeout": timeout}
+    if mapping is not None:
+        info["mapping"] = encode_mapping(mapping)
+    if skip:
+        info["skip"] = [skip] if isinstance(skip, str) else list(skip)
     directory = ModelDirectory(registry, model)
     # The server has another working directory.
     info["registry"] = os.fspath(registry) if "://" in os.fspath(registry) else os.path.abspath(registry)
 
-    def fetch(client: ServerClient) -> Version:
+    def fetch(client: ServerClient) -> tickets.FetchStatus:
         ticket = secrets.token_hex(8)
         client.call("init_weight_transfer_engine", init_info=info | {"version": version, "ticket": ticket})
         try:
-            return tickets.fetched_version(directory.registry, ticket, timeout + _GRACE_SECONDS)
+            return tickets.fetched(directory.registry, ticket, timeout + _GRACE_SECONDS)
         except RefitError as error:
             raise RefitError(f"{client.url}: {error}") from None
 
     with directory.registry:
         if version is None and not isinstance(server, str):
             version = _newest(directory, timeout)
-        ended = _on_all({client.url: client for client in clients}, fetch, running == "finish")
+        ended = _on_all({client.url: client for client in clients}, fetch, model, running == "finish")
     if isinstance(server, str):
         return ended[clients[0].url].result()
     return _report({url: ended[client.url] for url, client in zip(urls, clients, strict=True)})
-
-
-def _encoded(mapping: Mapping[str, Source | str] | None) -> dict[str, Any]:
-    if mapping is None:
-        return {}
-    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for pair in mapping.items() for name in pair):
-        raise ConfigError(f"mapping is {mapping!r:.80}; give a dict from the checkpoint's names to the published ones")
-    return {"mapping": dict(mapping)}
 
 
 def _newest(directory: ModelDirectory, timeout: float) -> Version:
@@ -92,7 +91,7 @@ def _newest(directory: ModelDirectory, timeout: float) -> Version:
 
 
 def _on_all(
-    clients: dict[str, ServerClient], fetch: Callable[[ServerClient], Version], drain: bool
+    clients: dict[str, ServerClient], fetch: Callable[[ServerClient], tickets.FetchStatus], model: str, drain: bool
 ) -> dict[str, Future[Version]]:
     """Each server has a thread, so that none waits for another."""
     ended = {url: Future[Version]() for url in clients}
@@ -100,10 +99,12 @@ def _on_all(
 
     def work(url: str) -> None:
         try:
-            version = fetch(clients[url])
+            version, _, path = fetch(clients[url])
+            assert version is not None
+            adapter = None if path is None else {"lora_name": model, "lora_path": path, "load_inplace": True}
             with installing[url]:
                 if not stopped.is_set():
-                    _install(clients[url], version, drain)
+                    _install(clients[url], version, adapter, drain)
             ended[url].set_result(version)
         except Exception as error:
             ended[url].set_exception(error)
@@ -130,7 +131,7 @@ def _report(ended: dict[str, Future[Version]]) -> dict[str, Version]:
     return versions
 
 
-def _install(client: ServerClient, version: Version, drain: bool) -> None:
+def _install(client: ServerClient, version: Version, adapter: dict[str, Any] | None, drain: bool) -> None:
     # A server that its user has paused may be asleep, and would run on memory that it does not have.
     resume = not client.call("is_paused", "GET")["is_paused"]
     client.outcome = ". It keeps its weights"
@@ -148,7 +149,10 @@ def _install(client: ServerClient, version: Version, drain: bool) -> None:
             resume, why = False, str(error).removesuffix(client.outcome)
             raise RefitError(f"{why}. It is left paused: refit all of it again, then POST /resume") from None
         client.outcome = ". It has the new weights, and may still be paused"
-        client.call("finish_weight_update", weight_version=str(version))
+        client.call("finish_weight_update", **{} if adapter else {"weight_version": str(version)})
+        if adapter:
+            client.outcome = ". It does not serve the new adapter"
+            client.call(LOAD_ADAPTER, **adapter)
     finally:
         if resume:
             client.call("wake_up?tags=scheduling")

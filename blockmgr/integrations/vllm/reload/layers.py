@@ -6,13 +6,17 @@ keeps a record of what each layer held before that, and these classes repeat bot
 
 from __future__ import annotations
 
+import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
@@ -62,7 +66,8 @@ class Weight:
 
 
 class ModelLayer:
-    """Owns the swap of one module's own tensors, and what undoes it. Called on the worker's thread, between steps."""
+    """Owns the swap of one module's own tensors, and what undoes it. One thread calls it: for a served module,
+    which it opens only between steps, the worker's."""
 
     def __init__(self, name: str, module: Any, shared: dict[int, Weight]) -> None:
         self.name, self.module, self._open = name, module, False
@@ -82,6 +87,12 @@ class ModelLayer:
             served = self._served.get(key)
             weight = Weight(f"{name}.{key}".lstrip("."), template, served, self._requires(key, template))
             self.weights[key] = weight if served is None else shared.setdefault(id(served), weight)
+
+    def on(self, twin: Any) -> ModelLayer:
+        """The same layer, of the module's twin in a shadow."""
+        layer = copy.copy(self)
+        layer.module = twin
+        return layer
 
     def _requires(self, key: str, template: Tensor) -> bool:
         if self.scales_kv:
@@ -118,7 +129,6 @@ class ModelLayer:
     def process(self, device: torch.device) -> None:
         """Bring the loaded tensors into the kernel's form, and the engine's own tensor objects to those values."""
         module, on_cpu = self.module, device.type == "cpu"
-        loaded = {key: getattr(module, key) for key, weight in self.weights.items() if not weight.small}
         if self.method is not None:
             vars(module).pop("_already_called_process_weights_after_loading", None)
             if on_cpu and hasattr(self.method, "moe_kernel"):
@@ -131,10 +141,6 @@ class ModelLayer:
             elif new.data_ptr() != served.data_ptr():
                 served.data.copy_(new.data)  # CUDA graphs have kept that of the old one.
                 new.data = served.data
-        for key, tensor in loaded.items():
-            if getattr(module, key, None) is not tensor:
-                tensor.data = tensor.new_empty(0)  # The loader's table of parameters would keep it until the end.
-        self.close()
 
     def close(self) -> None:
         if not self._open:
@@ -147,17 +153,55 @@ class ModelLayer:
                 vars(self.module).pop(key, None)
 
 
-@contextmanager
-def model_layers(model: Any) -> Iterator[list[ModelLayer]]:
+def layers_of(model: Any) -> list[ModelLayer]:
     """The model as it was when it loaded its checkpoint, without the wrappers of --enable-lora."""
+    names: dict[Any, str] = {}
+
+    def visit(name: str, module: Any) -> None:
+        if module is not None and (module := _unwrapped(module)) not in names:
+            names[module] = name
+            for key, child in list(module._modules.items()):
+                visit(f"{name}.{key}" if name else key, child)
+
+    visit("", model)
+    shared: dict[int, Weight] = {}
+    return [ModelLayer(name, module, shared) for module, name in names.items()]
+
+
+def shadow_of(model: Any) -> tuple[Any, dict[Any, Any]]:
+    """A second tree of modules over the same tensors, without those wrappers; and each module's twin in it."""
+    twins: dict[Any, Any] = {}
+
+    def own(value: Any) -> Any:
+        if isinstance(value, Module):
+            return twin(value)
+        if isinstance(value, MethodType) and isinstance(value.__self__, Module):
+            return MethodType(value.__func__, twin(value.__self__))
+        return value.copy() if type(value) in (dict, OrderedDict, list, set) else value
+
+    def twin(module: Any) -> Any:
+        if (module := _unwrapped(module)) not in twins:
+            twins[module] = new = object.__new__(type(module))
+            vars(new).update({key: own(value) for key, value in vars(module).copy().items()})
+            vars(new)["_modules"] = {key: own(child) for key, child in new._modules.items()}
+            if not isinstance(vars(new).get("load_weights"), MethodType):
+                vars(new).pop("load_weights", None)  # vLLM's wrapper, which would load the served model.
+        return twins[module]
+
+    return twin(model), twins
+
+
+@contextmanager
+def without_adapters(model: Any) -> Iterator[None]:
+    """The served model itself without those wrappers, for a while."""
     with ExitStack() as undo:
         for parent in list(model.modules()):
             for key, child in list(parent._modules.items()):
                 if isinstance(child, BaseLayerWithLoRA):
                     undo.callback(parent._modules.__setitem__, key, child)
                     parent._modules[key] = child.base_layer
-        shared: dict[int, Weight] = {}
-        layers = [ModelLayer(name, module, shared) for name, module in model.named_modules()]
-        for layer in layers:
-            undo.callback(layer.close)
-        yield layers
+        yield
+
+
+def _unwrapped(module: Any) -> Any:
+    return module.base_layer if isinstance(module, BaseLayerWithLoRA) else module

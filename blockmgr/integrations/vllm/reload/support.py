@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from vllm.device_allocator.cumem import CuMemAllocator
@@ -14,7 +16,7 @@ from blockmgr.integrations.vllm.reload.layers import ModelLayer
 # outside it can see, so each is listed once tests/engines/test_vllm_sweep.py has compared it with a fresh engine.
 _KNOWN = {
     *("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod", "UnquantizedFusedMoEMethod", "_GateLinearMethod"),
-    "CompressedTensorsW8A8Int8",
+    *("CompressedTensorsW8A8Int8", "CompressedTensorsW8A8Fp8", "Fp8LinearMethod", "Fp8MoEMethod"),
 }
 
 
@@ -28,6 +30,16 @@ def check_server(vllm_config: Any) -> None:
         raise RefitError("with --enable-eplb the experts are not where vLLM's loader puts them; start without it")
     if vllm_config.offload_config.prefetch.offload_group_size:
         raise RefitError("with --offload-group-size the layers share their memory; start without it")
+
+
+def check_calibrated(vllm_config: Any, scales: Mapping[str, float]) -> None:
+    """The scales of activations that a refit keeps must be a checkpoint's."""
+    loaded = vllm_config.load_config.load_format not in ("dummy", "blockmgr")
+    for name, scale in scales.items():
+        if not loaded or not 0 < scale < math.inf:
+            raise RefitError(
+                f"the server has no calibrated value of {name} to keep; publish quantised weights with all their scales"
+            )
 
 
 def check_layer(layer: ModelLayer) -> None:

@@ -2,66 +2,67 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from blockmgr.errors import RefitError
+from blockmgr.weights.receive.mapping import View
 
 # Old checkpoints have these, and no model reads them.
 _DERIVED_FROM_CONFIG = (".inv_freq", ".cos_cached", ".sin_cached")
 
 
-@dataclass
-class DryRunReport:
+class DryRunReport(NamedTuple):
     """What one rank's dry run saw. The ranks of an engine exchange these."""
 
-    refusal: str = ""
-    """Why this rank cannot load the publication, whatever the others find."""
-    shapes: dict[str, list[int]] = field(default_factory=dict)
-    """Of every published tensor."""
-    taken: list[str] = field(default_factory=list)
-    """The published tensors that reach a weight of this rank."""
-    reads: list[tuple[str, int, int, dict[str, int]]] = field(default_factory=list)
-    """For each published tensor, and each that the loader computed from one: the published name, a serial number,
-    the size, and the size of each distinct view that was read."""
-    digests: dict[str, str] = field(default_factory=dict)
-    """Of the published tensors that have a row for each token."""
-
-    def encode(self) -> bytes:
-        return json.dumps(vars(self)).encode()
+    taken: list[str]
+    """The tensors that reach a weight of this rank."""
+    reads: list[tuple[str, int, int, dict[str, int]]]
+    """As `LoadTracer.reads` gives them."""
+    tied: list[list[str]]
+    """Tensors that go to one embedding."""
+    calibrated: list[float]
+    """The scales that the rank keeps from before."""
 
 
-def judge(encoded: Sequence[bytes]) -> None:
-    """Raise RefitError, the same on every rank, unless the ranks between them take every published byte."""
-    reports = [DryRunReport(**json.loads(each)) for each in encoded]
-    for report in reports:
-        if report.refusal:
-            raise RefitError(report.refusal)
-    shapes, digests = reports[0].shapes, reports[0].digests
+Ties = list[tuple[str, list[str]]]
+"""Tensors that must each be equal to one of some others."""
+
+
+def judge(reports: Sequence[DryRunReport], views: Mapping[str, View], vocabulary: int) -> Ties:
+    """Raise RefitError unless the ranks between them take every byte, but for those that must equal other bytes."""
     taken = {name for report in reports for name in report.taken}
-    embeddings = {digests[name] for name in taken & digests.keys()}
-    for name in shapes:
-        # A tied head is published beside the embedding, and the loader takes only one of them.
-        if name in taken or digests.get(name) in embeddings or name.endswith(_DERIVED_FROM_CONFIG):
+    by_token = [name for name, view in views.items() if len(view.shape) == 2 and view.shape[0] == vocabulary]
+    ties = [(name, names[:1]) for report in reports for names in report.tied for name in names[1:]]
+    for name in views:
+        if name in taken or name.endswith(_DERIVED_FROM_CONFIG):
             continue
-        if name in digests:
+        if name not in by_token:
+            raise RefitError(
+                f"nothing in the server's model takes {name}; start the server with the trainer's configuration, "
+                "rename the tensor with a mapping, or name it in skip"
+            )
+        # A tied head is published beside the embedding, and the loader takes only one of them.
+        ties.append((name, [other for other in by_token if other in taken]))
+    seen: dict[tuple[str, int, int], dict[str, int]] = defaultdict(dict)
+    for report in reports:
+        for name, serial, size, read in report.reads:
+            seen[name, serial, size].update(read)
+    for (name, _, size), read in seen.items():
+        if (share := sum(read.values())) < size:
+            raise RefitError(
+                f"{name} has shape {views[name].shape}, and the server has room for {share / size:.0%} of it; "
+                "start the server with the trainer's configuration"
+            )
+    return ties
+
+
+def check_ties(ties: Ties, content: Callable[[str], object]) -> None:
+    """`content` is equal for tensors that are known to be equal in this version."""
+    for name, others in ties:
+        if content(name) not in map(content, others):
             raise RefitError(
                 f"the server's head is tied to its embedding, and {name} is not equal to a published embedding; "
                 "tie them in the trainer too, or start the server with tie_word_embeddings false"
-            )
-        raise RefitError(
-            f"nothing in the server's model takes {name}; start the server with the trainer's configuration, "
-            "or leave that tensor out"
-        )
-    views: dict[tuple[str, int, int], dict[str, int]] = defaultdict(dict)
-    for report in reports:
-        for name, serial, size, read in report.reads:
-            views[name, serial, size].update(read)
-    for (name, _, size), read in views.items():
-        if 0 < (share := sum(read.values())) < size:
-            raise RefitError(
-                f"{name} has shape {tuple(shapes[name])}, and the server has room for {share / size:.0%} of it; "
-                "start the server with the trainer's configuration"
             )
