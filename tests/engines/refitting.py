@@ -12,10 +12,12 @@ import vllm
 from safetensors.torch import load_file, save_file
 
 from blockmgr import Publisher
+from tests.engines import cpu_kernels
 from tests.engines.forks import FORKS
 from tests.tiny_models import tiny_model, tokens
 
 ONLY_ON_0_32 = pytest.mark.skipif(vllm.__version_tuple__[:2] != (0, 32), reason="0.36 has no CPU kernels for it")
+NOT_ON_0_32 = pytest.mark.skipif(vllm.__version_tuple__[:2] == (0, 32), reason="0.32 does not run it on a CPU")
 
 
 @contextlib.contextmanager
@@ -52,18 +54,22 @@ def _serve(pipe, folder, options):
 
 class Engine:
     def __init__(self, folder, **options):
-        from vllm import LLM
+        from vllm import LLM, envs
 
+        if vllm.__version_tuple__[:2] != (0, 32):
+            cpu_kernels.install()
+        ranks = options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
+        envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
         defaults = {"dtype": "float32", "block_size": 32, "max_model_len": 256, "num_gpu_blocks_override": 64}
         self.llm = LLM(
             str(folder),
             skip_tokenizer_init=True,
             max_num_seqs=2,
-            distributed_executor_backend="uni",
+            distributed_executor_backend="uni" if ranks == 1 else "mp",
             weight_transfer_config={"backend": "blockmgr"},
             **defaults | {"enforce_eager": True} | options,
         )
-        self.model = self.llm.apply_model(lambda model: model)[0]
+        self.model = self.llm.apply_model(lambda model: model)[0] if ranks == 1 else None
 
     def answer(self, **options):
         """Greedy tokens, each with its exact log-probability."""
@@ -78,14 +84,17 @@ class Engine:
     def refit(self, tensors, **info):
         with tempfile.TemporaryDirectory() as registry, Publisher(registry, model="policy") as publisher:
             publisher.publish(tensors, version=1)
-            info = {"registry": registry, "model": "policy", "timeout": 60} | info
-            self.llm.collective_rpc("init_weight_transfer_engine", args=(info,))
             try:
-                self.llm.collective_rpc("start_weight_update")
-                self.llm.collective_rpc("update_weights", args=({},))
-                self.llm.collective_rpc("finish_weight_update")
+                self.update(registry, **info)
             finally:
                 self.llm.collective_rpc("shutdown_weight_transfer_engine")
+
+    def update(self, registry, **info):
+        info = {"registry": registry, "model": "policy", "timeout": 60} | info
+        self.llm.collective_rpc("init_weight_transfer_engine", args=(info,))
+        self.llm.collective_rpc("start_weight_update")
+        self.llm.collective_rpc("update_weights", args=({},))
+        self.llm.collective_rpc("finish_weight_update")
 
 
 def fresh_answer(folder, **options):
@@ -117,7 +126,7 @@ def save_int8(model, folder, *, static=False):
         state[name] = tensor.bfloat16()
         if name.endswith("_proj.weight"):
             largest = tensor.abs().max().view(1) if static else tensor.abs().amax(1, keepdim=True)
-            state[name], state[f"{name}_scale"] = (tensor * 127 / largest).round().to(torch.int8), largest / 127
+            state[name], state[f"{name}_scale"] = (tensor / (largest / 127)).round().to(torch.int8), largest / 127
             if static:
                 state[name.replace(".weight", ".input_scale")] = torch.rand(1) / 20 + 0.05
             if static and name.endswith(("k_proj.weight", "v_proj.weight")):
@@ -133,5 +142,33 @@ def save_int8(model, folder, *, static=False):
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
         "kv_cache_scheme": weights | {"type": "float", "dynamic": False} if static else None,
     }
+    model.config.save_pretrained(folder)
+    save_file(state, Path(folder) / "model.safetensors", {"format": "pt"})
+
+
+def save_fp8(model, folder, *, strategy):
+    """Every projection in FP8: by compressed-tensors for the `strategy` "channel", and else as DeepSeek's are."""
+    model.save_pretrained(folder)
+    state = {}
+    for name, tensor in tensors_of(folder).items():
+        state[name] = tensor.bfloat16()
+        if name.endswith("_proj.weight"):
+            high, wide = {"tensor": tensor.shape, "channel": (1, tensor.shape[1]), "block": (128, 128)}[strategy]
+            scale = torch.nn.functional.max_pool2d(tensor.abs()[None], (high, wide), ceil_mode=True)[0] / 448
+            spread = torch.kron(scale, torch.ones(high, wide))[: tensor.shape[0], : tensor.shape[1]]
+            state[name] = (tensor / spread).to(torch.float8_e4m3fn)
+            state[name + "_scale" + "_inv" * (strategy == "block")] = scale[0, 0] if strategy == "tensor" else scale
+            if strategy == "tensor":
+                state[name.replace(".weight", ".input_scale")] = torch.rand(()) / 50 + 0.02
+    config = {"quant_method": "fp8", "activation_scheme": "static"}
+    if strategy == "block":
+        config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    elif strategy == "channel":
+        eight = {"num_bits": 8, "type": "float", "symmetric": True}
+        inputs = eight | {"strategy": "token", "dynamic": True}
+        group = {"targets": ["Linear"], "weights": eight | {"strategy": "channel"}, "input_activations": inputs}
+        config = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head"]}
+        config |= {"quantization_status": "compressed", "config_groups": {"group_0": group}}
+    model.config.quantization_config = config
     model.config.save_pretrained(folder)
     save_file(state, Path(folder) / "model.safetensors", {"format": "pt"})

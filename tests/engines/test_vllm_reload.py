@@ -1,6 +1,5 @@
 """What a real engine refuses, and that it then answers as before. Each `work` function runs in the engine's process."""
 
-import itertools
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -11,6 +10,8 @@ from safetensors.torch import save_file
 
 from blockmgr import RefitError
 from blockmgr.integrations.vllm import tickets
+from blockmgr.weights import Source
+from blockmgr.weights.receive.mapping import encode_mapping
 from tests.engines.refitting import ONLY_ON_0_32, engine_process, fresh_answer, random_model, save_int8, tensors_of
 from tests.tiny_models import tokens
 
@@ -100,16 +101,9 @@ def test_a_partial_refit_replaces_whole_layers_and_keeps_the_rest(tied):
 
 
 def fail_while_writing(engine, new):
-    load, passes = engine.model.load_weights, []
-
-    def load_weights(weights):
-        passes.append(None)
-        if len(passes) == 1:
-            return load(weights)
-        load(itertools.islice(weights, 10))
-        raise MemoryError("no room")
-
-    with mock.patch.object(engine.model, "load_weights", load_weights), pytest.raises(RefitError, match="half written"):
+    method = engine.model.model.layers[1].mlp.down_proj.quant_method
+    fails = mock.patch.object(method, "process_weights_after_loading", side_effect=MemoryError("no room"))
+    with fails, pytest.raises(RefitError, match="half written"):
         engine.refit(new)
     with pytest.raises(RefitError, match=f"{tickets.HALF_WRITTEN}.*nobody published"):
         engine.refit(without(new, DOWN))
@@ -151,25 +145,55 @@ def test_a_client_that_does_not_pause_is_not_served_the_old_kv(tied):
 
 
 def most_tensors_held(engine, new, staging):
-    load, seen, held = engine.model.load_weights, [], []
+    """With a loader that computes each weight, so that the plan can place nothing."""
+    from blockmgr.weights.receive.buffer import ReceiveBuffer
+
+    load, seen, held = type(engine.model).load_weights, [], []
 
     def watched(weights):
         for name, tensor in weights:
-            seen.append(weakref.ref(tensor))
-            held.append(sum(each() is not None for each in seen))
-            yield name, tensor
+            if not tensor.is_meta and tensor.ndim == 2:
+                seen.append(weakref.ref(tensor))
+                held.append(sum(each() is not None for each in seen))
+            yield name, tensor * 1
 
     with (
-        mock.patch.object(engine.model, "load_weights", lambda weights: load(watched(weights))),
+        mock.patch.object(type(engine.model), "load_weights", lambda model, weights: load(model, watched(weights))),
         mock.patch("blockmgr.weights.receive.installer.SCRATCH_BYTES", 1),
+        mock.patch("blockmgr.integrations.vllm.reload.plan.KEPT_BYTES", 1000),
+        mock.patch.object(ReceiveBuffer, "__init__", autospec=True, side_effect=ReceiveBuffer.__init__) as buffer,
     ):
         engine.refit(new, staging=staging)
-    return max(held)
+    assert all(call.args[1].nbytes <= 1000 for call in buffer.call_args_list)
+    return len(held), max(held), engine.answer()
 
 
 @pytest.mark.parametrize("staging", ["host", "in_place"])
-def test_the_loader_holds_a_few_tensors_at_a_time(tied, staging):
-    assert tied.run(most_tensors_held, tied.new, staging) <= 6
+def test_tensors_without_a_place_go_to_the_loader_a_few_at_a_time(tied, staging):
+    tied.run(refitted, tied.old)
+    count, most, answer = tied.run(most_tensors_held, tied.new, staging)
+    assert most <= 6 < count
+    assert answer == tied.expected
+
+
+def refit_by_a_mapping(engine, new):
+    qkv = [f"model.layers.0.self_attn.{letter}_proj.weight" for letter in "qkv"]
+    published = {f"policy.{name}": tensor for name, tensor in new.items() if name not in (*qkv, DOWN)}
+    published |= {"qkv": torch.cat([new[name] for name in qkv]), "down": new[DOWN].T.contiguous()}
+    published["value_head.weight"] = torch.ones(1, 128)
+    cuts = zip(qkv, (0, 128, 192), (128, 64, 64), strict=True)
+    mapping = {name: Source("qkv").narrow(0, start, size) for name, start, size in cuts}
+    mapping |= {DOWN: Source("down").transpose(), "*": "policy.*"}
+    for wrong, told in [({DOWN: "dwon"}, "nobody published dwon"), ({"*": "actor.*"}, "no published name is like")]:
+        with pytest.raises(RefitError, match=told):
+            engine.refit(published, mapping=encode_mapping(mapping | wrong), skip=["value_head.*"])
+    engine.refit(published, mapping=encode_mapping(mapping), skip=["value_head.*"])
+    return engine.answer()
+
+
+def test_a_mapping_renames_cuts_and_transposes(tied):
+    tied.run(refitted, tied.old)
+    assert tied.run(refit_by_a_mapping, tied.new) == tied.expected
 
 
 def refuse_unknown_setups(engine, new):
@@ -235,6 +259,7 @@ def test_an_int8_engine_needs_int8_weights_and_every_scale(tmp_path):
         run(refused, new | {DOWN: new[DOWN].bfloat16()}, f"{DOWN} is torch.bfloat16")
         run(refused, new | {DOWN: new[DOWN].int() * 2}, f"{DOWN} is torch.int32")
         run(refused, new | {DOWN: new[DOWN][:5]}, DOWN)
+        run(refused, without(new, DOWN) | {DOWN: new[DOWN] / 0}, f"{DOWN} holds a value that is not finite")
 
 
 def test_experts_must_all_be_there_and_have_their_shapes(tmp_path):

@@ -5,8 +5,16 @@ import functools
 import pytest
 from transformers import PreTrainedModel
 
-from blockmgr import RefitError
-from tests.engines.refitting import ONLY_ON_0_32, engine_process, fresh_answer, random_model, save_int8, tensors_of
+from tests.engines.refitting import (
+    NOT_ON_0_32,
+    ONLY_ON_0_32,
+    engine_process,
+    fresh_answer,
+    random_model,
+    save_fp8,
+    save_int8,
+    tensors_of,
+)
 
 BF16 = {"dtype": "bfloat16"}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -28,6 +36,10 @@ HYBRID = BF16 | {"enable_prefix_caching": False, "block_size": None}
 
 def case(kind, changes=None, options=None, save=PreTrainedModel.save_pretrained, marks=()):
     return pytest.param(kind, changes or {}, options or {}, save, marks=marks)
+
+
+def fp8(kind, changes, strategy):
+    return case(kind, changes, BF16, functools.partial(save_fp8, strategy=strategy), NOT_ON_0_32)
 
 
 CASES = {
@@ -52,37 +64,35 @@ CASES = {
     "falcon_h1, hybrid": case("falcon_h1", MAMBA | {"mamba_d_ssm": 256}, HYBRID, marks=ONLY_ON_0_32),
     "int8": case("llama", {"attention_bias": True}, BF16, save_int8),
     "int8, static": case("llama", {}, BF16 | {"kv_cache_dtype": "bfloat16"}, functools.partial(save_int8, static=True)),
+    "fp8, static, for each tensor": fp8("llama", {}, "tensor"),
+    "fp8, for each channel": fp8("llama", {}, "channel"),
+    "fp8 blocks, experts": fp8("qwen3_moe", EXPERTS | {"hidden_size": 256, "head_dim": 128}, "block"),
     "deepseek_v3, MLA": case("deepseek_v3", EXPERTS | MLA, BF16 | {"block_size": 16, "enable_prefix_caching": False}),
     "lfm2, hybrid": case("lfm2", SHORT_CONV, HYBRID),
     "olmoe, square experts": case("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}),
 }
 
 
-def refit_there_and_back(engine, old, new, state_dict, expected):
+def refit_there_and_back(engine, old, new, state_dicts, expected):
     first = engine.answer()
     assert first != expected
     engine.refit(tensors_of(new))
     assert engine.answer() == expected
+    # As a trainer has them: not quantised, and some stacked and named otherwise than in a checkpoint.
+    engine.refit(state_dicts[0], staging="device")
+    assert engine.answer() != expected
+    engine.refit(state_dicts[1])
+    assert engine.answer() == expected
     engine.refit(tensors_of(old), staging="in_place")
     assert engine.answer() == first
-    # transformers names and stacks some tensors otherwise than it saves them.
-    try:
-        engine.refit(state_dict)
-    except RefitError as refusal:
-        assert engine.answer() == first
-        return str(refusal)
-    assert engine.answer() == expected
-    return None
 
 
 @pytest.mark.parametrize(("kind", "changes", "options", "save"), CASES.values(), ids=CASES)
 def test_a_refit_computes_what_a_fresh_engine_does(kind, changes, options, save, tmp_path):
-    old, new = tmp_path / "old", tmp_path / "new"
-    save(random_model(kind, 0, **changes), old)
-    save(model := random_model(kind, 1, **changes), new)
+    old, new, models = tmp_path / "old", tmp_path / "new", []
+    for seed, folder in enumerate((old, new)):
+        models.append(random_model(kind, seed, **changes))
+        save(models[-1], folder)
     expected = fresh_answer(new, **options)
     with engine_process(old, **options) as run:
-        refusal = run(refit_there_and_back, old, new, model.state_dict(), expected)
-    if refusal is not None:
-        assert kind in ("mixtral", "deepseek_v3") or save is not PreTrainedModel.save_pretrained, refusal
-        assert "model.layers." in refusal
+        run(refit_there_and_back, old, new, [model.state_dict() for model in models], expected)
