@@ -55,8 +55,7 @@ def skeleton(config: Mapping[str, Any]) -> Any:
     import transformers
 
     try:
-        settings = {key: value for key, value in config.items() if key != "quantization_config"}
-        parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings)
+        parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_without_dtypes(config))
         with torch.device("meta"):
             return build(parsed)
     except Exception as error:  # Any model's constructor runs here. Tensors that then do not fit are refused.
@@ -64,6 +63,15 @@ def skeleton(config: Mapping[str, Any]) -> Any:
             raise
         log.info("transformers does not know the model %r: %s", config.get("model_type"), error)
         return None
+
+
+def _without_dtypes(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers would make a config's dtype the default of the whole process for a while, as the engine serves."""
+    return {
+        key: _without_dtypes(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if key not in ("quantization_config", "dtype", "torch_dtype")
+    }
 
 
 def build(config: Any) -> Any:
@@ -123,8 +131,11 @@ def _follow(step: str, results: Sequence[Tensor], given: Any, *args: Any, **kwar
     if step in ("contiguous", "clone", "detach") or (step == "squeeze" and results[0].ndim == given.ndim):
         return origins
     whole = origins[0] if isinstance(origins[0], Source) else Source(origins[0])
-    if step == "squeeze" and (args or kwargs):
-        return [whole.select(argument(0, "dim"), 0)]
+    if step == "squeeze":
+        ones = [axis for axis, size in enumerate(given.shape) if size == 1]
+        for axis in [argument(0, "dim")] if args or kwargs else reversed(ones):
+            whole = whole.select(axis, 0)
+        return [whole]
     if step == "transpose":
         return [whole.transpose(argument(0, "dim0"), argument(1, "dim1"))]
     if step in ("chunk", "split"):

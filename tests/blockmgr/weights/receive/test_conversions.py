@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from blockmgr import RefitError
-from blockmgr.weights.receive.conversions import checkpoint_sources
+from blockmgr.weights.receive.conversions import checkpoint_sources, skeleton
 from tests.architectures import CACHED, UNCACHED
 from tests.tiny_models import tiny_model
 from tests.weights import assert_same, blank
@@ -38,6 +38,13 @@ def test_tensors_that_the_model_lacks_and_models_that_transformers_lacks_keep_th
     published = shapes(model.state_dict()) | {"value_head.weight": (1, 128)}
     assert checkpoint_sources(model.config.to_dict(), published)["value_head.weight"] == "value_head.weight"
     assert checkpoint_sources({"model_type": "our-own"}, published) == {name: name for name in published}
+
+
+def test_the_default_dtype_stays_as_it_is_for_the_threads_that_serve(monkeypatch):
+    seen, config = set(), tiny_model().config.to_dict() | {"dtype": "bfloat16"}
+    monkeypatch.setattr(torch, "set_default_dtype", seen.add)
+    assert skeleton(config) is not None
+    assert seen <= {torch.get_default_dtype()}
 
 
 @pytest.mark.parametrize(("operation", "fault"), [("Transpose", "same name and shape"), ("Interleave", "reorders")])
