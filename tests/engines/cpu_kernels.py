@@ -7,11 +7,14 @@ import torch
 
 
 def install():
-    from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel
+    from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel, CPUFp8PerTensorLinearKernel
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
-    CPUFp8BlockLinearKernel.is_supported = classmethod(lambda *_, **__: (True, None))
-    cpu_moe.CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
+    for kernel in (CPUFp8BlockLinearKernel, CPUFp8PerTensorLinearKernel):
+        kernel.is_supported = classmethod(lambda *_, **__: (True, None))
+    for kernel in (cpu_moe.CPUExpertsFp8, cpu_moe.CPUExpertsInt8):
+        kernel._supports_current_device = staticmethod(lambda: True)
+    torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, _: out.copy_((x.float() / scale).clamp(-448, 448))
     cpu_moe.fused_experts_cpu = experts
     torch.ops._C.convert_weight_packed, torch.ops._C.fp8_scaled_mm_cpu = flipped, linear
     apply = cpu_moe.CPUUnquantizedExperts.apply
@@ -40,6 +43,7 @@ def linear(x, weight, scale, block, bias, dtype, _):
 
 
 def experts(out, x, w13, w2, weights, ids, _, w13_scale, w2_scale, __, ___, block, *____):
+    block = block or (1, max(w13.shape[-1], w2.shape[-1]))
     gate, up = torch.einsum("tkoi,ti->tko", restored(w13, w13_scale, block)[ids], x.float()).chunk(2, -1)
     hidden = torch.nn.functional.silu(gate) * up * weights[..., None]
     out.copy_(torch.einsum("tkoi,tki->to", restored(w2, w2_scale, block)[ids], hidden))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import secrets
 import tempfile
 import traceback
 from pathlib import Path
@@ -11,13 +12,16 @@ import torch
 import vllm
 from safetensors.torch import load_file, save_file
 
-from blockmgr import Publisher
+from blockmgr import Publisher, RefitError
+from blockmgr.integrations.vllm import tickets
+from blockmgr.registry import Registry
 from tests.engines import cpu_kernels
 from tests.engines.forks import FORKS
 from tests.tiny_models import tiny_model, tokens
 
 ONLY_ON_0_32 = pytest.mark.skipif(vllm.__version_tuple__[:2] != (0, 32), reason="0.36 has no CPU kernels for it")
 NOT_ON_0_32 = pytest.mark.skipif(vllm.__version_tuple__[:2] == (0, 32), reason="0.32 does not run it on a CPU")
+UNQUANTISED = ["lm_head", "re:.*mlp.gate$"]
 
 
 @contextlib.contextmanager
@@ -63,21 +67,20 @@ class Engine:
         defaults = {"dtype": "float32", "block_size": 32, "max_model_len": 256, "num_gpu_blocks_override": 64}
         self.llm = LLM(
             str(folder),
-            skip_tokenizer_init=True,
             max_num_seqs=2,
             distributed_executor_backend="uni" if ranks == 1 else "mp",
             weight_transfer_config={"backend": "blockmgr"},
-            **defaults | {"enforce_eager": True} | options,
+            **defaults | {"enforce_eager": True, "skip_tokenizer_init": True} | options,
         )
         self.model = self.llm.apply_model(lambda model: model)[0] if ranks == 1 else None
 
-    def answer(self, **options):
+    def answer(self, prompt=None, **options):
         """Greedy tokens, each with its exact log-probability."""
         from vllm import SamplingParams
 
         assert self.llm.reset_prefix_cache()
         greedy = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0, detokenize=False)
-        (request,) = self.llm.generate({"prompt_token_ids": tokens(50, 0)}, greedy, use_tqdm=False, **options)
+        (request,) = self.llm.generate(prompt or {"prompt_token_ids": tokens(50, 0)}, greedy, use_tqdm=False, **options)
         (output,) = request.outputs
         return [(token, step[token].logprob) for token, step in zip(output.token_ids, output.logprobs, strict=True)]
 
@@ -90,8 +93,11 @@ class Engine:
                 self.llm.collective_rpc("shutdown_weight_transfer_engine")
 
     def update(self, registry, **info):
-        info = {"registry": registry, "model": "policy", "timeout": 60} | info
+        """As in `refit`, the ranks fetch on a thread of their own. The update reports how that ended."""
+        info = {"registry": registry, "model": "policy", "timeout": 60, "ticket": secrets.token_hex(8)} | info
         self.llm.collective_rpc("init_weight_transfer_engine", args=(info,))
+        with Registry(registry) as entries, contextlib.suppress(RefitError):
+            tickets.fetched(entries, info["ticket"], 300)
         self.llm.collective_rpc("start_weight_update")
         self.llm.collective_rpc("update_weights", args=({},))
         self.llm.collective_rpc("finish_weight_update")
@@ -138,7 +144,7 @@ def save_int8(model, folder, *, static=False):
         "quant_method": "compressed-tensors",
         "format": "int-quantized",
         "quantization_status": "compressed",
-        "ignore": ["lm_head"],
+        "ignore": UNQUANTISED,
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
         "kv_cache_scheme": weights | {"type": "float", "dynamic": False} if static else None,
     }
@@ -146,8 +152,8 @@ def save_int8(model, folder, *, static=False):
     save_file(state, Path(folder) / "model.safetensors", {"format": "pt"})
 
 
-def save_fp8(model, folder, *, strategy):
-    """Every projection in FP8: by compressed-tensors for the `strategy` "channel", and else as DeepSeek's are."""
+def save_fp8(model, folder, *, strategy, compressed=False):
+    """Every projection in FP8: as DeepSeek's are, or as `compressed` tensors."""
     model.save_pretrained(folder)
     state = {}
     for name, tensor in tensors_of(folder).items():
@@ -157,17 +163,21 @@ def save_fp8(model, folder, *, strategy):
             scale = torch.nn.functional.max_pool2d(tensor.abs()[None], (high, wide), ceil_mode=True)[0] / 448
             spread = torch.kron(scale, torch.ones(high, wide))[: tensor.shape[0], : tensor.shape[1]]
             state[name] = (tensor / spread).to(torch.float8_e4m3fn)
-            state[name + "_scale" + "_inv" * (strategy == "block")] = scale[0, 0] if strategy == "tensor" else scale
+            suffix = "_scale_inv" if strategy == "block" and not compressed else "_scale"
+            state[name + suffix] = scale[0, 0] if strategy == "tensor" else scale
             if strategy == "tensor":
                 state[name.replace(".weight", ".input_scale")] = torch.rand(()) / 50 + 0.02
     config = {"quant_method": "fp8", "activation_scheme": "static"}
     if strategy == "block":
         config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    elif strategy == "channel":
+    if compressed:
         eight = {"num_bits": 8, "type": "float", "symmetric": True}
-        inputs = eight | {"strategy": "token", "dynamic": True}
-        group = {"targets": ["Linear"], "weights": eight | {"strategy": "channel"}, "input_activations": inputs}
-        config = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head"]}
+        weights, inputs = eight | {"strategy": strategy}, eight | {"strategy": "token", "dynamic": True}
+        if strategy == "block":
+            weights["block_structure"] = [128, 128]
+            inputs |= {"strategy": "group", "group_size": 128}
+        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+        config = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": UNQUANTISED}
         config |= {"quantization_status": "compressed", "config_groups": {"group_0": group}}
     model.config.quantization_config = config
     model.config.save_pretrained(folder)

@@ -63,7 +63,9 @@ def refit_and_look(engine, tensors, look, *args):
     with tempfile.TemporaryDirectory() as registry, Publisher(registry, model="policy") as publisher:
         publisher.publish(tensors, version=1)
         engine.update(registry)
-        return engine.answer(), engine.llm.collective_rpc(look, args=args)
+        seen = engine.llm.collective_rpc(look, args=args)
+        engine.llm.collective_rpc("shutdown_weight_transfer_engine")
+        return engine.answer(), seen
 
 
 def refusal(engine, tensors):

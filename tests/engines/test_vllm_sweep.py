@@ -18,6 +18,7 @@ from tests.engines.refitting import (
 
 BF16 = {"dtype": "bfloat16"}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+WIDE_EXPERTS = EXPERTS | {"hidden_size": 256, "head_dim": 128}
 SLIDING = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
 GATED_DELTA = {
@@ -38,8 +39,12 @@ def case(kind, changes=None, options=None, save=PreTrainedModel.save_pretrained,
     return pytest.param(kind, changes or {}, options or {}, save, marks=marks)
 
 
-def fp8(kind, changes, strategy):
-    return case(kind, changes, BF16, functools.partial(save_fp8, strategy=strategy), NOT_ON_0_32)
+def fp8(kind, changes, strategy, compressed=False):
+    return case(kind, changes, BF16, functools.partial(save_fp8, strategy=strategy, compressed=compressed), NOT_ON_0_32)
+
+
+def online(kind, changes, quantization):
+    return case(kind, changes, BF16 | {"quantization": quantization}, marks=NOT_ON_0_32)
 
 
 CASES = {
@@ -65,8 +70,13 @@ CASES = {
     "int8": case("llama", {"attention_bias": True}, BF16, save_int8),
     "int8, static": case("llama", {}, BF16 | {"kv_cache_dtype": "bfloat16"}, functools.partial(save_int8, static=True)),
     "fp8, static, for each tensor": fp8("llama", {}, "tensor"),
-    "fp8, for each channel": fp8("llama", {}, "channel"),
-    "fp8 blocks, experts": fp8("qwen3_moe", EXPERTS | {"hidden_size": 256, "head_dim": 128}, "block"),
+    "fp8, for each channel": fp8("llama", {}, "channel", compressed=True),
+    "fp8 blocks, experts": fp8("qwen3_moe", WIDE_EXPERTS, "block"),
+    "fp8 blocks, compressed experts": fp8("qwen3_moe", WIDE_EXPERTS, "block", compressed=True),
+    "int8 experts": case("qwen3_moe", EXPERTS, BF16, save_int8, NOT_ON_0_32),
+    "fp8 by the server, for each tensor": online("llama", {}, "fp8"),
+    "fp8 by the server, for each channel": online("llama", {}, "fp8_per_channel"),
+    "fp8 by the server, blocks and experts": online("qwen3_moe", WIDE_EXPERTS, "fp8_per_block"),
     "deepseek_v3, MLA": case("deepseek_v3", EXPERTS | MLA, BF16 | {"block_size": 16, "enable_prefix_caching": False}),
     "lfm2, hybrid": case("lfm2", SHORT_CONV, HYBRID),
     "olmoe, square experts": case("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}),

@@ -60,12 +60,14 @@ class WeightReceiver(WeightTransferEngine):
         self._ticket = contextlib.ExitStack()  # Holds the registry entry of the fetch's progress.
         self._group = get_world_group().cpu_group
         self.half_written = False
+        self.version: int | str | None = None
 
-    def parse_init_info(self, init_dict: dict[str, Any]) -> InitInfo:
-        check_names(init_dict, [field.name for field in fields(InitInfo)], "init_info")
+    @staticmethod
+    def parse_init_info(init_dict: dict[str, Any], where: str = "init_info") -> InitInfo:
+        check_names(init_dict, [field.name for field in fields(InitInfo)], where)
         info = InitInfo(**init_dict)
         if not info.registry or not info.model:
-            raise ConfigError("init_info needs registry and model, the same as the trainer's Publisher was given")
+            raise ConfigError(f"{where} needs registry and model, the same as the trainer's Publisher was given")
         checked_staging(info.staging)
         if not isinstance(info.ticket, str) or not isinstance(info.partial, bool):
             raise ConfigError(f"ticket is {info.ticket!r:.80} and partial {info.partial!r:.80}; give text and a bool")
@@ -88,6 +90,7 @@ class WeightReceiver(WeightTransferEngine):
                 staging=info.staging,
                 group=self._group,
                 timeout=max(info.timeout, _COMMIT_SECONDS),
+                follow=False,
             )
         self._info = info
         if info.ticket:
@@ -112,15 +115,15 @@ class WeightReceiver(WeightTransferEngine):
                 fetch.result()
         self._served.writing = False
         try:
-            identity = self._receiver.commit().identity
+            update = self._receiver.commit()
         except BaseException:
             self.half_written |= self._served.writing
             raise
         if self._served.adapter_path is not None:
             return
-        self.half_written = False
+        self.half_written, self.version = False, update.version
         for connector in LIVE:
-            connector.set_weights(identity, partial=self._info.partial)
+            connector.set_weights(update.identity, partial=self._info.partial)
 
     update_weights = receive_weights  # vLLM's own needs an accelerator.
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, Literal
@@ -18,6 +20,8 @@ from blockmgr.runtime.signals import interruptible
 from blockmgr.runtime.threads import start_thread
 from blockmgr.weights.discovery import ModelDirectory, Version, checked_version
 from blockmgr.weights.receive.mapping import Source, encode_mapping
+
+log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 30  # The server's own deadline passes first, and its error says more than ours would.
 
@@ -134,7 +138,7 @@ def _report(ended: dict[str, Future[Version]]) -> dict[str, Version]:
 def _install(client: ServerClient, version: Version, adapter: dict[str, Any] | None, drain: bool) -> None:
     # A server that its user has paused may be asleep, and would run on memory that it does not have.
     resume = not client.call("is_paused", "GET")["is_paused"]
-    client.outcome = ". It keeps its weights"
+    client.outcome, start = ". It keeps its weights", time.perf_counter()
     try:
         if resume and drain:
             # This lets running requests finish and queues new ones. /pause?mode=wait would answer those with 503.
@@ -156,3 +160,4 @@ def _install(client: ServerClient, version: Version, adapter: dict[str, Any] | N
     finally:
         if resume:
             client.call("wake_up?tags=scheduling")
+    log.info("%(url)s was paused for %(seconds).3f s", {"url": client.url, "seconds": time.perf_counter() - start})

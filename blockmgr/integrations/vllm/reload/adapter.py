@@ -37,6 +37,8 @@ class AdapterFiles:
         self._server = Path(envs.VLLM_CACHE_ROOT, "blockmgr-adapters", quote(vllm_config.instance_id, safe=""))
         self.path = self._server / f"adapter-{quote(name, safe='')}"
         self._next = self._server / f"next-{rank}"
+        # An adapter outlives the Receiver that brought it, and goes with the server.
+        weakref.finalize(vllm_config, shutil.rmtree, self._server, ignore_errors=True)
 
     def check(self, catalog: Catalog, names: list[str]) -> None:
         """vLLM would ignore layers that its model lacks, and find a wrong shape only with the old adapter gone."""
@@ -65,8 +67,6 @@ class AdapterFiles:
         except (ValueError, TypeError, AttributeError) as error:
             raise RefitError(f"the server cannot serve this adapter: {error}") from error
         self._next.mkdir(parents=True, exist_ok=True)
-        # An adapter outlives the Receiver that brought it, and goes with the server.
-        weakref.finalize(self._config, shutil.rmtree, self._server, ignore_errors=True)
         (self._next / CONFIG).write_bytes(text)
         save_file({name: tensor for name, tensor in tensors.items() if name != CONFIG}, self._next / _WEIGHTS)
 

@@ -58,10 +58,9 @@ def plan_rank(model: Any, vllm_config: Any, catalog: Catalog, views: Mapping[str
     tracer = LoadTracer(model, layers, {})
     tracer.run((name, _placeholder(view.shape, DTYPES[view.dtype])) for name, view in views.items())
     reads, quantisers = tracer.reads(), _quantisers(tracer, layers, views)
-    if quantisers:
-        tracer.run(
-            (name + way.suffix, _placeholder(way.scale_shape, way.scale_dtype)) for name, way in quantisers.items()
-        )
+    scales = {name + way.suffix: _placeholder(way.scale_shape, way.scale_dtype) for name, way in quantisers.items()}
+    if scales:
+        tracer.run(scales.items())
     uses, written, calibrated = tracer.uses, set(), {}
     keeps_kv_scales = bool(quantisers) and vllm_config.cache_config.cache_dtype.startswith("fp8")
     for layer in layers:
@@ -77,7 +76,7 @@ def plan_rank(model: Any, vllm_config: Any, catalog: Catalog, views: Mapping[str
             calibrated |= {f"{layer.name}.{key}": _kept(getattr(layer.module, key)) for key in ("_k_scale", "_v_scale")}
     support.check_calibrated(vllm_config, calibrated)
 
-    staged, for_loader = _unplaced(uses, tracer.consumed)
+    staged, for_loader = _unplaced(uses, tracer.consumed | scales.keys())
     placed = {name: use for name, use in uses.items() if use.written and name not in staged}
     boxes: dict[str, Slice] = {name: ((0,) * len(view.shape), view.shape) for name, view in views.items()}
     boxes = {name: box for name, box in boxes.items() if name in for_loader} | _blocks(uses, quantisers)

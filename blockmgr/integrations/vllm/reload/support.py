@@ -17,6 +17,8 @@ from blockmgr.integrations.vllm.reload.layers import ModelLayer
 _KNOWN = {
     *("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod", "UnquantizedFusedMoEMethod", "_GateLinearMethod"),
     *("CompressedTensorsW8A8Int8", "CompressedTensorsW8A8Fp8", "Fp8LinearMethod", "Fp8MoEMethod"),
+    *("CompressedTensorsW8A8Int8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod", "Fp8PerBlockOnlineMoEMethod"),
+    *("Fp8PerTensorOnlineLinearMethod", "Fp8PerBlockOnlineLinearMethod", "Fp8PtpcOnlineLinearMethod"),
 }
 
 
