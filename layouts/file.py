@@ -94,6 +94,14 @@ def storage_error(error: OSError, action: str) -> StorageError:
     return StorageError(f"cannot {action}: {error.strerror or error}")
 
 
+class Descriptor:
+    """Owns a file descriptor, which is closed when the last reference to this goes, on whichever thread."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, os.close, number).atexit = False
+
+
 class BlockFile:
     """An open block file, created if there is none. It stays on disk when closed. Any thread may use it.
 
@@ -110,14 +118,13 @@ class BlockFile:
         self.overflowed = np.zeros(len(self.cells), np.bool_)
         self.read_only = read_only
         try:
-            self._fd = self._open()
+            fd = self._open()
         except OSError as error:
             raise storage_error(error, f"use {self.path!r} for {self.shape.file_bytes:,} bytes of blocks") from error
-        self._close = weakref.finalize(self, os.close, self._fd)
-        self._close.atexit = False
-        status = os.fstat(self._fd)
+        self._descriptor: Descriptor | None = Descriptor(fd)
+        status = os.fstat(fd)
         self.identity = (status.st_dev, status.st_ino)
-        self.direct = _try_direct_io(self._fd)
+        self.direct = _try_direct_io(fd)
         self.note = f"{self.path} with " + ("direct I/O" if self.direct else "buffered I/O, as O_DIRECT is refused")
 
     def _open(self) -> int:
@@ -193,22 +200,18 @@ class BlockFile:
             )
 
     def check_open(self) -> None:
-        if not self._close.alive:
+        self.borrow()
+
+    def borrow(self) -> Descriptor:
+        """It stays open while it is held, so that a `close` meanwhile cannot point its number at another file."""
+        if (descriptor := self._descriptor) is None:
             raise ClosedError(f"the layout in {self.path!r} is closed; build it again")
+        return descriptor
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
-        """A descriptor of one's own, so that a `close` meanwhile cannot point it at another file."""
-        try:
-            fd = os.dup(self._fd)
-        except OSError:
-            self.check_open()
-            raise
-        try:
-            self.check_open()  # Still open now, so the number was still ours when it was copied.
-            yield fd
-        finally:
-            os.close(fd)
+        borrowed = self.borrow()
+        yield borrowed.number
 
     @contextlib.contextmanager
     def rewriting(self, first: int, last: int) -> Iterator[None]:
@@ -236,7 +239,7 @@ class BlockFile:
             raise storage_error(error, f"flush {self.path!r}") from error
 
     def close(self) -> None:
-        self._close()
+        self._descriptor = None
 
 
 def sync_directory(path: StrPath) -> None:

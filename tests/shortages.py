@@ -19,6 +19,7 @@ import torch
 import blockmgr
 from blockmgr.driver import Driver
 from blockmgr.transfer.backends import nixl
+from blockmgr.transfer.kernels import _host
 
 _PACKAGE = f"{Path(blockmgr.__file__).parent}/"
 _NOT_OURS = (str(Path(__file__).parent), f"{_PACKAGE}transfer/testing/", "<frozen importlib")
@@ -32,7 +33,7 @@ _WRAPPED = {
     "descriptor": [(os, "dup"), (os, "pipe"), (socket.socket, "accept"), (selectors.EpollSelector, "__init__")],
     "array": [(np, name) for name in ("zeros", "empty", "full", "ones")],
     "tensor": [(torch, name) for name in ("zeros", "empty", "zeros_like", "empty_like")],
-    "agent": [(nixl, "_new_agent")],
+    "agent": [(nixl, "_new_agent"), (_host, "new_agent")],
 }
 _CUDA_CALLS = ("cuMemAlloc", "cuMemHostAlloc", "cuMemHostRegister", "cuEventCreate", "cuStreamCreateWithPriority")
 _ERRORS = {

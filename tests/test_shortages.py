@@ -14,14 +14,12 @@ import time
 import traceback
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
 import blockmgr
 from blockmgr import BlockmgrError, CacheClient, LayoutConfig, Publisher, Receiver, TransferEngine, TransferTimeoutError
-from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.nixl import bindings
 from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.testing import Seeded, checksum, fill
@@ -29,6 +27,7 @@ from blockmgr.transfer.testing.standin import StandIn, kernels
 from tests.blockmgr.cache.rig import compute, holds, make_cache, make_kv, prompt, until, wipe
 from tests.processes import Child
 from tests.shortages import Limit, Shortage
+from tests.stalls import stall_kernels
 from tests.weights import assert_same, blank, weights
 
 PATIENCE = 40
@@ -78,8 +77,9 @@ class Run(contextlib.ExitStack):
     @contextlib.contextmanager
     def stuck_copies(self):
         self.shortage.lift()
-        thawed, run_kernel = threading.Event(), pipeline.run_kernel
-        with mock.patch.object(pipeline, "run_kernel", lambda *a, **k: thawed.wait(120) and run_kernel(*a, **k)):
+        thawed = threading.Event()
+        with pytest.MonkeyPatch.context() as patch:
+            stall_kernels(patch, lambda: thawed.wait(120))
             try:
                 yield
             finally:

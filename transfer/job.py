@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from blockmgr.errors import BlockmgrError, IntegrityError, TransferError
+from blockmgr.errors import BlockmgrError, IntegrityError, TransferCancelledError, TransferError
 from blockmgr.runtime.entry import shortage
 from blockmgr.runtime.handle import Completion
 from blockmgr.transfer.digests import BlockDigests
@@ -57,7 +58,8 @@ class Work(Generic[T]):
         self.stop = bytearray(1)
         self.completion: Completion[T] = Completion(layers, self._halt)
         self._lock = threading.Lock()
-        self._holds = 0
+        self._holds = self._readers = 0
+        self._on_stop: list[Callable[[], object]] = []
         self._error: BaseException | None = None
 
     @property
@@ -90,6 +92,35 @@ class Work(Generic[T]):
             finally:
                 self.let_go()
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Under a hold: wait for storage to fill staging, and touch none of the job's memory meanwhile."""
+        with self._lock:
+            self._readers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._readers -= 1
+        if self.stopped:
+            raise TransferCancelledError("the transfer was stopped")
+
+    def is_only_reading(self) -> bool:
+        with self._lock:
+            return self._holds <= self._readers
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """Under a hold: call back if the job fails or is stopped, or has been."""
+        with self._lock:
+            if not (stopped := self.stopped):
+                self._on_stop.append(callback)
+        if stopped:
+            callback()
+
+    def release(self) -> None:
+        """The job has stopped, and those who still hold it will not touch its memory."""
+        self.completion.end(error=self._error or TransferError("the transfer was stopped"))
+
     def fail(self, error: BaseException) -> None:
         """Stop the rest, and end with this error once every hold is let go."""
         if not isinstance(cause := error, BlockmgrError):
@@ -107,11 +138,14 @@ class Work(Generic[T]):
     def _halt(self) -> None:
         with self._lock:
             self.stop[0] = 1
+            callbacks, self._on_stop = self._on_stop, []
+        for callback in callbacks:
+            callback()
         self._settle()
 
     def _settle(self) -> None:
         if self.stopped and not self._holds:  # Once it has stopped, no hold is taken.
-            self.completion.end(error=self._error or TransferError("the transfer was stopped"))
+            self.release()
 
 
 class Job(Work[TransferResult]):
@@ -127,11 +161,10 @@ class Job(Work[TransferResult]):
         layers, heads = request.region
         # Where every part is expected, a copy that succeeds has found exactly those.
         known = request.expect if request.expect is not None and request.expect.ndim == 4 else None
-        shape = self.whole.blocks * request.verify, len(layers), len(heads), 2
-        self._parts = np.zeros(shape, np.uint64) if known is None else known.view()
+        self._parts = np.empty((0, len(layers), len(heads), 2), np.uint64) if known is None else known.view()
         self._collects = request.verify and known is None
         self._missing = np.full(len(layers), self.whole.blocks)
-        self._bad = np.zeros(self.whole.blocks, np.bool_)
+        self._bad = np.frombuffer(bytearray(self.whole.blocks), np.bool_)
         self._first_bad_layer = len(layers)
         self._all_checked = True
 
@@ -154,6 +187,9 @@ class Job(Work[TransferResult]):
         layers = within(chunk.region.layers, request.region.layers)
         wrong = self.mismatches(chunk, parts)
         if self._collects:
+            with self._lock:
+                if not len(self._parts):
+                    self._parts = np.zeros((self.whole.blocks, *self._parts.shape[1:]), np.uint64)
             self._parts[chunk.rows, layers] = chunk.shaped(parts)
         if request.verify and bad is not None:
             wrong |= bad
@@ -164,11 +200,20 @@ class Job(Work[TransferResult]):
                 self._bad[chunk.rows] |= wrong
                 self._first_bad_layer = min(self._first_bad_layer, layers.start)
             waiting = np.flatnonzero(self._missing)
-            # Sums can only be compared at the end, so until then no layer is known to be right.
-            if not len(waiting) or (request.expect is not None and request.expect.ndim == 2):
-                return
-            ready = min(int(waiting[0]), self._first_bad_layer)
-        if ready > self.completion.layers_ready:
+            ready = min(int(waiting[0]), self._first_bad_layer) if len(waiting) else 0
+        self.release_layers(ready)
+
+    def deliver_whole(self, parts: Parts, bad: bytearray, *, checked: bool) -> None:
+        """As `deliver`, for a backend that has compared the parts with `expect` itself, and perhaps `checked` seals."""
+        if self._collects:
+            self._parts = self.whole.shaped(parts)
+        with self._lock:
+            self._bad, self._all_checked = np.frombuffer(bad, np.bool_), checked
+            self._missing[:] = 0
+
+    def release_layers(self, ready: int) -> None:
+        # Sums can only be compared at the end, so until then no layer is known to be right.
+        if ready > self.completion.layers_ready and (self.request.expect is None or self.request.expect.ndim == 4):
             self.completion.reach(ready)
 
     def _settle(self) -> None:
@@ -177,13 +222,14 @@ class Job(Work[TransferResult]):
                 return
             stopped, self.stop[0] = self.stopped, 1
             self._holds = 1  # For good, so that only one thread gets here.
+            self._on_stop = []
         if stopped:
-            self.completion.end(error=self._error or TransferError("the transfer was stopped"))
+            self.release()
             return
         request = self.request
         if request.expect is not None and request.expect.ndim == 2:
             self._bad |= self.mismatches(self.whole, self._parts)
-        if self._bad.any():
+        if 1 in self._bad.tobytes():  # numpy would let go of the GIL.
             self.completion.end(error=integrity_error(request, self._bad, self.route))
             return
         verified = request.verify and self.whole.blocks > 0 and (request.expect is not None or self._all_checked)

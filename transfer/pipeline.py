@@ -1,21 +1,19 @@
-"""Run a job as chunks. Each is read, copied with its digest, checked and written; several at once overlap."""
+"""Run a job as chunks, where it is not a native copy. Each is read, copied with its digest, checked and written."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
-from blockmgr.errors import CapacityError, TransferCancelledError, TransferTimeoutError
+from blockmgr.errors import CapacityError, TransferCancelledError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
-from blockmgr.runtime.handle import TransferHandle
 from blockmgr.transfer.backends.base import Backend
 from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Mode, Parts, plan_blocks
 from blockmgr.transfer.region import Region
+from blockmgr.transfer.request import Request
 from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.route import Route
 from blockmgr.transfer.sides import Image, Side
@@ -28,7 +26,6 @@ _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 2 << 20, 24 << 20
 # One small chunk is all the background work that a load may find ahead of it at the disk.
 BACKGROUND_WORKERS = 1
 _BACKGROUND_CHUNK_BYTES = 4 << 20
-_GIVE_WAY_SECONDS = 0.02  # For each chunk, so that background work is slowed but never starved.
 _LAYER_GROUP_BYTES = 256 << 10  # Smaller reads would waste the disk, so thin layers go a few at a time.
 
 
@@ -55,19 +52,21 @@ def copy_in_memory(resources: Resources, job: Job, chunk: Chunk) -> None:
 
 
 def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | None = None) -> None:
-    """Any pair with a disk. Reads and writes have their own threads, so that a load never queues behind stores."""
+    """Any other pair with a disk. Reads and writes have their own threads, so that a load never queues behind stores."""
     request = job.request
     src, dst = sides or (
         side_of(request.src, request.src_ids, request.tags),
         side_of(request.dst, request.dst_ids, request.tags),
     )
-    name = "disk-write" if request.dst.kind is Kind.DISK else "disk-read"
+    name = "staged-write" if request.dst.kind is Kind.DISK else "staged-read"
     if request.background:
         pool = resources.pool(f"{name}-background", BACKGROUND_WORKERS)
     else:
         pool = resources.pool(name, DISK_WORKERS)
-        resources.urgent.add(job)
-        job.completion.when(lambda: job.completion.ended, lambda: resources.urgent.discard(job))
+        resources.native.urge(1)
+        job.completion.when(lambda: job.completion.ended, lambda: resources.native.urge(-1))
+    if request.dst.kind is not Kind.DISK:
+        resources.release_if_stuck(job, job.is_only_reading)
 
     def room(region: Region) -> int:
         return src.room(region) + dst.room(region)
@@ -79,7 +78,7 @@ def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | Non
 
     def work() -> None:
         if request.background:
-            _give_way(resources.urgent)
+            resources.native.give_way()
         chunk = pending.pop()
         with resources.staging.lend(chunk.blocks * room(chunk.region), job.stop) as buffer:
             move_chunk(resources, job, chunk, src, dst, buffer)
@@ -97,14 +96,6 @@ def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | Non
         pool.submit(take_turn)
 
 
-def _give_way(urgent: set[Job]) -> None:
-    deadline = time.monotonic() + _GIVE_WAY_SECONDS
-    with suppress(TransferTimeoutError):
-        while job := next(iter(urgent.copy()), None):
-            job.completion.wait_until(TransferHandle(job.completion).done, max(deadline - time.monotonic(), 0))
-            urgent.discard(job)
-
-
 def chunks(
     job: Job, room: Callable[[Region], int], budget: int, target: int, at_once: int = DISK_WORKERS
 ) -> Iterator[Chunk]:
@@ -113,17 +104,23 @@ def chunks(
     `room` is for one block. Where blocks allow it, `at_once` chunks fit in the `budget`.
     """
     request = job.request
-    width = len(request.region.layers)
-    if request.by_layer:
-        width = min(width, -(-_LAYER_GROUP_BYTES // (len(request.region.heads) * request.src.config.part_bytes)))
-    while (need := max(map(room, layer_groups(request.region, width)))) > budget:
-        if width == 1:
-            raise CapacityError(f"one layer of a block needs {need:,} bytes of staging; raise staging_bytes")
-        width = -(-width // 2)
+    width, need = group_width(request, lambda width: max(map(room, layer_groups(request.region, width))), budget)
     step = max(min(target, budget // at_once) // need, 1)
     for region in layer_groups(request.region, width):
         for start in range(0, job.whole.blocks, step):
             yield Chunk(slice(start, min(start + step, job.whole.blocks)), region)
+
+
+def group_width(request: Request, room: Callable[[int], int], budget: int) -> tuple[int, int]:
+    """How many layers go together, and the `room` for one block in groups of so many."""
+    width = len(request.region.layers)
+    if request.by_layer:
+        width = min(width, -(-_LAYER_GROUP_BYTES // (len(request.region.heads) * request.src.config.part_bytes)))
+    while (need := room(width)) > budget:
+        if width == 1:
+            raise CapacityError(f"one layer of a block needs {need:,} bytes of staging; raise staging_bytes")
+        width = -(-width // 2)
+    return width, need
 
 
 def layer_groups(region: Region, width: int) -> list[Region]:
@@ -133,7 +130,8 @@ def layer_groups(region: Region, width: int) -> list[Region]:
 def move_chunk(resources: Resources, job: Job, chunk: Chunk, src: Side, dst: Side, buffer: Buffer) -> None:
     """`buffer` has the source's room for the chunk, and then the destination's."""
     src_buffer, dst_buffer = buffer.split(chunk.blocks * src.room(chunk.region))
-    source = src.read(chunk, src_buffer)
+    with job.reading():
+        source = src.read(chunk, src_buffer)
     with dst.open(chunk, dst_buffer) as destination:
         mode = Mode.COPY_AND_DIGEST if dst.needs_digests else job.mode
         parts = run_kernel(resources, job, source, destination, chunk.region, mode, threads=1)
@@ -150,8 +148,6 @@ def run_kernel(
     resources: Resources, job: Job, src: Image, dst: Image, region: Region, mode: Mode, threads: int | None = None
 ) -> Parts:
     """Copy between two images, on a GPU if either is on one, and wait."""
-    if recode := src.recode or dst.recode:
-        return recode(resources, job, dst if src.recode else src, mode)
     plan = plan_blocks(src.geometry, dst.geometry, region, mode)
     if src.device is not None or dst.device is not None:
         return resources.cuda.run(job, plan, src, dst)

@@ -21,6 +21,7 @@ from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.capabilities import Capabilities
 from blockmgr.transfer.job import Job
 from blockmgr.transfer.kernels.host import HostKernel
+from blockmgr.transfer.native import NativeRunner
 from blockmgr.transfer.plan import Parts, Plan
 from blockmgr.transfer.sides import Image
 from blockmgr.transfer.staging import StagingPool
@@ -29,6 +30,7 @@ B = TypeVar("B")
 
 _log = logging.getLogger(__name__)
 _CLOSED = "the engine is closed; make a new one"
+_STUCK_SECONDS = 1.0  # Longer than the cache waits for a stopped copy before it blames the tier.
 
 
 class GpuKernel(Protocol):
@@ -51,7 +53,7 @@ class Resources:
         self.host = HostKernel(threads)
         self.staging = StagingPool(staging_bytes)
         self.timer = Timer("deadlines")
-        self.urgent: set[Job] = set()  # The staged copies that background ones give way to.
+        self.native = NativeRunner(self.staging)
         self.jobs: set[Job] = set()
         self.closed = self._closing = False
         self._lock = threading.RLock()
@@ -101,6 +103,19 @@ class Resources:
             self.jobs.add(job)
         job.completion.when(lambda: job.completion.released, lambda: self.jobs.discard(job))
 
+    def release_if_stuck(self, job: Job, is_idle: Callable[[], bool]) -> None:
+        """A read that never returns can only write staging, so a job that was stopped need not wait for it."""
+
+        def look_later() -> None:
+            if not job.completion.released:
+                with contextlib.suppress(ClosedError):
+                    self.timer.call_later(_STUCK_SECONDS, look, unless=job.completion)
+
+        def look() -> None:
+            job.release() if is_idle() else look_later()
+
+        job.on_stop(look_later)
+
     @entry_point(closes=True)
     def close(self, *, cancel: bool = False) -> None:
         with self._lock:
@@ -121,7 +136,7 @@ class Resources:
                 return
             self.closed = True
         deadline = time.monotonic() + RELEASE_SECONDS
-        for part in (*self._backends.values(), *self._pools.values(), self.timer):
+        for part in (*self._backends.values(), *self._pools.values(), self.native, self.timer):
             part.close(deadline)
         if stuck := len(self.jobs):
             _log.warning("closed with %d transfers that hardware has not let go of; their memory is kept", stuck)

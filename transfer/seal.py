@@ -29,11 +29,11 @@ def seal(parts: Parts, tags: Parts, config: LayoutConfig, region: Region) -> Par
     """Seal digest parts [block, layer, head, 2] under each block's tag, the model's shape and each part's place."""
     mixed = splitmix64(tags)
     mixed = splitmix64(mixed[:, ::-1]) + tags
-    return splitmix64(parts ^ _salts(config, region) ^ mixed[:, None, None])
+    return splitmix64(parts ^ salts(config, region) ^ mixed[:, None, None])
 
 
 @lru_cache(maxsize=1024)
-def _salts(config: LayoutConfig, region: Region) -> Parts:
+def salts(config: LayoutConfig, region: Region) -> Parts:
     shape = " ".join(map(str, model_fields(config).values()))
     seeds = np.frombuffer(hashlib.sha256(shape.encode()).digest()[:16], np.uint64)
     places = np.array(region.layers, np.uint64)[:, None] * np.uint64(config.model_heads)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -18,16 +17,12 @@ from blockmgr.transfer.staging import Buffer
 
 
 class Image(NamedTuple):
-    """Blocks in memory that a kernel can address: a layout's own, or staged ones. `base` adds to the geometry.
-
-    Packed blocks have no geometry of their own. They bring `recode(resources, job, other image, mode)` as the copy.
-    """
+    """Blocks in memory that a kernel can address: a layout's own, or staged ones. `base` adds to the geometry."""
 
     geometry: Geometry
     ids: Ints
     base: int = 0
     device: int | None = None
-    recode: Callable[..., Parts] | None = None
 
     @classmethod
     def of(cls, layout: PhysicalLayout, ids: Ints) -> Image:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import threading
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from blockmgr.errors import CapacityError, TransferCancelledError
 from blockmgr.layouts.file import ALIGNMENT, round_up
 from blockmgr.layouts.memory import HostMemory, allocate_host
+from blockmgr.transfer.kernels import _host
 
 
 class Buffer(NamedTuple):
@@ -29,62 +29,50 @@ class Buffer(NamedTuple):
 class StagingPool:
     """Owns one mapping on huge pages, and lends it to any thread in aligned pieces, the lowest addresses first.
 
-    A buffer that hardware may still write is quarantined simply by not being given back until it lets go.
+    A buffer that hardware may still write is quarantined simply by not being given back until it lets go. What is lent
+    is kept in C, in `extents`, since native copies take their own.
     """
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes - nbytes % ALIGNMENT
-        self.peak = 0
+        self.extents = _host.new_staging(self.nbytes)
         self._memory: HostMemory | None = None
-        self._address = 0
-        self._lent: list[tuple[int, int]] = []
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
 
     @property
     def memory(self) -> HostMemory:
         with self._lock:
-            if self._memory is None:
-                self._memory = allocate_host(self.nbytes)
-                self._address = self._memory.address
+            self._memory = self._memory or allocate_host(self.nbytes)
             return self._memory
 
     @property
-    def in_use(self) -> int:
-        with self._lock:
-            return sum(end - start for start, end in self._lent)
+    def address(self) -> int:
+        return self.memory.address
 
-    def try_take(self, nbytes: int) -> Buffer | None:
+    @property
+    def in_use(self) -> int:
+        return _host.usage(self.extents)[0]
+
+    @property
+    def peak(self) -> int:
+        return _host.usage(self.extents)[1]
+
+    def try_take(self, nbytes: int, *stop: bytearray) -> Buffer | None:
         size = round_up(max(nbytes, 1), ALIGNMENT)
         if size > self.nbytes:
             raise CapacityError(f"one step needs {size:,} bytes of staging, of {self.nbytes:,}; raise staging_bytes")
-        with self._lock:
-            start = 0
-            for taken, end in self._lent:
-                if taken - start >= size:
-                    break
-                start = end
-            if start + size > self.nbytes:
-                return None
-            array = self.memory.array[start : start + size]
-            bisect.insort(self._lent, (start, start + size))
-            self.peak = max(self.peak, start + size)
-            return Buffer(array, self._address + start)
+        memory = self.memory
+        start = _host.take(self.extents, size, *stop)
+        return None if start < 0 else Buffer(memory.array[start : start + size], memory.address + start)
 
     def give_back(self, buffer: Buffer) -> None:
-        start = buffer.address - self._address
-        with self._lock:
-            self._lent.remove((start, start + len(buffer.array)))
-            self._changed.notify_all()
+        _host.give_back(self.extents, buffer.address - self.address)
 
     @contextlib.contextmanager
     def lend(self, nbytes: int, stop: bytearray) -> Iterator[Buffer]:
         """Wait for room, until `stop[0]` is set. Never call it while holding another buffer."""
-        with self._changed:
-            while (buffer := self.try_take(nbytes)) is None:
-                if stop[0]:
-                    raise TransferCancelledError("the transfer was stopped")
-                self._changed.wait(0.05)  # Room is announced; the timeout only serves `stop`.
+        if (buffer := self.try_take(nbytes, stop)) is None:
+            raise TransferCancelledError("the transfer was stopped")
         try:
             yield buffer
         finally:
@@ -93,5 +81,5 @@ class StagingPool:
     def close(self) -> None:
         """Free the memory, unless some of it is quarantined."""
         with self._lock:
-            if not self._lent:
+            if not self.in_use:
                 self._memory = None

@@ -71,6 +71,7 @@ class Task(Generic[T]):
             if self.stopped:
                 raise TransferCancelledError("the transfer was stopped")
             self._work.append(handle := start())
+            self.state.follow(handle)
             if self.stopped:
                 handle.cancel()
             return handle
@@ -86,6 +87,7 @@ class Task(Generic[T]):
                 return _NO_WAIT
             over: Completion[None] = Completion()
             self._waiting = over
+            self.state.follow(handles[-1])
             _after_all(handles, over.end, released=False)
             if seconds is not None:
                 self._call_later(seconds, over.end, over)

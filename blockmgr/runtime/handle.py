@@ -17,7 +17,7 @@ from blockmgr.errors import ConfigError, TransferCancelledError, TransferTimeout
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.forks import check_process
 from blockmgr.runtime.signals import run_deferring
-from blockmgr.runtime.wakeup import Wakeup
+from blockmgr.runtime.wakeup import Waitable, Wakeup
 
 T = TypeVar("T")
 
@@ -37,13 +37,14 @@ class Completion(Generic[T]):
     """The worker's end of a handle: it reports layers, then the outcome, then that the memory is let go.
 
     Any thread may call it. `on_cancel` stops the work, and must not wait for it.
-    `gate(stream, layer)` makes a CUDA stream wait.
+    `gate(stream, layer)` makes a CUDA stream wait. `wakeup` is what a waiter sleeps on, if not a `Wakeup`.
     """
 
     def __init__(self, layers: range = range(0), on_cancel: Callable[[], None] | None = None) -> None:
         self.layers = layers
         self.on_cancel = on_cancel
         self.gate: Callable[[Any, int | None], None] | None = None
+        self.wakeup: Callable[[], Waitable] | None = None
         self.layers_ready = 0
         self.ended = False
         self.released = False
@@ -51,7 +52,7 @@ class Completion(Generic[T]):
         self.error: BaseException | None = None
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._sleepers: set[Wakeup] = set()
+        self._sleepers: set[Waitable] = set()
         self._watchers: list[tuple[Callable[[], bool], Callable[[], object]]] = []
 
     def reach(self, layers_ready: int) -> None:
@@ -60,6 +61,17 @@ class Completion(Generic[T]):
             if not self.ended:
                 self.layers_ready = max(self.layers_ready, layers_ready)
         self._announce()
+
+    def offer(self, wakeup: Callable[[], Waitable] | None) -> None:
+        """Let those who wait do so in a way that moves the work on."""
+        if wakeup is not None:
+            self.wakeup = wakeup
+            self._announce()
+
+    def follow(self, handle: TransferHandle[Any]) -> None:
+        """This work waits for that, so its waiters take up what that offers."""
+        other = handle._completion
+        other.when(lambda: other.ended or other.wakeup is not None, lambda: self.offer(other.wakeup))
 
     def end(self, result: T | None = None, error: BaseException | None = None, *, released: bool = True) -> bool:
         """Set the outcome, unless there is one. Returns whether this one counts."""
@@ -95,7 +107,7 @@ class Completion(Generic[T]):
                 wakeup.ring()
                 self._sleepers.discard(wakeup)
             if self.released:
-                self.on_cancel = None  # A handle that is kept must not keep the layouts alive.
+                self.on_cancel = self.wakeup = None  # A handle that is kept must not keep the layouts alive.
             due = [watcher for watcher in self._watchers if watcher[0]()]
             if due:
                 self._watchers = [watcher for watcher in self._watchers if watcher not in due]
@@ -115,7 +127,7 @@ class Completion(Generic[T]):
         deadline = time.monotonic() + (_MAX_SECONDS if timeout is None else seconds(timeout))
         while not condition():
             check_process(self._pid, "transfer")
-            wakeup = Wakeup()
+            wakeup = (self.wakeup or Wakeup)()
             # No lock is taken: on Python 3.14, Ctrl-C at the start of a `with` can leave it held.
             self._sleepers.add(wakeup)
             woken = condition() or wakeup.wait(deadline - time.monotonic())
@@ -127,7 +139,7 @@ class Completion(Generic[T]):
 class _Finished(Completion[T]):
     """Work that ended before anyone could wait for it, and so needs no lock."""
 
-    gate = on_cancel = error = None
+    gate = on_cancel = wakeup = error = None
     ended = released = True
 
     def __init__(self, result: T, layers: range) -> None:

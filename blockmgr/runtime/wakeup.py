@@ -8,8 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from typing import Protocol
 
 from blockmgr.runtime.signals import interruptible
+
+
+class Waitable(Protocol):
+    """What a handle's waiter needs of a `Wakeup`."""
+
+    def ring(self) -> None: ...
+    def wait(self, seconds: float) -> bool: ...
 
 
 class Wakeup:

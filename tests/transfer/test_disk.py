@@ -26,9 +26,9 @@ from blockmgr import (
     TransferEngine,
 )
 from blockmgr.layouts.file import slot_bytes
-from blockmgr.transfer.backends import posix
 from blockmgr.transfer.testing import Seeded, Sequential, checksum, fill
 from tests.oracle import contents
+from tests.stalls import intercept_disk
 
 CONFIG = LayoutConfig(4, 3, 2, 5, 2 * 101, torch.float16, 2)
 SLOT, ALL = slot_bytes(CONFIG), range(4)
@@ -151,7 +151,7 @@ def test_damage_in_a_block_larger_than_staging_is_not_sealed_on_another_disk(pat
 
 
 def test_a_write_of_some_layers_keeps_other_writers_out_of_all_its_slots(engine, disk, path, monkeypatch):
-    transfer, locked = posix.transfer, []
+    locked = []
 
     def is_locked(slot):
         with open(path, "r+b") as file:
@@ -161,11 +161,7 @@ def test_a_write_of_some_layers_keeps_other_writers_out_of_all_its_slots(engine,
                 return True
         return False
 
-    def look(*args, write, **named):
-        transfer(*args, write=write, **named)
-        locked.append([slot for slot in ALL if is_locked(slot)])
-
-    monkeypatch.setattr(posix, "transfer", look)
+    intercept_disk(monkeypatch, lambda _: locked.append([slot for slot in ALL if is_locked(slot)]))
     engine.copy(host(), [0, 1, 2], disk, [2, 3, 1], layers=1).wait()
     assert locked == [[1, 2, 3]] * 2  # While they are read, and while they are written back.
     assert not any(map(is_locked, ALL))
@@ -189,9 +185,9 @@ def test_a_file_truncated_while_open(engine, disk, path):
 
 
 def test_a_file_truncated_under_a_read_and_the_engine_goes_on(engine, disk, path, monkeypatch):
-    whole, check = path.read_bytes(), disk._storage.check_size
+    whole = path.read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(disk._storage, "check_size", lambda fd: check(fd) or os.truncate(path, 4096 + SLOT))
+        intercept_disk(patch, lambda _: os.truncate(path, 4096 + SLOT))
         with pytest.raises(StorageError, match="truncated"):
             engine.copy(disk, ALL, host(), ALL).wait()
     path.write_bytes(whole)
@@ -277,14 +273,13 @@ def test_a_block_larger_than_staging_is_sealed_only_when_whole_and_right(path, m
             engine.copy(disk, [0], back, [0]).wait()
 
         engine.copy(host(config, 1), [0], disk, [0]).wait()
-        transfer, writes = posix.transfer, itertools.count()
+        writes = itertools.count()
 
-        def fail_after_one_write(*args, write, **named):
-            if write and next(writes):
+        def fail_after_one_write(request):
+            if request.write and next(writes):
                 raise StorageError("the disk broke")
-            transfer(*args, write=write, **named)
 
-        monkeypatch.setattr(posix, "transfer", fail_after_one_write)
+        intercept_disk(monkeypatch, fail_after_one_write)
         with pytest.raises(StorageError):
             engine.copy(host(config, 2), [0], disk, [0]).wait()
         with pytest.raises(IntegrityError):

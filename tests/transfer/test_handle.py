@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,11 +24,14 @@ from blockmgr import (
     TransferTimeoutError,
 )
 from blockmgr.runtime.handle import Completion
-from blockmgr.transfer.backends import posix
+from blockmgr.transfer import resources
 from blockmgr.transfer.engine import resources_of
+from blockmgr.transfer.job import Job
 from blockmgr.transfer.testing import Seeded, checksum, fill, guard_blocks
+from blockmgr.transfer.testing.standin import StandIn
 from blockmgr.transfer.testing.strategies import LayoutSpec
 from tests.oracle import as_bytes
+from tests.stalls import intercept_disk
 
 CONFIG = LayoutConfig(16, 3, 2, 16, 4096, torch.float16, 2)  # 256 KiB a layer
 
@@ -49,15 +53,13 @@ class SlowDisk:
 
     def __init__(self, monkeypatch):
         self.go, self.entered, self.after = threading.Event(), threading.Event(), 0
-        transfer = posix.transfer
 
-        def held(file, buffer, at, offsets, sizes, *, write, **named):
-            if offsets[0] > self.after:
+        def held(request):
+            if request.spans[0].start > self.after:
                 self.entered.set()
                 assert self.go.wait(60)
-            transfer(file, buffer, at, offsets, sizes, write=write, **named)
 
-        monkeypatch.setattr(posix, "transfer", held)
+        intercept_disk(monkeypatch, held)
 
 
 @pytest.fixture
@@ -68,7 +70,8 @@ def slow(engine, disk, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
-def test_a_stuck_read_ends_at_once_keeps_its_staging_and_never_lands(engine, disk, slow, how):
+def test_a_stuck_read_ends_at_once_keeps_its_staging_and_never_lands(engine, disk, slow, how, monkeypatch):
+    monkeypatch.setattr(resources, "_STUCK_SECONDS", 600)
     dst, staging = layout(seed=2), resources_of(engine).staging
     with guard_blocks(dst, range(16)):
         handle = engine.copy(disk, [0], dst, [0], timeout=1 if how == "timeout" else None)
@@ -84,6 +87,32 @@ def test_a_stuck_read_ends_at_once_keeps_its_staging_and_never_lands(engine, dis
         slow.go.set()
         handle.wait_released(60)
     assert not staging.in_use
+
+
+@pytest.mark.parametrize("into", ["system", "device"])
+def test_a_read_that_never_returns_lets_go_of_its_blocks_but_not_of_its_staging(disk, slow, into, monkeypatch):
+    monkeypatch.setattr(resources, "_STUCK_SECONDS", 0.01)
+    with StandIn(), TransferEngine() as engine:
+        dst, staging = layout(into, seed=2), resources_of(engine).staging
+        before = checksum(dst, [0])
+        handle = engine.copy(disk, [0], dst, [0])
+        assert slow.entered.wait(60) and handle.cancel()
+        handle.wait_released(60)
+        assert staging.in_use
+        slow.go.set()
+        deadline = time.monotonic() + 60
+        while staging.in_use:
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+        assert checksum(dst, [0]) == before
+
+
+def test_a_write_that_never_returns_keeps_its_slots(engine, disk, slow, monkeypatch):
+    monkeypatch.setattr(resources, "_STUCK_SECONDS", 0.01)
+    handle = engine.copy(layout(), [0], disk, [0])
+    assert slow.entered.wait(60) and handle.cancel()
+    with pytest.raises(TransferTimeoutError):
+        handle.wait_released(0.1)
 
 
 def test_a_wait_that_times_out_leaves_the_transfer_running(engine, disk, slow):
@@ -185,7 +214,7 @@ def test_callbacks_run_once_even_after_one_that_raises(engine, disk, slow):
 
 def test_a_fault_in_a_worker_fails_that_transfer_only(engine, disk, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(posix, "transfer", lambda *_, **__: [][0])
+        patch.setattr(Job, "deliver_whole", lambda *_, **__: [][0])
         with pytest.raises(TransferError, match="IndexError"):
             engine.copy(disk, [0], layout(), [0]).wait()
     assert engine.copy(disk, [0], layout(), [0]).wait().verified
@@ -238,14 +267,15 @@ def test_a_copy_keeps_its_engine_and_memory_alive_and_no_longer(disk, slow):
 
 def test_fork_ctrl_c_and_exit_with_copies_in_flight(tmp_path):
     program = """
-        import os, signal, sys, threading, time, torch
+        import os, pytest, signal, sys, threading, time, torch
         from blockmgr import *
-        from blockmgr.transfer.backends import posix
+        from tests.stalls import intercept_disk
 
+        F, G = sys.argv[1] + "/f", sys.argv[1] + "/g"
         shape = PhysicalLayout.builder(LayoutConfig(64, 8, 2, 16, 1024, torch.float16)).fully_contiguous()
-        a, b, disk = shape.allocate_system().build(), shape.allocate_system().build(), shape.allocate_disk("f").build()
-        engine, ids, go, transfer = TransferEngine(), range(64), threading.Event(), posix.transfer
-        posix.transfer = lambda *args, **named: go.wait() and transfer(*args, **named)
+        a, b, disk = shape.allocate_system().build(), shape.allocate_system().build(), shape.allocate_disk(F).build()
+        engine, ids, go = TransferEngine(), range(64), threading.Event()
+        intercept_disk(patch := pytest.MonkeyPatch(), lambda _: go.wait())
         handle = engine.copy(a, ids, disk, ids)
         if not os.fork():
             for use in (handle.wait, lambda: engine.copy(a, [0], b, [0])):
@@ -253,9 +283,9 @@ def test_fork_ctrl_c_and_exit_with_copies_in_flight(tmp_path):
                     use()
                 except ClosedError:
                     print("refused", flush=True)
-            posix.transfer = transfer
+            patch.undo()
             with TransferEngine() as own:
-                own.copy(a, ids, b, ids).wait()
+                own.copy(a, ids, b, ids).wait(), own.copy(a, ids, shape.allocate_disk(G).build(), ids).wait()
             sys.exit()
         print(os.wait()[1])
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -265,11 +295,12 @@ def test_fork_ctrl_c_and_exit_with_copies_in_flight(tmp_path):
             print("interrupted")
         go.set()
         print(handle.wait().nbytes)
+        patch.undo()
         for _ in range(50):
             engine.copy(a, ids, b, ids), engine.copy(a, ids, disk, ids)
     """
-    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(program)]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(program), tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.split() == ["refused", "refused", "0", "interrupted", str(32 << 20)]
 

@@ -9,29 +9,38 @@ from blockmgr import LayoutConfig
 from blockmgr.layouts.file import BlockFile
 from blockmgr.transfer.backends import posix
 from blockmgr.transfer.staging import StagingPool
+from tests.stalls import intercept_disk
 
-UNIT = 512 << 10
+UNIT = 4096
 gaps = st.sampled_from([0, 0, 0, 1])
 
 
-def unit_by_unit(at, offsets, sizes):
-    return [(a + n, o + n) for a, o, size in zip(at, offsets, sizes, strict=True) for n in range(0, size, UNIT)]
-
-
-@given(st.lists(st.tuples(gaps, gaps, st.integers(1, 5)), min_size=1, max_size=12))
-def test_merged_requests_cover_what_the_originals_did(requests):
+@given(st.lists(st.tuples(gaps, gaps, st.integers(0, 5)), min_size=1, max_size=12))
+def test_merged_requests_cover_what_the_originals_did(tmp_path, requests):
     memory_gaps, file_gaps, sizes = np.array(requests).T * UNIT
     at, offsets = (np.cumsum(gap + sizes) - sizes for gap in (memory_gaps, file_gaps))
-    assert unit_by_unit(*posix._merged(at, offsets, sizes)) == unit_by_unit(at, offsets, sizes)
+    file = BlockFile(tmp_path / "blocks", LayoutConfig(72, 1, 1, 1, 8, torch.uint8))
+    stored = np.random.default_rng(0).integers(1, 256, 72 * UNIT, np.uint8)
+    with open(file.path, "r+b") as opened:
+        opened.seek(4096)
+        opened.write(stored)
+    buffer, wanted = StagingPool(72 * UNIT).try_take(72 * UNIT), np.zeros(72 * UNIT, np.uint8)
+    posix.transfer(file, buffer, at, offsets + 4096, sizes, write=False)
+    for start, offset, size in zip(at, offsets, sizes, strict=True):
+        wanted[start : start + size] = stored[offset : offset + size]
+    assert np.array_equal(buffer.array, wanted)
 
 
-def test_neighbours_merge_up_to_a_huge_page():
-    at = np.arange(9) * UNIT
-    assert posix._merged(at, at + 4096, np.full(9, UNIT))[2].tolist() == [4 * UNIT, 4 * UNIT, UNIT]
+def test_neighbours_merge_up_to_two_huge_pages(tmp_path, monkeypatch):
+    file = BlockFile(tmp_path / "blocks", LayoutConfig(1, 1, 1, 1, 9 << 20, torch.uint8))
+    buffer, at, seen = StagingPool(9 << 20).try_take(9 << 20), np.arange(9) << 20, []
+    intercept_disk(monkeypatch, lambda request: seen.extend(len(span) >> 20 for span in request.spans))
+    posix.transfer(file, buffer, at, at + 4096, np.full(9, 1 << 20), write=False)
+    assert seen == [4, 4, 1]
 
 
 def test_more_requests_than_an_agent_holds_all_land(tmp_path):
-    count = 2 * posix.MAX_REQUESTS + 3
+    count = 2 * 4096 + 3
     config = LayoutConfig(count, 1, 1, 1, 8, torch.uint8)
     buffer = StagingPool(count * 4096).try_take(count * 4096)
     buffer.array.view(np.uint32)[:] = np.arange(count * 1024)

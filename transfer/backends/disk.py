@@ -1,4 +1,4 @@
-"""A block file as one end of a copy: slots are staged, and their seals are checked or renewed."""
+"""A block file as one end of a copy that runs as chunks: slots are staged, and their seals are checked or renewed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.file import ALIGNMENT, SEAL_BYTES, BlockFile, round_up, slot_bytes
 from blockmgr.layouts.geometry import Geometry, Ints
 from blockmgr.transfer.backends import posix
-from blockmgr.transfer.backends.iodepth import IoDepthLimiter
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.packing import Packing, body_bytes
 from blockmgr.transfer.plan import Parts
@@ -29,9 +28,13 @@ _MAX_IO_BYTES = 1 << 30  # Linux cuts a single read or write short at 2 GiB.
 class SlotWindow(NamedTuple):
     """The aligned pieces of a slot that hold some layers and the seals, and where they sit once staged.
 
-    The blocks are found through `geometry` in unpacked slots, and through `packing` in packed ones.
+    They are `head` bytes from `start`, and the rest of `room` from `tail`. The blocks are found through `geometry` in
+    unpacked slots, and through `packing` in packed ones.
     """
 
+    start: int
+    head: int
+    tail: int
     offsets: Ints
     at: Ints
     sizes: Ints
@@ -56,7 +59,8 @@ def window(config: LayoutConfig, layers: range, packed_bytes: int = 0) -> SlotWi
     seals = slice(first_seal, first_seal + Region.of(config).parts * SEAL_BYTES)
     geometry = Geometry.packed(config, start=-start, block_stride=room)
     packing = Packing(config.layer_bytes, config.num_layers, room, -start, seals.stop, room - seals.stop)
-    return SlotWindow(offsets, np.cumsum(sizes) - sizes, sizes, room, data_end, seals, geometry, packing)
+    at = np.cumsum(sizes) - sizes
+    return SlotWindow(start, spans[0][1] - start, tail, offsets, at, sizes, room, data_end, seals, geometry, packing)
 
 
 class DiskSide:
@@ -65,7 +69,6 @@ class DiskSide:
     needs_digests = True
 
     def __init__(self, file: BlockFile, slots: Ints, tags: Parts | None = None) -> None:
-        self._limiter = IoDepthLimiter()
         self.file = file
         self._config = file.config
         self._slots = slots
@@ -92,7 +95,8 @@ class DiskSide:
         else:
             slots = self._slots[chunk.rows]
             with self.file.rewriting(int(slots.min()), int(slots.max())):
-                yield self.read(chunk, buffer)
+                self.move(chunk, buffer, write=False)
+                yield self.image(chunk, buffer)
 
     def write(self, job: Job, chunk: Chunk, buffer: Buffer, parts: Parts, bad: NDArray[np.bool_]) -> None:
         """Where a copy brings its blocks a few layers at a time, no layer is sealed before the last is in.
@@ -131,7 +135,7 @@ class DiskSide:
         return at.ravel(), offsets.ravel(), np.tile(staged.sizes, chunk.blocks)
 
     def move(self, chunk: Chunk, buffer: Buffer, *, write: bool) -> None:
-        posix.transfer(self.file, buffer, *self.requests(chunk), write=write, limiter=self._limiter)
+        posix.transfer(self.file, buffer, *self.requests(chunk), write=write)
 
     def image(self, chunk: Chunk, buffer: Buffer) -> Image:
         return Image(window(self._config, chunk.region.layers).geometry, np.arange(chunk.blocks), buffer.address)

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.transfer.backends.base import Backend
-from blockmgr.transfer.job import Chunk, Job
-from blockmgr.transfer.pipeline import copy_in_memory, layer_groups
+from blockmgr.transfer.job import Job
+from blockmgr.transfer.kernels.host import flags_for
+from blockmgr.transfer.native import CopyOptions, NativeCopy
+from blockmgr.transfer.plan import plan_blocks
 
 
 class HostBackend(Backend):
-    """Runs the host kernel on the engine's workers, once for a copy or once for each layer. Any thread may call it."""
+    """Runs the host kernel as a native copy, once for all layers or once for each. Any thread may call it."""
 
     def probe(self, shaped: NeedsMemory, device: int) -> tuple[PhysicalLayout, PhysicalLayout]:
         return shaped.allocate_system().build(), shaped.allocate_system().build()
 
     def submit(self, job: Job) -> None:
-        request, resources = job.request, self.resources
-
-        def work() -> None:
-            for region in layer_groups(request.region, 1 if request.by_layer else len(request.region.layers)):
-                copy_in_memory(resources, job, Chunk(job.whole.rows, region))
-
-        pool = resources.pool("host-background", 1) if request.background else resources.pool("host", 2)
-        pool.submit(partial(job.run, work))
+        request, kernel = job.request, self.resources.host
+        plan = plan_blocks(request.src._geometry, request.dst._geometry, request.region, job.mode)
+        width = 1 if request.by_layer else len(request.region.layers)
+        nbytes = request.nbytes // len(request.region.layers) * width
+        flags = flags_for(job.mode, nbytes, request.background)
+        options = CopyOptions(plan.num_parts, 0, 0, flags, kernel.threads_for(nbytes), kernel.number, width)
+        copy = NativeCopy(plan, request.src_ids, request.dst_ids, options, job.stop, request.expect)
+        self.resources.native.submit(job, copy, "host")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 import logging.config
 import os
@@ -46,6 +47,17 @@ def bindings() -> Any:
     return _bindings
 
 
+def c_interface() -> ctypes.CDLL:
+    """NIXL's C library, which lies beside the libnixl.so that its bindings loaded."""
+    bindings()
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        folders = [line[line.index("/") : line.rindex("/") + 1] for line in maps if "/libnixl.so" in line]
+    try:
+        return ctypes.CDLL("".join(folders[:1]) + "libnixl_capi.so")
+    except OSError as error:
+        raise UnavailableError(f"NIXL's C library cannot be loaded ({error}); install `nixl` from PyPI") from error
+
+
 def _import_bindings() -> Any:
     # UCX's EFA module crashes the process at exit wherever the system has its own libefa, unless EFA is really there.
     if not os.path.isdir("/sys/module/efa"):
@@ -72,7 +84,7 @@ class Agent:
     """
 
     def __init__(self, plugin: str, params: Mapping[str, str] | None = None) -> None:
-        self.name = f"blockmgr-{uuid.uuid4().hex}"
+        self.name = agent_name()
         bindings()
         try:
             self.raw: Any = keep_in_child(_new_agent(self.name, serves_peers=plugin == "UCX"))
@@ -90,16 +102,24 @@ class Agent:
 
 def _new_agent(name: str, *, serves_peers: bool) -> Any:
     nixl = bindings()
-    _avoid_an_unreadable_home()
     config = nixl.nixlAgentConfig()
     # A passive peer needs the progress thread; with no delay that thread takes a whole core.
     config.useProgThread = serves_peers
     config.pthrDelay = 100_000
     config.useListenThread = False
     config.syncMode = nixl.NIXL_THREAD_SYNC_RW
-    # It is meant for the engine's own agents. Each of ours, one a disk thread, would connect to etcd and leave a key.
-    with variable("NIXL_ETCD_ENDPOINTS", None):
+    with starting_agent():
         return nixl.nixlAgent(name, config)
+
+
+def agent_name() -> str:
+    return f"blockmgr-{uuid.uuid4().hex}"
+
+
+def starting_agent() -> contextlib.AbstractContextManager[None]:
+    _avoid_an_unreadable_home()
+    # It is meant for the engine's own agents. Each of ours, one a disk thread, would connect to etcd and leave a key.
+    return variable("NIXL_ETCD_ENDPOINTS", None)
 
 
 def _avoid_an_unreadable_home() -> None:

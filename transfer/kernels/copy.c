@@ -388,7 +388,7 @@ static void *work(void *argument) {
 }
 
 /* Returns how many started. A helper that cannot start leaves its share to the others. */
-static int start_helpers(pthread_t *helpers, int wanted, Work *shared) {
+static int start_helpers(pthread_t *helpers, int wanted, void *(*work)(void *), void *shared) {
     /* Signals stay with the program's own threads. */
     sigset_t all, before;
     sigfillset(&all);
@@ -417,6 +417,13 @@ static int start_helpers(pthread_t *helpers, int wanted, Work *shared) {
     return started;
 }
 
+void run_on_threads(void *(*work)(void *), void *shared, int threads) {
+    pthread_t helpers[MAX_THREADS];
+    int started = threads > 1 ? start_helpers(helpers, MIN(threads - 1, MAX_THREADS), work, shared) : 0;
+    work(shared);
+    while (started) pthread_join(helpers[--started], NULL);
+}
+
 int copy_run(const Call *call) {
     Work shared = {.call = call, .units = call->num_pairs * call->num_boxes, .widest = 1};
     if (!shared.units) return 0;
@@ -431,10 +438,7 @@ int copy_run(const Call *call) {
     if (call->packing) shared.batch += call->num_boxes - 1 - (shared.batch - 1) % call->num_boxes; /* Whole blocks. */
 
     urgent_calls += urgent;
-    pthread_t helpers[MAX_THREADS];
-    int started = call->threads > 1 ? start_helpers(helpers, MIN(call->threads - 1, MAX_THREADS), &shared) : 0;
-    work(&shared);
-    while (started) pthread_join(helpers[--started], NULL);
+    run_on_threads(work, &shared, call->threads);
     urgent_calls -= urgent;
 
     if (shared.done == shared.units) return 0;

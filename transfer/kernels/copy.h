@@ -41,6 +41,9 @@ void copy_init(void);
 /* The kernels that this CPU runs, fastest first; NULL past the last. */
 const char *copy_kernel_name(int kernel);
 
+/* Calls `work` on this thread and on helpers, and waits for all. Fewer may run than were asked for. */
+void run_on_threads(void *(*work)(void *), void *shared, int threads);
+
 /* Returns 0, ECANCELED or ENOMEM. */
 int copy_run(const Call *call);
 

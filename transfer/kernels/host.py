@@ -21,7 +21,11 @@ _STREAM_BYTES = 2 << 20  # Below this, the destination is better left in the cac
 _THREAD_BYTES = 1 << 20  # What a thread must copy to pay for starting it.
 _GIL_BYTES = 1 << 20  # A smaller copy ends long before the GIL would come back from a busy thread.
 _MAX_THREADS = 8  # More do not add bandwidth, and the cores are the engine's.
-_NEVER = bytearray(1)
+NEVER = bytearray(1)
+
+
+def flags_for(mode: int, nbytes: int, background: bool) -> int:
+    return mode | _STREAM * (nbytes >= _STREAM_BYTES and mode != Mode.DIGEST) | _BACKGROUND * bool(background)
 
 
 class HostKernel:
@@ -31,8 +35,11 @@ class HostKernel:
         self.name = (env.HOST_KERNEL.text() or KERNELS[0]).lower()
         if self.name not in KERNELS:
             raise ConfigError(f"{env.HOST_KERNEL.name} is {self.name!r}; this CPU runs {', '.join(KERNELS)}")
-        self._kernel = KERNELS.index(self.name)
+        self.number = KERNELS.index(self.name)
         self.threads = threads or min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+
+    def threads_for(self, nbytes: int, most: int | None = None) -> int:
+        return min(most or self.threads, nbytes // _THREAD_BYTES)
 
     def run(
         self,
@@ -44,7 +51,7 @@ class HostKernel:
         dst_base: int = 0,
         threads: int | None = None,
         background: bool = False,
-        stop: bytearray = _NEVER,
+        stop: bytearray = NEVER,
     ) -> Parts:
         """Returns the digest parts, flat and read-only: [pair, part, 2]. There are none in `Mode.COPY`.
 
@@ -64,7 +71,7 @@ class HostKernel:
         other_base: int = 0,
         threads: int | None = None,
         background: bool = False,
-        stop: bytearray = _NEVER,
+        stop: bytearray = NEVER,
     ) -> tuple[Parts, Ints]:
         """As `run`, into or out of packed blocks at `base`. That side of the plan is the config's `logical_block`.
 
@@ -93,10 +100,6 @@ class HostKernel:
         *packing: bytes,
     ) -> Parts:
         nbytes = plan.nbytes * len(src_ids)
-        if nbytes >= _STREAM_BYTES and flags != Mode.DIGEST:
-            flags |= _STREAM
-        if background:
-            flags |= _BACKGROUND
         parts = _host.run(
             plan.packed,
             plan.num_parts,
@@ -104,9 +107,9 @@ class HostKernel:
             src_ids.tobytes(),
             dst_base,
             dst_ids.tobytes(),
-            flags,
-            min(threads or self.threads, nbytes // _THREAD_BYTES),
-            self._kernel,
+            flags_for(flags, nbytes, background),
+            self.threads_for(nbytes, threads),
+            self.number,
             background or nbytes > _GIL_BYTES,
             stop,
             *packing,

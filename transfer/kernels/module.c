@@ -87,5 +87,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, -1
 
 PyMODINIT_FUNC PyInit__host(void) {
     copy_init();
-    return PyModule_Create(&definition);
+    extern PyMethodDef runner_methods[];
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddFunctions(module, runner_methods)) Py_CLEAR(module);
+    return module;
 }

@@ -16,7 +16,6 @@ from blockmgr import (
 )
 from blockmgr.cache import breaker, inflight, transfers
 from blockmgr.cache.tiers.disk.index import IndexFile
-from blockmgr.transfer.backends import posix
 from tests.blockmgr.cache.rig import (
     BLOCK_BYTES,
     LAYERS,
@@ -35,6 +34,7 @@ from tests.blockmgr.cache.rig import (
     until,
     wipe,
 )
+from tests.stalls import intercept_disk
 
 
 class Disk:
@@ -44,18 +44,16 @@ class Disk:
         self.open, self.reached = threading.Event(), threading.Event()
         self.error, self.only_writes, self.reads = None, False, 0
         self.open.set()
-        real = posix.transfer
 
-        def transfer(*args, write, **named):
-            self.reads += not write
-            if write or not self.only_writes:
+        def before(request):
+            self.reads += not request.write
+            if request.write or not self.only_writes:
                 self.reached.set()
                 assert self.open.wait(120)
             if self.error is not None:
                 raise self.error
-            real(*args, write=write, **named)
 
-        monkeypatch.setattr(posix, "transfer", transfer)
+        intercept_disk(monkeypatch, before)
 
     def hang(self, only_writes=False):
         self.only_writes = only_writes
@@ -260,11 +258,11 @@ def test_a_failing_disk_is_skipped_and_tried_again(tmp_path, disk, monkeypatch, 
         put(cache, cold)
         disk.error = StorageError("input/output error")
         assert get(cache, cold) == 2
-        assert "disk tier's circuit breaker is open for 60 s: input/output error" in caplog.text
+        assert "disk tier's circuit breaker is open for 60 s: NIXL failed on" in caplog.text
         reads = disk.reads
         assert (put(cache, hot), get(cache, hot), cache.match(cold), get(cache, cold)) == (2, 2, 0, 0)
         assert (disk.reads, cache.stats()["disk_available"]) == (reads, 0)
-        with pytest.raises(StorageError, match="input/output"):
+        with pytest.raises(StorageError, match="NIXL failed on"):
             cache.flush()
         disk.error, breaker_of(cache, "disk").retry_at = None, 0
         assert get(cache, cold) == 4

@@ -14,10 +14,10 @@ from blockmgr import BlockPool, CacheClient, ClosedError, Registry, TransferEngi
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.tiers.peer.tier import PeerTier
 from blockmgr.cache.transfers import TierTransfer
-from blockmgr.transfer.backends import posix
 from tests.blockmgr.cache.rig import compute, get, holds, lose_blocks, make_cache, make_kv, prompt, put, until
 from tests.interrupting import at_every_step
 from tests.processes import Child
+from tests.stalls import intercept_disk
 
 
 def assert_nothing_is_held(cache):
@@ -155,8 +155,8 @@ def test_ctrl_c_at_any_step_of_a_client_call_mixes_up_no_replies():
 class Forker:
     def with_a_store_in_flight(self, path):
         """The child is born with the locks held by a thread that it does not have."""
-        thawed, transfer, kv = threading.Event(), posix.transfer, make_kv()
-        posix.transfer = lambda *args, **options: (thawed.wait(120), transfer(*args, **options))
+        thawed, kv = threading.Event(), make_kv()
+        intercept_disk(pytest.MonkeyPatch(), lambda _: thawed.wait(120))
         with make_cache(kv, disk=8, path=path) as cache:
             pool, keys, locked, forked = BlockPool(cache), cache.keys(prompt(1, 2)), *(threading.Event() for _ in "ab")
             compute(kv, keys, ids := pool.allocate(2))
@@ -228,16 +228,15 @@ def test_a_manager_whose_engine_is_closed_says_so():
 
 
 EXIT = """
-import sys, time
-from blockmgr.transfer.backends import posix
+import pytest, sys, time
+from tests.stalls import intercept_disk
 from tests.blockmgr.cache.rig import *
 
 kv = make_kv()
 cache = make_cache(kv, host=8, disk=512, path=sys.argv[1])
 cache.serve("tcp://127.0.0.1:0")
 put(cache, cache.keys(prompt(0, 4))), cache.flush()
-real = posix.transfer
-posix.transfer = lambda *args, **options: (time.sleep(0.05), real(*args, **options))
+intercept_disk(pytest.MonkeyPatch(), lambda _: time.sleep(0.05))
 for seed in range(1, 16):
     compute(kv, keys := cache.keys(prompt(seed, 4)), ids := range(4 * seed, 4 * seed + 4))
     cache.store(keys, ids)

@@ -5,9 +5,9 @@ import pytest
 
 from blockmgr import StorageError
 from blockmgr.cli.main import main
-from blockmgr.transfer.backends import posix
 from tests.api.output import assert_promised
 from tests.blockmgr.cache.rig import BLOCK_BYTES, flip, flip_block, get, make_cache, make_kv, prompt, put, unpack_golden
+from tests.stalls import intercept_disk
 
 MODEL = "org/[bold]model\x1b[2J"
 
@@ -50,14 +50,11 @@ def test_verify_finds_a_flipped_bit_and_repair_drops_only_that_block(tmp_path, c
 
 
 def test_a_block_that_cannot_be_read_counts_as_corrupt_and_the_scrub_goes_on(tmp_path, capsys, keys, monkeypatch):
-    real, sector = posix.transfer, 3 * 4096
-
-    def transfer(file, buffer, at, offsets, sizes, *, write, **named):
-        if ((offsets <= sector) & (sector < offsets + sizes)).any():
+    def before(request):
+        if any(3 * 4096 in span for span in request.spans):
             raise StorageError("input/output error")
-        real(file, buffer, at, offsets, sizes, write=write, **named)
 
-    monkeypatch.setattr(posix, "transfer", transfer)
+    intercept_disk(monkeypatch, before)
     for options, expected in (["--repair"], [(5, 1), (4, 1)]), ([], [(4, 0), (3, 0)]):
         assert [(row["blocks"], row["corrupt"]) for row in run(capsys, "verify", tmp_path, *options)[1]] == expected
 

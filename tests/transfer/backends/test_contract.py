@@ -22,7 +22,7 @@ from blockmgr import (
     UnavailableError,
     probe,
 )
-from blockmgr.transfer import pipeline, trial
+from blockmgr.transfer import trial
 from blockmgr.transfer.backends.cuda import cufile
 from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.capabilities import Status
@@ -30,6 +30,7 @@ from blockmgr.transfer.engine import resources_of
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.standin import StandIn
 from blockmgr.transfer.testing.strategies import LayoutSpec, block_moves
+from tests.stalls import stall_kernels
 from tests.transfer.backends import compressed
 
 CONFIG = LayoutConfig(6, 3, 2, 16, 128, torch.float16, 2)
@@ -117,9 +118,8 @@ def test_a_shard_gets_its_own_layers_and_heads(ends):
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
 def test_a_stuck_copy_ends_at_once_and_is_released_only_when_it_lets_go(ends, monkeypatch, how):
     started, thawed = threading.Event(), threading.Event()
-    run_kernel = pipeline.run_kernel
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "run_kernel", lambda *a, **k: (started.set(), thawed.wait(60), run_kernel(*a, **k))[2])
+        stall_kernels(patch, lambda: (started.set(), thawed.wait(60)))
         handle = ends.copy(ends.here, ALL, ends.there, ALL, timeout=0.05 if how == "timeout" else 60)
         if how == "cancel":
             assert started.wait(60) and handle.cancel()

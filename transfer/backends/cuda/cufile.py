@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
 from collections import defaultdict
+from typing import Any
+
+import numpy as np
 
 from blockmgr.driver import Gpu
 from blockmgr.errors import StorageError
 from blockmgr.layouts.geometry import Ints
-from blockmgr.transfer.backends import posix
 from blockmgr.transfer.backends.nixl import Agent, bindings
 
 BACKEND, SEGMENT = "GDS", "VRAM_SEG"
 MAX_REQUESTS = 1024  # The backend has 16 batches of 128.
 REQUEST_BYTES = 16 << 20  # It cuts a longer request into pieces of this size.
+_SPIN_SECONDS = 200e-6
 
 # Dropping an agent closes the cuFile driver, which all of them share, so none is ever dropped.
 _all: list[Agent] = []
@@ -44,17 +48,40 @@ class GdsChannel:
 
     def transfer(self, fd: int, at: Ints, offsets: Ints, sizes: Ints, *, write: bool) -> None:
         """Move `sizes` bytes between the buffer's `at` and the file's `offsets`."""
-        segment, pieces = getattr(bindings(), SEGMENT), (at + self.address, offsets, sizes)
         # cuFile knows a file by its descriptor's number, in the whole process. After a failure that number is still
         # registered, and requests may still use it, so it stays open and is never given to another file.
         fd = os.dup(fd)
         with self._gpu.current():
             try:
-                posix.exchange(self._agent, segment, self._gpu.index, fd, pieces, MAX_REQUESTS, write=write)
+                self._exchange(fd, at + self.address, offsets, sizes, write)
             except Exception as error:  # NIXL's exception classes share no base of their own.
                 self.broken = True  # Other requests of the batch may still land in the buffer.
                 raise StorageError(f"NIXL's {BACKEND} backend failed: {error}") from error
         os.close(fd)
+
+    def _exchange(self, fd: int, addresses: Ints, offsets: Ints, sizes: Ints, write: bool) -> None:
+        nixl, agent = bindings(), self._agent
+        in_memory = np.stack([addresses, sizes, np.full_like(sizes, self._gpu.index)], axis=1).astype(np.uint64)
+        in_file = np.stack([offsets, sizes, np.full_like(sizes, fd)], axis=1).astype(np.uint64)
+        file = nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")])
+        agent.raw.registerMem(file, [])
+        for rows in (slice(first, first + MAX_REQUESTS) for first in range(0, len(sizes), MAX_REQUESTS)):
+            ends = (getattr(nixl, SEGMENT), in_memory[rows]), (nixl.FILE_SEG, in_file[rows])
+            operation, lists = nixl.NIXL_WRITE if write else nixl.NIXL_READ, [nixl.nixlXferDList(*end) for end in ends]
+            complete(agent, agent.raw.createXferReq(operation, *lists, agent.name, "", []))
+        agent.raw.deregisterMem(file, [])
+
+
+def complete(agent: Agent, request: Any) -> None:
+    """Pauses stay a small share of the time already spent."""
+    status, start = agent.raw.postXferReq(request, ""), time.perf_counter()
+    while status == bindings().NIXL_IN_PROG:
+        if (spent := time.perf_counter() - start) < _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(spent / 12, 0.005))
+        status = agent.raw.getXferStatus(request)
+    agent.raw.releaseXferReq(request)
 
 
 class _ChannelLease:

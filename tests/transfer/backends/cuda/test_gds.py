@@ -87,7 +87,7 @@ def test_damage_is_found_through_gds(with_gds, disk, at):
 def test_a_failed_gds_request_fails_its_copy_and_the_next_is_staged(with_gds, disk, monkeypatch):
     round_trip(with_gds, disk)
     with monkeypatch.context() as patch:
-        patch.setattr(cufile.posix, "complete", lambda *_: 1 / 0)
+        patch.setattr(cufile, "complete", lambda *_: 1 / 0)
         with pytest.raises(StorageError, match="backend failed"):
             with_gds.copy(disk, IDS, on_gpu(), IDS).wait()
     hops, why = round_trip(with_gds, disk)
@@ -187,7 +187,7 @@ def test_only_a_descriptor_that_cufile_may_still_use_stays_open(with_gds, disk, 
     before = descriptors()
     round_trip(with_gds, disk)
     assert descriptors() == before
-    monkeypatch.setattr(cufile.posix, "complete", lambda *_: 1 / 0)
+    monkeypatch.setattr(cufile, "complete", lambda *_: 1 / 0)
     with pytest.raises(StorageError, match="backend failed"):
         with_gds.copy(disk, [0], on_gpu(), [0]).wait()
     assert descriptors() == before + 1
