@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
+import pytest
+
 from blockmgr.runtime.forks import keep_for_ever
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends import posix
@@ -44,6 +46,8 @@ def intercept_disk(monkeypatch, before):
     """
     table, lists, requests, gates = posix.functions(), {}, {}, {}
     real = {}
+    if table is None:
+        pytest.skip("NIXL was installed without its C library")
 
     def replaces(name, *types):
         def install(function):

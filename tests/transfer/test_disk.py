@@ -1,5 +1,6 @@
 """A disk layout checks itself: damage of any kind is an error, never a hit."""
 
+import ctypes
 import dataclasses
 import errno
 import fcntl
@@ -26,8 +27,10 @@ from blockmgr import (
     TransferEngine,
 )
 from blockmgr.layouts.file import slot_bytes
+from blockmgr.transfer.backends import posix
 from blockmgr.transfer.testing import Seeded, Sequential, checksum, fill
 from tests.oracle import contents
+from tests.processes import Child
 from tests.stalls import intercept_disk
 
 CONFIG = LayoutConfig(4, 3, 2, 5, 2 * 101, torch.float16, 2)
@@ -291,3 +294,26 @@ def test_a_deleted_file_takes_no_more_writes(engine, disk, path):
     for attempt in (disk.flush, lambda: engine.copy(host(), ALL, disk, ALL).wait()):
         with pytest.raises(StorageError, match="deleted"):
             attempt()
+
+
+class WithoutNixlC:
+    """A process whose NIXL was pruned to what its Python bindings link to."""
+
+    def round_trip(self, path):
+        patch, said = pytest.MonkeyPatch(), []
+        patch.setattr(posix, "c_interface", lambda: ctypes.CDLL(f"{path}/libnixl_capi.so"))
+        patch.setattr(posix._log, "warning", lambda text, error: said.append(text % error))
+        with TransferEngine() as engine:
+            disk, back = shape().allocate_disk(path).build(), host(seed=2)
+            engine.copy(host(), ALL, disk, ALL).wait()
+            engine.copy(host(), ALL, disk, ALL, layers=1).wait()
+            assert engine.copy(disk, ALL, back, ALL).wait().verified
+            flip(path, SLOT)
+            return torch.equal(contents(back), contents(host())), bad_blocks(engine, disk), said
+
+
+def test_files_work_where_nixl_lacks_its_c_library_and_the_log_says_so_once(path):
+    with Child(WithoutNixlC) as child:
+        equal, bad, (said,) = child.round_trip(path)
+    assert (equal, bad) == (True, [1])
+    assert "libnixl_capi.so" in said

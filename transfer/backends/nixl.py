@@ -48,14 +48,11 @@ def bindings() -> Any:
 
 
 def c_interface() -> ctypes.CDLL:
-    """NIXL's C library, which lies beside the libnixl.so that its bindings loaded."""
+    """NIXL's C library, which lies beside the libnixl.so that its bindings loaded. Raises `OSError` if it is not."""
     bindings()
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         folders = [line[line.index("/") : line.rindex("/") + 1] for line in maps if "/libnixl.so" in line]
-    try:
-        return ctypes.CDLL("".join(folders[:1]) + "libnixl_capi.so")
-    except OSError as error:
-        raise UnavailableError(f"NIXL's C library cannot be loaded ({error}); install `nixl` from PyPI") from error
+    return ctypes.CDLL("".join(folders[:1]) + "libnixl_capi.so")
 
 
 def _import_bindings() -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import logging
 import os
 import threading
 from functools import cache
@@ -29,14 +30,20 @@ _FUNCTIONS = """
 """
 
 _local = threading.local()
+_log = logging.getLogger(__name__)
 
 
 @cache
 def functions() -> Any:
-    """The `Nixl` of posix.h."""
-    library, names = c_interface(), _FUNCTIONS.split()
+    """The `Nixl` of posix.h, or None where NIXL was installed without its C library."""
+    names = _FUNCTIONS.split()
     table = type("Nixl", (ctypes.Structure,), {"_fields_": [(name, ctypes.c_void_p) for name in names]})
-    filled = table(*(ctypes.cast(library[f"nixl_capi_{name}"], ctypes.c_void_p) for name in names))
+    try:
+        library = c_interface()
+        filled = table(*(ctypes.cast(library[f"nixl_capi_{name}"], ctypes.c_void_p) for name in names))
+    except (OSError, AttributeError) as error:
+        _log.warning("files move one request at a time, which is slower (%s); install the whole `nixl` wheel", error)
+        return None
     keep_for_ever(filled)  # Agents use it until they are freed, at exit.
     return filled
 
@@ -45,7 +52,7 @@ def thread_agent() -> object:
     """One for each thread, so that a request that hangs or fails disturbs no other. A failure closes it."""
     if getattr(_local, "pid", None) == os.getpid() and _host.is_open(_local.agent):
         return _local.agent
-    table = ctypes.addressof(functions())
+    table = ctypes.addressof(functions()) if functions() else 0
     for queue in _QUEUES:
         with starting_agent():
             agent = _host.new_agent(table, agent_name(), queue)

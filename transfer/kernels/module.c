@@ -18,7 +18,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
                           &release_gil, &stop, &call.packing, &packing_bytes))
         return NULL;
     if (box_bytes % sizeof(Box) || src_bytes != dst_bytes || num_parts < 0 || !copy_kernel_name(call.kernel) ||
-        PyByteArray_Size(stop) != 1 || packing_bytes != (call.flags & (PACK | UNPACK) ? sizeof(Packing) : 0)) {
+        PyByteArray_Size(stop) != 1 || packing_bytes != (call.flags & (PACK | UNPACK) ? (int)sizeof(Packing) : 0)) {
         PyErr_SetString(PyExc_ValueError, "malformed kernel call");
         return NULL;
     }

@@ -22,6 +22,7 @@ enum {
 
 int agent_open(Agent *agent, const Nixl *nixl, const char *name, const char *queue) {
     *agent = (Agent){.nixl = nixl, .pid = getpid()};
+    if (!nixl) return agent->handle = agent, 0;
     snprintf(agent->name, sizeof agent->name, "%s", name);
     char pool[16];
     snprintf(pool, sizeof pool, "%d", MAX_PIECES);
@@ -38,6 +39,7 @@ int agent_open(Agent *agent, const Nixl *nixl, const char *name, const char *que
 int agent_register(Agent *agent, int64_t address, int64_t bytes, int fd, int64_t file_bytes) {
     const Nixl *nixl = agent->nixl;
     void **lists = agent->registered;
+    if (!nixl) return 0;
     const int failed = nixl->create_reg_dlist(MEMORY_KIND, lists) || nixl->create_reg_dlist(FILE_KIND, lists + 1) ||
                        nixl->reg_dlist_add_desc(lists[0], address, bytes, 0, NULL, 0) ||
                        nixl->reg_dlist_add_desc(lists[1], 0, file_bytes, fd, NULL, 0) ||
@@ -55,7 +57,7 @@ void agent_deregister(Agent *agent) {
 
 void agent_close(Agent *agent) {
     /* A forked child shares its parent's queue, and leaves it alone. */
-    if (agent->handle && agent->pid == getpid()) agent->nixl->destroy_agent(agent->handle);
+    if (agent->nixl && agent->handle && agent->pid == getpid()) agent->nixl->destroy_agent(agent->handle);
     agent->handle = NULL;
     agent_deregister(agent);
 }
@@ -74,10 +76,21 @@ void request_add(Request *request, Piece piece) {
     }
 }
 
+static int move_by_hand(const Request *request) {
+    for (const Piece *piece = request->pieces; piece < request->pieces + request->count; piece++)
+        for (int64_t done = 0, moved; done < piece->bytes; done += moved) {
+            void *address = (void *)(piece->address + done);
+            moved = request->write ? pwrite(request->fd, address, piece->bytes - done, piece->offset + done)
+                                   : pread(request->fd, address, piece->bytes - done, piece->offset + done);
+            if (moved <= 0) return moved ? errno : NIXL_FAILED;
+        }
+    return 0;
+}
+
 int request_post(Agent *agent, Request *request) {
     const Nixl *nixl = agent->nixl;
     request->handle = NULL;
-    if (!request->count) return 0;
+    if (!nixl || !request->count) return move_by_hand(request) ? NIXL_FAILED : 0;
     void *memory = NULL, *file = NULL;
     int failed = nixl->create_xfer_dlist(MEMORY_KIND, &memory) || nixl->create_xfer_dlist(FILE_KIND, &file);
     for (const Piece *piece = request->pieces; !failed && piece < request->pieces + request->count; piece++)
@@ -112,14 +125,8 @@ int request_run(Agent *agent, Request *request) {
 }
 
 int request_error(const Request *request) {
-    for (const Piece *piece = request->pieces; piece < request->pieces + request->count; piece++)
-        for (int64_t done = 0, moved = 1; done < piece->bytes && moved; done += moved) {
-            void *address = (void *)(piece->address + done);
-            moved = request->write ? pwrite(request->fd, address, piece->bytes - done, piece->offset + done)
-                                   : pread(request->fd, address, piece->bytes - done, piece->offset + done);
-            if (moved < 0) return errno;
-        }
-    return NIXL_FAILED;
+    const int error = move_by_hand(request);
+    return error ? error : NIXL_FAILED;
 }
 
 int check_file(int fd, int64_t bytes) {

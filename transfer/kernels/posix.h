@@ -35,7 +35,8 @@ enum {
     FILE_CUT = -2,
 };
 
-/* A NIXL agent, for one thread at a time. `handle` is NULL once it is closed, as it is after any failure. */
+/* A NIXL agent, for one thread at a time. `handle` is NULL once it is closed, as it is after any failure.
+ * Where `nixl` is NULL, a request is done with pread or pwrite as it is posted. */
 typedef struct {
     const Nixl *nixl;
     void *handle, *registered[2];
