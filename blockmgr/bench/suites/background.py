@@ -1,4 +1,4 @@
-"""What a flood of background stores costs everybody else: a small load, and a busy Python thread."""
+"""What a flood of background stores costs everybody else: a small load, and a busy Python thread. And what that costs us."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
+from blockmgr.bench.busy_engine import compare_beside_busy_threads, python_step
 from blockmgr.bench.harness import Bench
+from blockmgr.bench.real_kv import kv_values
 from blockmgr.bench.results import Measurement, Target
 from blockmgr.bench.shapes import SMOLLM2
 from blockmgr.bench.workload import VerifiedCopy, Workload
@@ -40,6 +42,7 @@ def run(bench: Bench) -> None:
             engine.copy(loaded.kv, loaded.kv_ids, load_from, loaded.slots).wait()
             load = VerifiedCopy(engine, load_from, loaded.slots, loaded.kv, loaded.kv_ids)
             _measure(bench, name, _Flood(engine, stored, store_to), load)
+    compare_beside_busy_threads(bench, kv_values(bench))
 
 
 class _Flood:
@@ -82,7 +85,7 @@ def _measure(bench: Bench, tier: str, flood: _Flood, load: VerifiedCopy) -> None
     """Each probe runs alone and then behind the flood, turn about."""
     for case, probe, statistic, count, pause, target in (
         (f"p99 of one block loaded from {tier}", load, _p99, _LOADS, _PAUSE_SECONDS, Target(3)),
-        (f"a step of a busy Python thread, stores to {tier}", _python_step, np.mean, _STEPS, 0.0, None),
+        (f"a step of a busy Python thread, stores to {tier}", python_step, np.mean, _STEPS, 0.0, None),
     ):
         idle, behind, rates = [], [], list[float]()
         for repeat in range(bench.repeats):
@@ -111,10 +114,3 @@ def _times(call: Callable[[], object], calls: int, pause: float) -> list[float]:
 
 def _p99(times: list[float]) -> float:
     return float(np.percentile(times, 99))
-
-
-def _python_step() -> None:
-    """A few milliseconds that never let go of the GIL, as an engine's scheduler does not."""
-    total = 0
-    for number in range(100_000):
-        total += number
