@@ -1,5 +1,6 @@
 """Hold back, fail or count the real disk's requests, and hold back kernels."""
 
+import _thread
 import ctypes
 import threading
 from concurrent.futures import Future
@@ -81,7 +82,7 @@ def intercept_disk(monkeypatch, before):
         if handle not in requests:
             return real["post_xfer_req"](agent, handle, options)
         gates[handle] = Future()
-        threading.Thread(target=ask, args=(requests.pop(handle), gates[handle]), daemon=True).start()
+        _thread.start_new_thread(ask, (requests.pop(handle), gates[handle]))  # Tests make `Thread.start` fail.
         return IN_PROGRESS
 
     @replaces("get_xfer_status", c_void_p, c_void_p)

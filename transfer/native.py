@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 
 
 class CopyOptions(NamedTuple):
-    """As for `HostKernel.run`, but `group_layers` layers of all blocks at a time. `NativeCopy` fills in the last two."""
+    """As for `HostKernel.run`, but `group_layers` layers of all blocks at a time. `NativeCopy` sets the last two."""
 
     num_parts: int
     src_base: int
@@ -160,7 +160,7 @@ class _CopyWakeup:
 
 
 class NativeRunner:
-    """Owns one engine's queues of native copies, the threads that stay in C to run them, and one that ends their handles.
+    """Owns an engine's queues of native copies, the threads that run them in C, and one that ends their handles.
 
     Threads start on demand. Any thread may call it.
     """

@@ -52,7 +52,7 @@ def copy_in_memory(resources: Resources, job: Job, chunk: Chunk) -> None:
 
 
 def submit_staged(resources: Resources, job: Job, sides: tuple[Side, Side] | None = None) -> None:
-    """Any other pair with a disk. Reads and writes have their own threads, so that a load never queues behind stores."""
+    """Any other pair with a disk. Reads and writes have their own threads, so a load never queues behind stores."""
     request = job.request
     src, dst = sides or (
         side_of(request.src, request.src_ids, request.tags),

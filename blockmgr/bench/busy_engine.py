@@ -50,7 +50,10 @@ def compare_beside_busy_threads(bench: Bench, values: torch.Tensor) -> None:
     for tier, options in tiers.items():
         with BlockManager(job.kv, model="bench", weight_version=1, **options) as cache:
             requests = _Requests(cache, job)
-            for verb, start, check in (("stores to", requests.store, None), ("loads from", requests.load, job.check_kv)):
+            for verb, start, check in (
+                ("stores to", requests.store, None),
+                ("loads from", requests.load, job.check_kv),
+            ):
                 for in_flight, how in ((_REQUESTS, "four at a time"), (1, "one at a time")):
                     work = partial(requests.run, start, in_flight)
                     contenders = [

@@ -60,8 +60,8 @@ def thread_agent() -> object:
             _local.agent, _local.pid = agent, os.getpid()
             return agent
     raise UnavailableError(
-        "NIXL could not start its POSIX backend; install the `nixl` wheel from PyPI, allow Linux AIO or io_uring in the "
-        "container, and check `ulimit -n`"
+        "NIXL could not start its POSIX backend; install the `nixl` wheel from PyPI, allow Linux AIO or io_uring in "
+        "the container, and check `ulimit -n`"
     )
 
 

@@ -77,7 +77,7 @@ def slot_copy(
     background: bool = False,
     expect: Parts | None = None,
 ) -> NativeCopy:
-    """A write is of whole slots. The copy takes no more staging than `budget`, unless one block of a group needs more."""
+    """A write is of whole slots. It takes no more staging than `budget`, unless one block of a group needs more."""
     shape, config, group_layers = file.shape, file.config, group_layers or len(region.layers)
     table, room = windows(shape, region, group_layers)
     step_bytes = min(_BACKGROUND_BYTES // 2 if background else _STEP_BYTES, budget // _MIN_RING)

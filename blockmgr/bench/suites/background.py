@@ -1,4 +1,4 @@
-"""What a flood of background stores costs everybody else: a small load, and a busy Python thread. And what that costs us."""
+"""What a flood of stores costs a small load and a busy Python thread, and what such a thread costs the manager."""
 
 from __future__ import annotations
 
