@@ -1,0 +1,167 @@
+"""Loads from the store: objects are read into staging, and unpacked, digested and checked on their way out of it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from blockmgr.cache.tasks import TaskOptions
+from blockmgr.cache.tiers.base import Blocks
+from blockmgr.cache.tiers.shared.client import StoreClient, path_of
+from blockmgr.cache.tiers.shared.names import ObjectName
+from blockmgr.cache.tiers.shared.objects import SlotFormat, slot_format
+from blockmgr.errors import FormatError
+from blockmgr.layouts.file import ALIGNMENT, round_up
+from blockmgr.layouts.framing import HEADER_BYTES
+from blockmgr.runtime.handle import TransferHandle
+from blockmgr.runtime.threads import WorkerPool
+from blockmgr.transfer.backends.registry import Hop
+from blockmgr.transfer.job import Chunk, Job, TransferResult
+from blockmgr.transfer.pipeline import run_kernel
+from blockmgr.transfer.plan import Mode, Parts
+from blockmgr.transfer.region import Region
+from blockmgr.transfer.request import Request
+from blockmgr.transfer.resources import Resources
+from blockmgr.transfer.route import Route
+from blockmgr.transfer.sides import Image
+from blockmgr.transfer.staging import Buffer
+
+_STAGING_SHARE = 4  # Reads take a quarter at most, so a store that hangs leaves the other tiers theirs.
+_MIN_PIECE_BYTES = 1 << 20
+
+
+class Wanted(NamedTuple):
+    """The blocks at some `places` of a run, with their `keys` and objects. The first goes to the `row` of a copy."""
+
+    row: int
+    run: str
+    places: range
+    keys: list[bytes]
+    objects: tuple[ObjectName, ...]
+
+    def cut(self, blocks: int) -> list[Wanted]:
+        return [
+            Wanted(self.row + at, self.run, self.places[at : at + blocks], self.keys[at : at + blocks], self.objects)
+            for at in range(0, len(self.places), blocks)
+        ]
+
+
+class ObjectReader:
+    """Owns the threads that read a store. Any thread may `start` a copy.
+
+    A worker holds the copy only while it moves bytes out of staging. So a read that hangs keeps no engine's block.
+    `damaged` is told of each object that must go, with the number of blocks that did not verify.
+    """
+
+    def __init__(self, client: StoreClient, resources: Resources, damaged: Callable[[str, int], object]) -> None:
+        self.workers = WorkerPool("shared-read", client.readers)
+        self._client, self._resources, self._damaged = client, resources, damaged
+
+    def start(self, wanted: list[Wanted], into: Blocks, options: TaskOptions) -> TransferHandle[TransferResult]:
+        """A copy like the transfer engine's. Blocks that are gone or corrupt end it with IntegrityError."""
+        layout, ids, resources = into.layout, np.array(into.ids, np.int64), self._resources
+        layout._check_usable()
+        region, on_gpu = Region.of(layout.config), layout.device is not None
+        request = Request(layout, ids, layout, ids, region, stream=options.stream, background=options.background)
+        job = Job(request, Route((Hop.CUDA_COPY if on_gpu else Hop.HOST_COPY,), f"from {self._client.url}"))
+        handle = TransferHandle(job.completion)
+        resources.admit(job, max(options.remaining, 0) + 1)  # The chain's deadline comes first.
+        if on_gpu:
+            job.run(resources.cuda.begin, job)
+        if into.on_copy is not None:
+            into.on_copy((into.ids, region, handle))
+        most = resources.staging.nbytes // (_STAGING_SHARE * self.workers.width * (1 + on_gpu))
+        size = min(self._client.piece_bytes, most, max(request.nbytes // self.workers.width, _MIN_PIECE_BYTES))
+        pieces = [
+            piece
+            for each in wanted
+            for piece in each.cut(max(size // max(self._format(job, name).size for name in each.objects), 1))
+        ][::-1]
+        # A copy has only a few turns in the queue at a time, so that a small one need not wait for all of a large one.
+        for _ in range(min(self.workers.width, len(pieces))):
+            job.run(self.workers.submit, partial(self._take_turn, job, pieces))
+        return handle
+
+    def _take_turn(self, job: Job, pieces: list[Wanted]) -> None:
+        try:
+            piece = pieces.pop()
+        except IndexError:
+            return
+        try:
+            if not job.stopped:
+                self._read(job, piece)
+                self.workers.submit(partial(self._take_turn, job, pieces))
+        except Exception as error:
+            job.fail(error)
+
+    def _read(self, job: Job, piece: Wanted) -> None:
+        region, count = job.request.region, len(piece.places)
+        parts, bad = np.zeros((count, len(region.layers), len(region.heads), 2), np.uint64), np.zeros(count, np.bool_)
+        for name in piece.objects:
+            slots, shared, path = self._format(job, name), region.meet(name.region), path_of(piece.run, str(name))
+            first = piece.places.start - name.first
+            ranges = slots.ranges(range(first, first + count), shared)
+            at, size = HEADER_BYTES + first * slots.size - ranges[0][0], ranges[-1][1] - ranges[0][0]
+            plain = slot_format(job.request.dst.config, shared, False) if job.request.dst.device is not None else None
+            spare = round_up(count * plain.size, ALIGNMENT) if plain else 0
+            with self._resources.staging.lend(size + spare, job.stop) as buffer:
+                try:
+                    there = self._client.read(path, ranges, buffer.array)
+                except FormatError:
+                    there = False
+                    self._damaged(path, count)
+                if not there:
+                    bad[:] = True
+                    break
+                with _holding(job) as held:
+                    if not held:
+                        return
+                    found = self._copy(job, piece, slots, buffer.address + at, shared, plain, buffer.split(size)[1])
+                stored = slots.stored_seals(buffer.array, at, count, shared)
+                wrong = (stored != slots.sealed(found, piece.keys, shared)).any(axis=(1, 2, 3))
+            parts[(slice(None), *shared.within(region))] = found
+            if wrong.any():
+                bad |= wrong
+                self._damaged(path, int(wrong.sum()))
+        job.run(job.deliver, Chunk(slice(piece.row, piece.row + count), region), parts.ravel(), bad)
+
+    def _copy(
+        self,
+        job: Job,
+        piece: Wanted,
+        slots: SlotFormat,
+        address: int,
+        region: Region,
+        plain: SlotFormat | None,
+        spare: Buffer,
+    ) -> Parts:
+        """Only the host can unpack, so blocks for a GPU pass through `plain` slots in the `spare` buffer."""
+        host, layout, rows = self._resources.host, job.request.dst, np.arange(len(piece.places))
+        target = Image.of(layout, job.request.dst_ids[piece.row : piece.row + len(rows)])
+        if plain is None:
+            return slots.copy_out(host, address, target.geometry, target.ids, 0, region, job.stop)
+        source = Image(slots.geometry, rows, address)
+        if slots.packed:
+            source = Image(plain.geometry, rows, spare.address)
+            unpacked = slots.copy_out(host, address, plain.geometry, rows, spare.address, region, job.stop)
+        parts = run_kernel(self._resources, job, source, target, region, Mode.COPY_AND_DIGEST)
+        parts = parts.reshape(len(rows), len(region.layers), len(region.heads), 2)
+        return np.where(parts == unpacked, parts, ~unpacked) if slots.packed else parts
+
+    @staticmethod
+    def _format(job: Job, name: ObjectName) -> SlotFormat:
+        return slot_format(job.request.dst.config, name.region, name.packed)
+
+
+@contextlib.contextmanager
+def _holding(job: Job) -> Iterator[bool]:
+    held = job.hold()
+    try:
+        yield held
+    finally:
+        if held:
+            job.let_go()
