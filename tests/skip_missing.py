@@ -4,7 +4,9 @@ import importlib.util
 
 import pytest
 
-ABSENT = [name for name in ("nixl", "redis", "zstandard", "transformers") if importlib.util.find_spec(name) is None]
+ABSENT = [
+    name for name in ("nixl", "redis", "obstore", "zstandard", "transformers") if importlib.util.find_spec(name) is None
+]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -113,7 +113,7 @@ class InFlight:
                 _take_out(arriving, write)
         if not tier.remote:
             tier.stats.counts["stored_blocks"] += len(stored)
-        write.record(tier, "store", stored)
+            write.record(tier, "store", stored)
         return stored
 
     def void(self, selector: Selector) -> list[TierTransfer]:

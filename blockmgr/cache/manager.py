@@ -29,6 +29,8 @@ from blockmgr.cache.tiers.base import Epoch, Selector, Tier, TierContext, TierOp
 from blockmgr.cache.tiers.disk.tier import DiskTier
 from blockmgr.cache.tiers.host import HostTier
 from blockmgr.cache.tiers.peer.tier import PeerTier
+from blockmgr.cache.tiers.shared.tier import SharedTier
+from blockmgr.cache.tiers.shared.url import checked_store
 from blockmgr.errors import BlockmgrError, ClosedError, ConfigError, TransferTimeoutError
 from blockmgr.layouts import device
 from blockmgr.layouts.file import StrPath
@@ -48,12 +50,12 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
-TIERS: list[type[Tier]] = [HostTier, DiskTier, PeerTier]
+TIERS: list[type[Tier]] = [HostTier, DiskTier, PeerTier, SharedTier]
 """Every kind of tier, the fastest first."""
 
 
 class BlockManager:
-    """A prefix cache below an engine's blocks `kv`: host memory, then disk, then peers.
+    """A prefix cache below an engine's blocks `kv`: host memory, then disk, then peers, then a shared store.
 
     It owns the tiers and their threads. Any thread may use it.
 
@@ -63,6 +65,9 @@ class BlockManager:
     a tier without one is left out. With a `registry` URL, equal managers load from each other. `eviction` is "adaptive"
     or "lru". Stores are dropped while those in flight hold `queue_bytes` of the engine's blocks. `events` keeps what
     `events()` returns. `engine` is a transfer engine to share; it is not closed here.
+
+    `shared` is the URL of a store that outlives this manager and that any number of them use at once: file:///path or
+    s3://bucket/prefix. `shared_bytes` is the budget of all of them together.
 
     `ttl` is how many seconds a block lives, unless its store says otherwise. No salt's blocks take more than
     `tenant_share` of a tier, and kept blocks no more than `keep_share`. Rank 0 appends each match to the file `trace`.
@@ -79,6 +84,8 @@ class BlockManager:
         disk_dir: StrPath | None = None,
         disk_bytes: int | str = 0,
         registry: StrPath | None = None,
+        shared: StrPath | None = None,
+        shared_bytes: int | str = 0,
         rank: int | None = None,
         world_size: int | None = None,
         eviction: str = "adaptive",
@@ -93,7 +100,8 @@ class BlockManager:
         groups = Groups(kv)
         host_bytes, disk_bytes = parse_size(host_bytes, "host_bytes"), parse_size(disk_bytes, "disk_bytes")
         queue_bytes = parse_size(queue_bytes, "queue_bytes")
-        shares = disk_dir is not None or registry is not None
+        shared_bytes = checked_store(shared, shared_bytes)
+        shares = disk_dir is not None or registry is not None or shared is not None
         guessed = shares and world_size is None
         rank, world_size = shard_of(rank, world_size, shares=shares)
         self._assumed_alone = guessed and world_size == 1
@@ -131,6 +139,8 @@ class BlockManager:
             disk_dir=disk_dir,
             disk_bytes=disk_bytes,
             registry=registry,
+            shared=shared,
+            shared_bytes=shared_bytes,
             delete=self._delete,
             ttl=checked_ttl(ttl),
             tenant_share=checked_share(tenant_share, "tenant_share"),
@@ -155,7 +165,7 @@ class BlockManager:
         _log.info("rank %d starts with these tiers: %s", rank, "; ".join(map(str, self._chain.tiers)) or "none")
         if self._naming.private:
             _log.log(
-                logging.INFO if disk_dir is None and registry is None else logging.WARNING,
+                logging.WARNING if shares else logging.INFO,
                 "blocks are private to this manager, since its weights have no name; to share them with peers and the "
                 "next start, pass weight_version=, such as blockmgr.fingerprint(model)",
             )
@@ -278,7 +288,7 @@ class BlockManager:
 
     @entry_point(undo=withdraw)
     def prefetch(self, keys: AnyKeys, *, timeout: float | None = None) -> TransferHandle[int]:
-        """Bring a hit from disk or peers into the host tier. The result is how many leading keys are there."""
+        """Bring a hit from a lower tier into the host tier. The result is how many leading keys are there."""
         request = self._lookup_request(keys)
         return self._chain.prefetch(request, self._limit(request, timeout))
 
@@ -421,6 +431,7 @@ class BlockManager:
         keys.tenant = tenant
         if keys:
             self._tenants.note(keys[0], tenant)
+            self._context.requests.note(self._naming.restamped(keys))
         return keys
 
     def _request(self, keys: list[Any]) -> CacheRequest:

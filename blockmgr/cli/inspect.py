@@ -1,4 +1,4 @@
-"""`blockmgr inspect`: what a cache directory holds."""
+"""`blockmgr inspect`: what a cache directory or a shared store holds."""
 
 from __future__ import annotations
 
@@ -7,26 +7,38 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
+from blockmgr.cli.stores import show_store
 from blockmgr.cli.terminal import console, table
 from blockmgr.paths import local_path
 from blockmgr.sizes import format_size
 
 if TYPE_CHECKING:
     from blockmgr.cache.tiers.disk.survey import Holding
+    from blockmgr.cache.tiers.shared.client import StoreClient
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("directory", type=_directory, help="a BlockManager's disk_dir, or one rank's directory in it")
+    parser.add_argument("directory", help="a BlockManager's disk_dir, one rank's directory in it, or its shared store")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
-def _directory(text: str) -> str:
-    return local_path(text, "the directory") if "://" in text else text
+def shared_store(args: argparse.Namespace) -> StoreClient | None:
+    """The store that the command names. If it names none, its `directory` is a path from here on."""
+    from blockmgr.cache.tiers.shared.client import ROOT
+    from blockmgr.cache.tiers.shared.url import parse_url
+
+    if args.directory.strip().lower().startswith("s3:"):
+        return parse_url(args.directory)
+    if "://" in args.directory:
+        args.directory = local_path(args.directory, "the directory")
+    return parse_url(os.path.abspath(args.directory)) if os.path.isdir(os.path.join(args.directory, ROOT)) else None
 
 
 def run(args: argparse.Namespace) -> int:
     from blockmgr.cache.tiers.disk.survey import cache_directories, survey
 
+    if store := shared_store(args):
+        return show_store(store, as_json=args.json)
     rows = [describe(holding) for directory in cache_directories(args.directory) for holding in survey(directory)]
     if args.json:
         print(json.dumps(rows, indent=2))

@@ -1,4 +1,4 @@
-"""`blockmgr verify`: read every block of a cache directory and check it against its seals."""
+"""`blockmgr verify`: read every block of a cache directory or a shared store, and check it against its seals."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import json
 from typing import Any
 
 from blockmgr.cli import inspect
+from blockmgr.cli.stores import show_store
 from blockmgr.cli.terminal import console, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inspect.add_arguments(parser)
-    parser.add_argument("--repair", action="store_true", help="drop the corrupt blocks from the index")
-    parser.epilog = "The exit status is 1 if damage was found. No engine may be using the directory."
+    parser.add_argument("--repair", action="store_true", help="drop the corrupt blocks")
+    parser.epilog = "The exit status is 1 if damage was found. Engines may be using a store, but not a directory."
 
 
 def run(args: argparse.Namespace) -> int:
     from blockmgr.cache.tiers.disk.survey import cache_directories, scrub
     from blockmgr.transfer.engine import TransferEngine
 
+    if store := inspect.shared_store(args):
+        return show_store(store, as_json=args.json, verify=True, repair=args.repair)
     with TransferEngine() as engine:
         rows: list[dict[str, Any]] = [
             inspect.describe(holding) | {"corrupt": corrupt}

@@ -22,6 +22,7 @@ from blockmgr.cache.groups import Groups, Mask
 from blockmgr.cache.labels import UNKNOWN_TENANT, Labels
 from blockmgr.cache.metrics import CACHE_COUNTERS, CACHE_GAUGES, TierStats
 from blockmgr.cache.naming import Naming
+from blockmgr.cache.requests import RecentRequests
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.errors import IntegrityError
 from blockmgr.layouts.file import StrPath
@@ -128,6 +129,8 @@ class TierOptions:
     disk_dir: str | None
     disk_bytes: int
     registry: StrPath | None
+    shared: StrPath | None
+    shared_bytes: int
     delete: Callable[[Selector], None]
     ttl: float | None
     tenant_share: float
@@ -150,6 +153,7 @@ class TierContext:
         self.lock, self.timer, self.epoch = threading.RLock(), Timer("cache-deadlines"), Epoch()
         self.undeleted = Epoch()  # It is over from the start of a `forget` or `clear`, and new after its end.
         self.counts = dict.fromkeys(CACHE_COUNTERS | CACHE_GAUGES, 0)
+        self.requests = RecentRequests(options.shared is not None)
         self.tiers: list[Tier] = []  # The fastest first.
 
     def usable(self, after: Tier | None = None) -> list[Tier]:

@@ -136,7 +136,9 @@ class SlotFormat:
             plan = plan_blocks(self.geometry, into, region, Mode.COPY_AND_DIGEST)
             return kernel.run(plan, rows, ids, src_base=address, dst_base=base, threads=1, stop=stop).reshape(shape)
         plan, packing = _unpack_plan(self.geometry, into, region), self._packing()
-        parts, ends = kernel.recode(plan, rows, ids, address, packing, pack=False, other_base=base, threads=1, stop=stop)
+        parts, ends = kernel.recode(
+            plan, rows, ids, address, packing, pack=False, other_base=base, threads=1, stop=stop
+        )
         # A block whose notes are malformed was cut short, and could pass for one of zeros.
         return parts.reshape(shape) if ends.min() >= 0 else parts.reshape(shape) + (ends < 0)[:, None, None, None]
 

@@ -15,6 +15,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
+from blockmgr.cache.requests import common_length
 from blockmgr.cache.shards import tiling
 from blockmgr.cache.tiers.shared.client import StoreClient, path_of
 from blockmgr.cache.tiers.shared.names import NO_PARENT, RUN_BLOCKS, ObjectName, chain_hash, parse_name
@@ -162,7 +163,7 @@ class RunFinder:
                 row += 1
                 continue
             first = run.keys.index(keys[row])
-            count = _common(run.keys[first:], keys[row : row + RUN_BLOCKS])
+            count = common_length(run.keys[first:], keys[row : row + RUN_BLOCKS])
             yield row, run, range(first, first + count)
             row += count
 
@@ -201,12 +202,7 @@ class RunFinder:
         except FormatError:
             self._damaged(path_of(run, str(name)), name.blocks)
             return 0
-        return _common(theirs, keys)
-
-
-def _common(one: list[bytes], other: list[bytes]) -> int:
-    most = min(len(one), len(other))
-    return most if one[:most] == other[:most] else next(row for row in range(most) if one[row] != other[row])
+        return common_length(theirs, keys)
 
 
 _tiling = lru_cache(maxsize=256)(tiling)

@@ -28,7 +28,9 @@ _CREDENTIALS = (
 )
 _PATH = re.compile(rf"{ROOT}/([0-9a-f]{{2}})/(\1[0-9a-f]{{30}})/([^/]+)")
 # A server's error can quote the request, with its key and token. So only these parts of one are passed on.
-_HARMLESS = re.compile(r"(?<=status code: )\d{3}|(?<=<Code>)[A-Za-z]{1,40}(?=</Code>)|Connection refused|[Tt]imed ?[Oo]ut")
+_HARMLESS = re.compile(
+    r"(?<=status code: )\d{3}|(?<=<Code>)[A-Za-z]{1,40}(?=</Code>)|Connection refused|[Tt]imed ?[Oo]ut"
+)
 _PAGE = 1000
 _CHUNK_BYTES = 256 << 10
 
@@ -44,7 +46,7 @@ class S3Client(StoreClient):
         try:
             import obstore.store
         except ImportError:
-            raise UnavailableError("an s3:// store needs its client: pip install 'blockmgr[s3]'") from None
+            raise UnavailableError("an s3:// store needs obstore: pip install 'blockmgr[s3]'") from None
         self.url, self._obstore, self._bucket, self._prefix = f"s3://{bucket}/{prefix}", obstore, bucket, prefix
 
     def names(self, run: str) -> list[str]:

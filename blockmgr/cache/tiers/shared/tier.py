@@ -23,7 +23,6 @@ from blockmgr.cache.tiers.shared.collector import STEPS, StoreLimits, purge
 from blockmgr.cache.tiers.shared.names import ObjectName, short_hash
 from blockmgr.cache.tiers.shared.placement import Placement, lasting_rows, place
 from blockmgr.cache.tiers.shared.reader import ObjectReader, Wanted
-from blockmgr.cache.tiers.shared.requests import RecentRequests
 from blockmgr.cache.tiers.shared.runs import RunFinder, Walk
 from blockmgr.cache.tiers.shared.upkeep import Upkeep
 from blockmgr.cache.tiers.shared.url import parse_url
@@ -67,7 +66,6 @@ class SharedTier(Tier):
         super().__init__(context)
         options, groups, resources = context.options, context.groups, resources_of(context.engine)
         self._client, self._write_breaker = client, CircuitBreaker()
-        self._requests = RecentRequests()
         self._limits = StoreLimits(options.shared_bytes, options.tenant_share, options.keep_share)
         self._shards = shards_of(groups, options.rank, options.world_size)
         self._shapes = [ObjectShapes(group, resources, options.shared_bytes // STEPS) for group in groups.members]
@@ -90,13 +88,12 @@ class SharedTier(Tier):
     def gauges(self) -> tuple[bool, int, int]:
         return self._write_breaker.usable and not self._client.stalled, self._upkeep.used_bytes, self._limits.nbytes
 
-    def note(self, keys: list[bytes]) -> None:
-        self._requests.note(keys)
-
     def lookup(
         self, keys: Sequence[list[bytes]], wanted: Sequence[Mask], *, prefix: bool
     ) -> TransferHandle[list[Mask]]:
-        walks = [each for group, mask in enumerate(wanted) if mask.any() for each in self._walks(group, keys[group], prefix)]
+        walks = [
+            each for group, mask in enumerate(wanted) if mask.any() for each in self._walks(group, keys[group], prefix)
+        ]
         completion: Completion[list[Mask]] = Completion()
 
         def answer(search: TransferHandle[None]) -> None:
@@ -116,7 +113,9 @@ class SharedTier(Tier):
         wanted, rows, labels = list[Wanted](), list[int](), list[tuple[int, float, bool]]()
         for row, run, places in self._finders[group].locate(shared):
             for extent in run.extents:
-                if extent.expires > now and (own := range(max(places.start, extent.first), min(places.stop, extent.end))):
+                if extent.expires > now and (
+                    own := range(max(places.start, extent.first), min(places.stop, extent.end))
+                ):
                     wanted.append(Wanted(len(rows), run.name, own, run.keys[own.start : own.stop], extent.objects))
                     rows += range(row + own.start - places.start, row + own.stop - places.start)
                     labels += [(extent.objects[0].tenant, extent.expires, False)] * len(own)
@@ -224,9 +223,18 @@ class SharedTier(Tier):
         return self.context.options.naming().shared(keys, self._shards[group].name)
 
     def _walks(self, group: int, keys: list[bytes], one_request: bool) -> list[GroupWalk]:
-        stretches = list(islice(self._requests.stretches(keys, self.context.groups.rules[group].stride), 1 if one_request else None))
+        stretches = list(
+            islice(
+                self.context.requests.stretches(keys, self.context.groups.rules[group].stride),
+                1 if one_request else None,
+            )
+        )
         return [
-            GroupWalk(group, row, Walk(self._shared(group, keys[row : None if one_request else end]), self._shared(group, before)))
+            GroupWalk(
+                group,
+                row,
+                Walk(self._shared(group, keys[row : None if one_request else end]), self._shared(group, before)),
+            )
             for row, end, before in stretches
         ]
 

@@ -10,6 +10,7 @@ from blockmgr.cache.tiers.shared.directory import DirectoryClient
 from blockmgr.cache.tiers.shared.s3 import S3Client
 from blockmgr.errors import ConfigError
 from blockmgr.paths import local_path
+from blockmgr.sizes import parse_size
 
 _S3_URL = re.compile(r"(?i:s3)://([A-Za-z0-9][\w.-]{0,254})((?:/(?!\.\.?(?:/|$))[\w!.*'()=+,-]+)*)/?", re.ASCII)
 _MAX_LENGTH = 700  # S3 allows a key 1,024 bytes.
@@ -29,3 +30,15 @@ def parse_url(url: object) -> StoreClient:
         "shared is not the address of a store; give file:///absolute/path or s3://bucket/prefix. Credentials and the "
         "endpoint go in AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
     )
+
+
+def checked_store(url: object, nbytes: int | str) -> int:
+    """The budget in bytes, if the two options make a store or leave it out."""
+    budget = parse_size(nbytes, "shared_bytes")
+    if url is not None:
+        parse_url(url)
+    if (url is None) != (not budget):
+        raise ConfigError(
+            f"{'shared_bytes' if budget else 'shared'} is given alone; give shared and shared_bytes, or neither"
+        )
+    return budget

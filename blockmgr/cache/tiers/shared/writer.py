@@ -87,7 +87,13 @@ class ObjectWriter:
     `sent` hears, on a worker, of each object that has been written, with its bytes, and `failed` of the others.
     """
 
-    def __init__(self, client: StoreClient, resources: Resources, sent: Callable[[ObjectName, int], object], failed: Callable[[Exception], object]) -> None:
+    def __init__(
+        self,
+        client: StoreClient,
+        resources: Resources,
+        sent: Callable[[ObjectName, int], object],
+        failed: Callable[[Exception], object],
+    ) -> None:
         self.workers = WorkerPool("shared-write", _WRITERS)
         self.uploads: dict[TransferHandle[bool], None] = {}  # In progress, the oldest first.
         self._client, self._resources, self._sent, self._failed = client, resources, sent, failed

@@ -15,6 +15,7 @@ from blockmgr.cache.tiers.base import Blocks, Selector
 from tests.blockmgr.cache.rig import (
     LAYERS,
     compute,
+    flip,
     flip_block,
     get,
     holds,
@@ -30,7 +31,7 @@ from tests.blockmgr.cache.tiers.zipped import ZippedTier
 
 ROOM = ZippedTier.capacity
 LOCAL = {"host": {"host": ROOM}, "disk": {"disk": ROOM}, "zipped": {}}
-KINDS = [*LOCAL, "peers"]
+KINDS = [*LOCAL, "peers", "shared"]
 
 every_tier = pytest.mark.parametrize("bench", KINDS, indirect=True)
 local_tiers = pytest.mark.parametrize("bench", LOCAL, indirect=True)
@@ -76,6 +77,8 @@ class Bench:
         """`keys` are the only ones that were stored."""
         if self.tier.name == "disk":
             flip_block(self.path / "rank-0" / "group-0.blocks", self.kv, keys[row])
+        elif self.tier.name == "shared":
+            flip(next(self.path.rglob(f"{row:02}-*.kv")), 4096)
         elif self.tier.name == "zipped":
             data, digests = self.tier.blocks[0, keys[row]]
             self.tier.blocks[0, keys[row]] = zlib.compress(zlib.decompress(data)[::-1]), digests
@@ -96,6 +99,9 @@ def bench(request, tmp_path, monkeypatch, engines):
         monkeypatch.setattr(manager, "TIERS", [ZippedTier])
     with contextlib.ExitStack() as caches:
         options = LOCAL.get(request.param, {"host": ROOM, "registry": tmp_path})
+        if request.param == "shared":
+            options = {"shared": tmp_path, "shared_bytes": "8MiB"}
+            monkeypatch.setattr("blockmgr.cache.tiers.shared.writer._OBJECT_BYTES", 1)  # Damage costs a whole object.
         cache = writer = caches.enter_context(make_cache(make_kv(), path=tmp_path, engine=engines[0], **options))
         if request.param == "peers":
             cache = caches.enter_context(make_cache(make_kv(), registry=tmp_path, engine=engines[1]))
