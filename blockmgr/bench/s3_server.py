@@ -8,6 +8,7 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -21,7 +22,8 @@ class S3Server:
     """Owns the server's process, with one empty bucket. `variables` lead a client to it. One thread calls it."""
 
     def __init__(self, directory: Path) -> None:
-        if not (program := shutil.which("minio") or shutil.which("moto_server")):
+        fetched = shutil.which("minio", path=os.path.join(sys.prefix, "minio", "bin"))  # By scripts/test.
+        if not (program := shutil.which("minio") or fetched or shutil.which("moto_server")):
             raise UnavailableError("minio is not on the PATH; in a checkout, scripts/test fetches it")
         self.is_minio = program.endswith("minio")
         self.port, user, password = _free_port(), "KEY" + secrets.token_hex(8).upper(), secrets.token_hex(16)

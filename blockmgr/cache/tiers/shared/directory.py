@@ -58,9 +58,9 @@ class DirectoryClient(StoreClient):
         with self._call("read", nbytes), self._open(f"{self._root}/{path}", os.O_RDONLY, nbytes // len(ranges)) as fd:
             for start, stop in ranges:
                 while start < stop:
-                    if not (count := os.preadv(fd, [view[start - base : stop - base]], start)):
+                    start += (count := os.preadv(fd, [view[start - base : stop - base]], start))
+                    if start < stop and (not count or os.fstat(fd).st_size < stop):
                         raise FormatError(f"{path} is too short")
-                    start += count
             return True
         return False
 

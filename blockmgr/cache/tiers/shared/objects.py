@@ -118,7 +118,8 @@ class SlotFormat:
         slots[:, region.parts * self.part : self.seals.start] = data[end:] = 0
         if not self.packed:
             slots[:, self.seals.stop :] = 0
-        self.stored_seals(data, HEADER_BYTES, len(keys), region)[...] = self.sealed(parts, keys, region)
+        if keys:
+            self.stored_seals(data, HEADER_BYTES, len(keys), region)[...] = self.sealed(parts, keys, region)
 
     def pack(self, kernel: HostKernel, plain: int, packed: int, blocks: int) -> bool:
         """From plain slots at one address to these at another. False if the notes of a block do not fit."""

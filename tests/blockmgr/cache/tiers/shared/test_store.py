@@ -187,8 +187,8 @@ def test_a_directory_has_several_spellings(tmp_path, replica, spelling):
         "file://host/x",
         "gs://b",
         "s3://",
-        "s3://key:SECRET@b/x",
-        "s3://b/x?secret=SECRET",
+        "s3://key:hunter2@b/x",
+        "s3://b/x?secret=hunter2",
         "s3://b/../x",
         7,
     ],
@@ -196,7 +196,7 @@ def test_a_directory_has_several_spellings(tmp_path, replica, spelling):
 def test_a_bad_address_is_refused_and_not_quoted(bad):
     with pytest.raises(ConfigError, match="shared") as error:
         Replica(bad)
-    assert "SECRET" not in str(error.value)
+    assert "hunter2" not in str(error.value)
 
 
 @pytest.mark.parametrize(("given", "nbytes"), [(True, 0), (False, "1GiB"), (True, 5000), (True, "much")])
