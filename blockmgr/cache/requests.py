@@ -29,7 +29,7 @@ class RecentRequests:
                     self._bytes -= len(self._requests.pop())
 
     def stretches(self, keys: list[bytes], stride: int) -> Iterator[tuple[int, int, list[bytes]]]:
-        """Cut a layer group's keys where they stop following a request. Each row range comes with the keys before it."""
+        """Cut a layer group's keys where they stop following a request. Each piece comes with the keys before it."""
         row, requests = 0, self._requests.copy()
         while row < len(keys):
             found = ((joined, at) for joined in requests if (at := joined.find(keys[row])) >= 0)

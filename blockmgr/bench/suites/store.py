@@ -87,7 +87,9 @@ class OneTier:
         if self._shared:
             self._cache.clear()
             self._cache.flush()
-        self._keys = self._cache.keys(np.arange(len(self._job.slots) * self._cache.block_tokens), salt=next(self._salts))
+        self._keys = self._cache.keys(
+            np.arange(len(self._job.slots) * self._cache.block_tokens), salt=next(self._salts)
+        )
 
     def _store(self) -> None:
         """A store need not wait for a slow upload, but this does."""

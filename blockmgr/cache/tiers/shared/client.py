@@ -23,7 +23,7 @@ PAGE_BYTES = 64 << 20  # What listing or deleting many files counts as, for its 
 _SLOWEST_BYTES_A_SECOND = 8e6
 
 
-class Listed(NamedTuple):
+class StoredFile(NamedTuple):
     """A file of a run. `written` is in seconds since 1970, by the store's clock."""
 
     run: str
@@ -74,7 +74,7 @@ class StoreClient(ABC):
         """Of a run's files."""
 
     @abstractmethod
-    def scan(self, first: int = 0) -> Iterator[list[Listed]]:
+    def scan(self, first: int = 0) -> Iterator[list[StoredFile]]:
         """Each bucket's files, for all buckets, going round from the `first`."""
 
     @abstractmethod

@@ -16,12 +16,14 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from blockmgr.cache.labels import NO_TENANT, UNKNOWN_TENANT
-from blockmgr.cache.tiers.shared.client import BUCKETS, Listed, StoreClient
-from blockmgr.cache.tiers.shared.names import Mark, ObjectName, parse_name
+from blockmgr.cache.tiers.shared.client import BUCKETS, StoreClient, StoredFile
+from blockmgr.cache.tiers.shared.names import RUN_BLOCKS, Mark, ObjectName, parse_name
 
 STEPS = 64
 SAMPLE_FILES = 8192
 _ABANDONED_SECONDS = 600  # By then, the writer of a partial file is dead.
+_REUSE_SECONDS = 86_400
+_TAIL_AGEING = 0.1  # For each doubling of a block's depth. It is well above the differences between samples.
 
 
 class StoreLimits(NamedTuple):
@@ -48,8 +50,17 @@ class Collection(NamedTuple):
     expires: float
 
 
-def choose(files: Iterable[Listed], limits: StoreLimits, part: float, now: float) -> Collection:
-    """Bring a `part` of the store within its limits. What was used last stays, and a prefix outlasts what follows."""
+class Ranked(NamedTuple):
+    """An object, and whether a mark says that it is to be `kept`, or that a request has lately `reused` it."""
+
+    file: StoredFile
+    name: ObjectName
+    kept: bool
+    reused: bool
+
+
+def choose(files: Iterable[StoredFile], limits: StoreLimits, part: float, now: float) -> Collection:
+    """Bring a `part` of the store within its limits."""
     named = [(file, name) for file in files if (name := parse_name(file.name))]
     objects = [
         (file, name)
@@ -58,16 +69,11 @@ def choose(files: Iterable[Listed], limits: StoreLimits, part: float, now: float
         and name.expires > now
         and not (name.partial and file.written < now - _ABANDONED_SECONDS)
     ]
-    marks = [(file, name) for file, name in named if isinstance(name, Mark)]
-    ranked = _by_worth(objects, marks)
+    ranked = _by_use(objects, [(file, name) for file, name in named if isinstance(name, Mark)], now, part < 1)
     budget = limits.after_collection * part
-    kept, kept_bytes = [], 0
-    for file, name, is_kept in ranked:
-        kept_bytes += file.size * is_kept
-        kept.append(is_kept and kept_bytes <= limits.keep_share * limits.nbytes * part)
-    staying: dict[Listed, ObjectName] = {}
+    staying: dict[StoredFile, ObjectName] = {}
     by_tenant, total, evicted = Counter[int](), 0, 0
-    for _, (file, name, _) in sorted(zip(kept, ranked, strict=True), key=lambda each: not each[0]):
+    for file, name, _, _ in _by_right(ranked, budget, limits.keep_share * limits.nbytes * part):
         by_tenant[name.tenant] += file.size
         within_share = by_tenant[name.tenant] <= limits.share(name.tenant) * budget
         if within_share and (total := total + file.size) <= budget:
@@ -80,36 +86,59 @@ def choose(files: Iterable[Listed], limits: StoreLimits, part: float, now: float
     return Collection(paths, evicted, sum(file.size for file in staying), expires)
 
 
-def _by_worth(
-    objects: list[tuple[Listed, ObjectName]], marks: list[tuple[Listed, Mark]]
-) -> list[tuple[Listed, ObjectName, bool]]:
-    """The most recently used first, and whether each is kept. The use of a block counts for all that lead to it."""
+def _by_use(
+    objects: list[tuple[StoredFile, ObjectName]], marks: list[tuple[StoredFile, Mark]], now: float, sample: bool
+) -> list[Ranked]:
+    """The most recently used first. The use of a block counts for all that lead to it, so heads come before tails.
+
+    A `sample` has a request's runs one at a time. There, a block's age counts for more the deeper it lies.
+    """
+    uses: defaultdict[str, dict[int, float]] = defaultdict(dict)  # When a run was last used up to some place.
+    kept, reused = Counter[str](), Counter[str]()
+
+    def use(run: str, end: int, when: float) -> None:
+        uses[run][end] = max(uses[run].get(end, when), when)
+
+    for file, name in objects:
+        use(file.run[:16], name.end, file.written)
+    for file, mark in marks:
+        use(run := file.run[:16], mark.end, file.written)
+        if mark.kept or file.written > now - _REUSE_SECONDS:
+            ends = kept if mark.kept else reused
+            ends[run] = max(ends[run], mark.end)
     parents = {file.run[:16]: name.parent for file, name in objects}
-    uses: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
-    kept_ends: defaultdict[str, int] = defaultdict(int)
-    for file, named in (*objects, *marks):
-        uses[file.run[:16]].append((named.end, file.written))
-        if isinstance(named, Mark) and named.kept:
-            kept_ends[file.run[:16]] = max(kept_ends[file.run[:16]], named.end)
-    depths: dict[str, int] = {}
-    for run in parents:
-        path = []
-        while run in parents and run not in depths:
-            depths[run] = 0  # For now. Keys that an engine has made up can lead in a circle.
-            path.append(run)
-            run = parents[run][0]
-        depths.update({each: depth for depth, each in enumerate(reversed(path), depths.get(run, 0) + 1)})
-    for run in sorted(parents, key=depths.__getitem__, reverse=True):
-        parent, lead = parents[run]
-        uses[parent].append((lead, max(written for _, written in uses[run])))
+    for run, parent in sorted(parents.items(), key=lambda each: -each[1].depth):
+        use(parent.run, parent.lead, max(uses[run].values()))
+        if reused[run]:
+            reused[parent.run] = max(reused[parent.run], parent.lead)
 
-    def worth(item: tuple[Listed, ObjectName]) -> tuple[float, int, int, str]:
-        file, name = item
-        run = file.run[:16]
-        used = max(written for end, written in uses[run] if end > min(name.first, name.end - 1))
-        return -used, depths[run], name.first, run
+    def order(each: Ranked) -> tuple[float, int, str]:
+        name, depth = each.name, each.name.parent.depth + each.name.first
+        age = now - max(when for end, when in uses[each.file.run[:16]].items() if end > min(name.first, name.end - 1))
+        if sample and age > 0:
+            age *= 1 + _TAIL_AGEING * math.log2(1 + depth / RUN_BLOCKS)
+        return age, depth, name.chain
 
-    return [(file, name, name.first < kept_ends[file.run[:16]]) for file, name in sorted(objects, key=worth)]
+    found = (
+        Ranked(file, name, name.first < kept[file.run[:16]], name.first < reused[file.run[:16]])
+        for file, name in objects
+    )
+    return sorted(found, key=order)
+
+
+def _by_right(ranked: list[Ranked], budget: float, keep_bytes: float) -> list[Ranked]:
+    """Kept objects go first. What a tenant holds over half of the budget cannot push out what others have reused."""
+    first, second, last = list[Ranked](), list[Ranked](), list[Ranked]()
+    by_tenant = Counter[int]()
+    for each in ranked:
+        by_tenant[each.name.tenant] += each.file.size
+        if each.kept and (keep_bytes := keep_bytes - each.file.size) >= 0:
+            first.append(each)
+        elif by_tenant[each.name.tenant] > budget / 2 or (last and not each.reused):
+            last.append(each)
+        else:
+            second.append(each)
+    return first + second + last
 
 
 class Collector:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import psutil
 
-from blockmgr.cache.tiers.shared.client import BUCKETS, PAGE_BYTES, ROOT, Bytes, Listed, StoreClient
+from blockmgr.cache.tiers.shared.client import BUCKETS, PAGE_BYTES, ROOT, Bytes, StoreClient, StoredFile
 from blockmgr.errors import FormatError
 from blockmgr.layouts.file import storage_error
 
@@ -42,7 +42,7 @@ class DirectoryClient(StoreClient):
     def names(self, run: str) -> list[str]:
         return self._names(f"{self._root}/{run[:2]}/{run}", 0)
 
-    def scan(self, first: int = 0) -> Iterator[list[Listed]]:
+    def scan(self, first: int = 0) -> Iterator[list[StoredFile]]:
         present = set(self._names(self._root))
         for number in range(first, first + BUCKETS):
             bucket, files = f"{number % BUCKETS:02x}", []
@@ -152,13 +152,13 @@ class DirectoryClient(StoreClient):
             return os.listdir(directory)
         return []
 
-    def _files(self, run: str) -> list[Listed]:
+    def _files(self, run: str) -> list[StoredFile]:
         found = []
         with self._call("list"), contextlib.suppress(NotADirectoryError):
             for name in os.listdir(directory := f"{self._root}/{run[:2]}/{run}"):
                 with _unless_gone():
                     if stat.S_ISREG((status := os.lstat(f"{directory}/{name}")).st_mode):
-                        found.append(Listed(run, name, status.st_size, status.st_mtime))
+                        found.append(StoredFile(run, name, status.st_size, status.st_mtime))
         return found
 
     def _prune(self, run: str) -> None:

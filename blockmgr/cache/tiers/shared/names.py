@@ -17,11 +17,10 @@ from blockmgr.layouts.config import MAX_HEADS, MAX_LAYERS
 from blockmgr.transfer.region import Region
 
 RUN_BLOCKS = 64
-NO_PARENT = "0" * 16, 0
 
 _OBJECT = re.compile(
     r"(\d\d)-(\d\d)_([0-9a-f]{16})_l(\d{1,4})-(\d{1,4})_h(\d{1,4})-(\d{1,4})_(packed|plain)_([0-9a-f]{16})_"
-    r"([0-9a-f]{16})_([0-9a-f]{16})_(\d{1,16})_([0-9a-f]{16})-(\d\d)\.kv(\.[0-9a-f]{16})?",
+    r"([0-9a-f]{16})_([0-9a-f]{16})_(\d{1,16})_([0-9a-f]{16})-(\d\d)-(\d{1,9})\.kv(\.[0-9a-f]{16})?",
     re.ASCII,
 )
 _MARK = re.compile(r"(used|kept)-(\d\d)", re.ASCII)
@@ -36,11 +35,24 @@ def chain_hash(keys: Sequence[bytes]) -> str:
     return short_hash(b"".join(keys))
 
 
+class Parent(NamedTuple):
+    """The start of the name of the `run` before some run, whose first `lead` blocks lead to it.
+
+    `depth` is how many blocks of the request come before it in all.
+    """
+
+    run: str
+    lead: int
+    depth: int
+
+
+NO_PARENT = Parent("0" * 16, 0, 0)
+
+
 class ObjectName(NamedTuple):
     """An object that holds a `region` of its run's blocks from `first` up to `end`. It may hold none, to link runs.
 
-    `chain` is a hash of the run's keys up to `end`. `parent` is the start of the name of the run before this one, and
-    how many blocks of that lead here. `partial` ends the name of a file that is still being written.
+    `chain` is a hash of the run's keys up to `end`. `partial` ends the name of a file that is still being written.
     """
 
     first: int
@@ -52,7 +64,7 @@ class ObjectName(NamedTuple):
     weights: str
     tenant: int
     expires: float
-    parent: tuple[str, int]
+    parent: Parent
     partial: str = ""
 
     @property
@@ -65,7 +77,7 @@ class ObjectName(NamedTuple):
         return (
             f"{self.first:02}-{self.end:02}_{self.chain}_l{layers.start}-{layers.stop}_h{heads.start}-{heads.stop}_"
             f"{'packed' if self.packed else 'plain'}_{self.model}_{self.weights}_{self.tenant:016x}_{expires}_"
-            f"{self.parent[0]}-{self.parent[1]:02}.kv{self.partial}"
+            f"{self.parent.run}-{self.parent.lead:02}-{self.parent.depth}.kv{self.partial}"
         )
 
 
@@ -86,7 +98,7 @@ def parse_name(text: str) -> ObjectName | Mark | None:
         return Mark(int(match[2]), match[1] == "kept")
     if not (match := _OBJECT.fullmatch(text)):
         return None
-    first, end, chain, *edges, form, model, weights, tenant, expires, parent, lead, partial = match.groups("")
+    first, end, chain, *edges, form, model, weights, tenant, expires, run, lead, depth, partial = match.groups("")
     layers, heads = range(int(edges[0]), int(edges[1])), range(int(edges[2]), int(edges[3]))
     name = ObjectName(
         int(first),
@@ -98,7 +110,7 @@ def parse_name(text: str) -> ObjectName | Mark | None:
         weights,
         int(tenant, 16),
         int(expires) / 1000 or math.inf,
-        (parent, int(lead)),
+        Parent(run, int(lead), int(depth)),
         partial,
     )
     fits = layers and heads and layers.stop <= MAX_LAYERS and heads.stop <= MAX_HEADS

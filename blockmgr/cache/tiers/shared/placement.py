@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from blockmgr.cache.tiers.shared.names import NO_PARENT, RUN_BLOCKS, ObjectName
-from blockmgr.cache.tiers.shared.runs import Run, Walk
+from blockmgr.cache.tiers.shared.runs import BlockRun, Walk
 
 _RENEWAL = 4  # An object is written again if a store would give it more than a quarter of its time to live.
 
 
-class Placement(NamedTuple):
+class NewObject(NamedTuple):
     """An object for some `places` of a run, whose first is at the `row` of a request. With none, it only links runs."""
 
-    run: Run
+    run: BlockRun
     places: range
     row: int
 
@@ -39,24 +39,24 @@ def lasting_rows(walk: Walk, expires: float) -> set[int]:
     return {row for rows, _, extent in walk.held() if extent.expires >= enough for row in rows}
 
 
-def place(walk: Walk, rows: Iterable[int], most: int) -> tuple[list[Run], list[Placement]]:
+def place(walk: Walk, rows: Iterable[int], most: int) -> tuple[list[BlockRun], list[NewObject]]:
     """The request's runs once these rising rows are stored, and the objects for them, of `most` blocks at most."""
     wanted = [row + walk.lead for row in rows]
     runs = _extended(walk, wanted[-1] + 1)
-    placements: list[Placement] = []
+    placements: list[NewObject] = []
     for start, run, linked in runs:
         mine = [row - start for row in wanted[: len(run.keys)] if start <= row < start + len(run.keys)]
         wanted, first = wanted[len(mine) :], 0
         for at in range(1, len(mine) + 1):
             if at == len(mine) or mine[at] != mine[at - 1] + 1 or at - first == most:
-                placements.append(Placement(run, range(mine[first], mine[at - 1] + 1), start + mine[first] - walk.lead))
+                placements.append(NewObject(run, range(mine[first], mine[at - 1] + 1), start + mine[first] - walk.lead))
                 first = at
         if max(linked, mine[-1] + 1 if mine else 0) < len(run.keys):
-            placements.append(Placement(run, range(len(run.keys), len(run.keys)), 0))
+            placements.append(NewObject(run, range(len(run.keys), len(run.keys)), 0))
     return [run for _, run, _ in runs], placements
 
 
-def _extended(walk: Walk, length: int) -> list[tuple[int, Run, int]]:
+def _extended(walk: Walk, length: int) -> list[tuple[int, BlockRun, int]]:
     """Runs that cover the first `length` keys: each with its row, and how many of its keys the store knows already."""
     runs = [(row, run, len(run.keys)) for row, run in walk.runs.copy()]
     if walk.lead > max(row + known for row, _, known in runs if row < max(walk.lead, 1)) and len(runs) > 1:
@@ -70,7 +70,7 @@ def _extended(walk: Walk, length: int) -> list[tuple[int, Run, int]]:
         runs.append((start, last, known))
     while (row := start + len(last.keys)) < length:
         room = (last.room - len(last.keys)) % RUN_BLOCKS or RUN_BLOCKS
-        parent = (last.name[:16], len(last.keys)) if last.keys else NO_PARENT
-        start, last = row, Run(walk.keys[row].hex(), room, parent, walk.keys[row : min(row + room, length)])
+        parent = last.after(len(last.keys)) if last.keys else NO_PARENT
+        start, last = row, BlockRun(walk.keys[row].hex(), room, parent, walk.keys[row : min(row + room, length)])
         runs.append((start, last, 0))
     return sorted(runs, key=lambda each: each[0])

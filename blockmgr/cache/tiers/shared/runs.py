@@ -18,7 +18,7 @@ from typing import Generic, NamedTuple, TypeVar
 from blockmgr.cache.requests import common_length
 from blockmgr.cache.shards import tiling
 from blockmgr.cache.tiers.shared.client import StoreClient, path_of
-from blockmgr.cache.tiers.shared.names import NO_PARENT, RUN_BLOCKS, ObjectName, chain_hash, parse_name
+from blockmgr.cache.tiers.shared.names import NO_PARENT, RUN_BLOCKS, ObjectName, Parent, chain_hash, parse_name
 from blockmgr.cache.tiers.shared.objects import read_header
 from blockmgr.errors import FormatError
 from blockmgr.layouts.config import LayoutConfig
@@ -66,7 +66,7 @@ class Extent(NamedTuple):
 
 
 @dataclass(eq=False)
-class Run:
+class BlockRun:
     """What one request found of a run: the `keys` that the two have in common, and the `extents` that can be loaded.
 
     It has `room` for so many keys, since runs end at multiples of 64 in a request. It has `branched` if it goes on with
@@ -75,10 +75,14 @@ class Run:
 
     name: str
     room: int
-    parent: tuple[str, int]
+    parent: Parent
     keys: list[bytes] = field(default_factory=list)
     extents: list[Extent] = field(default_factory=list)
     branched: bool = False
+
+    def after(self, lead: int) -> Parent:
+        """As the parent of the run that follows so many of its blocks."""
+        return Parent(self.name[:16], lead, self.parent.depth + lead)
 
 
 class Walk:
@@ -89,10 +93,10 @@ class Walk:
 
     def __init__(self, keys: list[bytes], before: Sequence[bytes] = ()) -> None:
         self.keys, self.before, self.lead = keys, before, 0
-        self.runs: list[tuple[int, Run]] = []
+        self.runs: list[tuple[int, BlockRun]] = []
         self.stopped = False
 
-    def held(self) -> Iterator[tuple[range, Run, Extent]]:
+    def held(self) -> Iterator[tuple[range, BlockRun, Extent]]:
         """The request's rows that can be loaded."""
         for row, run in self.runs.copy():
             for extent in run.extents:
@@ -109,13 +113,13 @@ class RunFinder:
     def __init__(
         self, client: StoreClient, config: LayoutConfig, listers: WorkerPool, damaged: Callable[[str, int], object]
     ) -> None:
-        self.known: RecentDict[bytes, Run] = RecentDict(_KNOWN_KEYS)
+        self.known: RecentDict[bytes, BlockRun] = RecentDict(_KNOWN_KEYS)
         self._client, self._config, self._listers, self._damaged = client, config, listers, damaged
         self._headers: RecentDict[str, list[bytes]] = RecentDict(_KNOWN_HEADERS)
 
     def walk(self, walk: Walk) -> Walk:
         """Every run that it reaches is listed afresh."""
-        start, lead = Run("", RUN_BLOCKS, NO_PARENT), list(walk.before)
+        start, lead = BlockRun("", RUN_BLOCKS, NO_PARENT), list(walk.before)
         if known := self.known.get(walk.keys[0]):
             start, lead = known, known.keys[: known.keys.index(walk.keys[0])]
         keys = walk.keys = lead + walk.keys
@@ -125,7 +129,7 @@ class RunFinder:
         try:
             while todo and not walk.stopped:
                 row, began = heapq.heappop(todo), time.monotonic()
-                run = Run(keys[row].hex(), RUN_BLOCKS - (row - start.room) % RUN_BLOCKS, parents[row])
+                run = BlockRun(keys[row].hex(), RUN_BLOCKS - (row - start.room) % RUN_BLOCKS, parents[row])
                 files = ahead.pop(row).wait() if row in ahead else self._client.names(run.name)
                 far = far or time.monotonic() - began > _FAR_SECONDS
                 ends = self._read_run(run, files, keys[row : row + RUN_BLOCKS])
@@ -135,7 +139,7 @@ class RunFinder:
                     if row + end < len(keys):
                         if row + end not in parents:
                             heapq.heappush(todo, row + end)
-                        parents[row + end] = run.name[:16], end
+                        parents[row + end] = run.after(end)
                 if far and len(run.keys) == run.room:
                     for later in range(row + run.room, len(keys), RUN_BLOCKS)[: min(3 * len(walk.runs), _MAX_AHEAD)]:
                         if later not in ahead:
@@ -146,8 +150,8 @@ class RunFinder:
             self.remember([run for _, run in walk.runs])
         return walk
 
-    def remember(self, runs: Sequence[Run]) -> None:
-        found: dict[bytes, Run] = {}
+    def remember(self, runs: Sequence[BlockRun]) -> None:
+        found: dict[bytes, BlockRun] = {}
         for run in runs:
             found.update(dict.fromkeys(run.keys, run))
         for run in runs if sum(len(run.keys) for run in runs) > len(found) else ():  # Writers raced, so runs overlap.
@@ -155,7 +159,7 @@ class RunFinder:
                 found.update(dict.fromkeys(run.keys[extent.first : extent.end], run))
         self.known.update(found)
 
-    def locate(self, keys: list[bytes]) -> Iterator[tuple[int, Run, range]]:
+    def locate(self, keys: list[bytes]) -> Iterator[tuple[int, BlockRun, range]]:
         """Where earlier walks saw these keys: from a row on, at some places of a run."""
         row = 0
         while row < len(keys):
@@ -167,7 +171,7 @@ class RunFinder:
             yield row, run, range(first, first + count)
             row += count
 
-    def _read_run(self, run: Run, files: list[str], keys: list[bytes]) -> set[int]:
+    def _read_run(self, run: BlockRun, files: list[str], keys: list[bytes]) -> set[int]:
         """Fill in a run from its listing. Returns the places where the request may go on in another."""
         objects = [name for name in map(parse_name, files) if isinstance(name, ObjectName) and not name.partial]
         reach, ends, usable, now = 0, set[int](), [], time.time()
@@ -209,7 +213,7 @@ _tiling = lru_cache(maxsize=256)(tiling)
 
 
 def _extents(parts: list[Extent], region: Region) -> list[Extent]:
-    """Those blocks of which the objects cover a region. An object of just that region goes first, and then the newest."""
+    """The blocks of which the objects cover a region. An object of just that region goes first, then the newest."""
     parts.sort(key=lambda part: (part.objects[0].region != region, -part.objects[0].expires, part.first - part.end))
     found: list[Extent] = []
     for first, end in pairwise(sorted({edge for part in parts for edge in part[:2]})):

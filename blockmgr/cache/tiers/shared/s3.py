@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from blockmgr.cache.tiers.shared.client import BUCKETS, PAGE_BYTES, ROOT, Bytes, Listed, StoreClient
+from blockmgr.cache.tiers.shared.client import BUCKETS, PAGE_BYTES, ROOT, Bytes, StoreClient, StoredFile
 from blockmgr.errors import FormatError, StorageError, UnavailableError
 from blockmgr.runtime.forks import cached_property
 
@@ -53,9 +53,9 @@ class S3Client(StoreClient):
         pages = self._pages(f"{ROOT}/{run[:2]}/{run}", None, 0)
         return [file.name for page in pages for file in page]
 
-    def scan(self, first: int = 0) -> Iterator[list[Listed]]:
+    def scan(self, first: int = 0) -> Iterator[list[StoredFile]]:
         for bucket, stop in ((first, BUCKETS), (0, first))[: 2 if first else 1]:
-            files: list[Listed] = []
+            files: list[StoredFile] = []
             for file in (file for page in self._pages(ROOT, f"{ROOT}/{bucket:02x}", PAGE_BYTES) for file in page):
                 while bucket < min(int(file.run[:2], 16), stop):
                     yield files
@@ -111,11 +111,13 @@ class S3Client(StoreClient):
             retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=1)},
         )
 
-    def _pages(self, prefix: str, after: str | None, nbytes: int) -> Iterator[list[Listed]]:
+    def _pages(self, prefix: str, after: str | None, nbytes: int) -> Iterator[list[StoredFile]]:
         pages: Any = self._call("list", 0, lambda: self._store.list(prefix, offset=after, chunk_size=_PAGE))
         while page := self._call("list", nbytes, lambda: next(pages, None)):
             found = ((_PATH.fullmatch(each["path"]), each) for each in page)
-            yield [Listed(at[2], at[3], each["size"], each["last_modified"].timestamp()) for at, each in found if at]
+            yield [
+                StoredFile(at[2], at[3], each["size"], each["last_modified"].timestamp()) for at, each in found if at
+            ]
 
     def _call(self, verb: str, nbytes: int, call: Callable[[], T], *, reads: bool = False) -> T | None:
         try:

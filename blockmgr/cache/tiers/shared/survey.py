@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from blockmgr.cache.tiers.shared.client import Listed, StoreClient
+from blockmgr.cache.tiers.shared.client import StoreClient, StoredFile
 from blockmgr.cache.tiers.shared.names import ObjectName, parse_name
 from blockmgr.cache.tiers.shared.objects import ObjectHeader, read_header, slot_format
 from blockmgr.errors import FormatError
@@ -65,14 +65,14 @@ def survey_store(client: StoreClient, *, verify: bool = False, repair: bool = Fa
     return [shares[key] for key in sorted(shares, key=str) if shares[key].objects]
 
 
-def _objects(client: StoreClient) -> Iterator[tuple[Listed, ObjectName]]:
+def _objects(client: StoreClient) -> Iterator[tuple[StoredFile, ObjectName]]:
     for files in client.scan():
         for file in files:
             if isinstance(name := parse_name(file.name), ObjectName) and not name.partial:
                 yield file, name
 
 
-def _check(client: StoreClient, kernel: HostKernel, file: Listed, name: ObjectName, header: ObjectHeader) -> None:
+def _check(client: StoreClient, kernel: HostKernel, file: StoredFile, name: ObjectName, header: ObjectHeader) -> None:
     slots, plain = (slot_format(header.config, name.region, packed) for packed in (name.packed, False))
     if not slots.object_bytes(name.blocks) == file.size <= MAX_OBJECT_BYTES:
         raise FormatError("the object has the wrong size")

@@ -21,7 +21,7 @@ from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Source, Tier, Tier
 from blockmgr.cache.tiers.shared.client import StoreClient
 from blockmgr.cache.tiers.shared.collector import STEPS, StoreLimits, purge
 from blockmgr.cache.tiers.shared.names import ObjectName, short_hash
-from blockmgr.cache.tiers.shared.placement import Placement, lasting_rows, place
+from blockmgr.cache.tiers.shared.placement import NewObject, lasting_rows, place
 from blockmgr.cache.tiers.shared.reader import ObjectReader, Wanted
 from blockmgr.cache.tiers.shared.runs import RunFinder, Walk
 from blockmgr.cache.tiers.shared.upkeep import Upkeep
@@ -151,7 +151,7 @@ class SharedTier(Tier):
         walks = [(_, _, walk)] = self._walks(group, keys, True)
         yield from task.run(partial(self._search, walks, whole=not task.options.offload))
         held = lasting_rows(walk, labels["expires"].item(rows[-1]))
-        placements: list[Placement] = []
+        placements: list[NewObject] = []
         if lacking := [row for row in rows if row not in held]:
             runs, placements = place(walk, lacking, shapes.most)
             finder.remember(runs)

@@ -18,7 +18,7 @@ from blockmgr.cache.tiers.base import Blocks, Copy, Source
 from blockmgr.cache.tiers.shared.client import STALL_SECONDS, StoreClient, path_of
 from blockmgr.cache.tiers.shared.names import RUN_BLOCKS, ObjectName, chain_hash, short_hash
 from blockmgr.cache.tiers.shared.objects import LINE, ObjectHeader, by_head, slot_format
-from blockmgr.cache.tiers.shared.placement import Placement
+from blockmgr.cache.tiers.shared.placement import NewObject
 from blockmgr.errors import ConfigError, StorageError
 from blockmgr.layouts.framing import HEADER_BYTES
 from blockmgr.layouts.layout import PhysicalLayout
@@ -103,13 +103,14 @@ class ObjectWriter:
         self,
         task: Task[Any],
         shapes: ObjectShapes,
-        placements: Sequence[Placement],
+        placements: Sequence[NewObject],
         source: Source,
         labels: Labels,
         owner: Owner,
     ) -> Steps[list[TransferHandle[TransferHandle[bool] | None]]]:
         """Pull each object's blocks as staging comes free. A pull's result is its upload, if its blocks arrived."""
-        pulls, began, nbytes = [], time.monotonic(), 0
+        pulls: list[TransferHandle[TransferHandle[bool] | None]] = []
+        began, nbytes = time.monotonic(), 0
         for placement in placements:
             while (buffer := self._take(shapes.room(len(placement.places)))) is None:
                 late = time.monotonic() > began + STALL_SECONDS + nbytes / _ENGINE_BYTES_A_SECOND
@@ -125,7 +126,7 @@ class ObjectWriter:
     def _pull(
         self,
         shapes: ObjectShapes,
-        placement: Placement,
+        placement: NewObject,
         buffer: Buffer,
         source: Source,
         labels: Labels,
@@ -133,7 +134,7 @@ class ObjectWriter:
         task: Task[TransferHandle[bool] | None],
     ) -> Steps[TransferHandle[bool] | None]:
         held, copies, (run, places, _), rows = [buffer], list[Copy](), placement, placement.rows
-        task.on_release(lambda: held and self._give_back(buffer))
+        task.on_release(lambda: self._give_back(buffer) if held else None)
         layout, ids = shapes.slots(buffer, len(rows))
         if rows and len((yield from source(rows, Blocks(layout, ids, on_copy=copies.append)))) < len(rows):
             return None
@@ -166,7 +167,7 @@ class ObjectWriter:
         self,
         completion: Completion[bool],
         shapes: ObjectShapes,
-        placement: Placement,
+        placement: NewObject,
         buffer: Buffer,
         name: ObjectName,
         parts: Parts,

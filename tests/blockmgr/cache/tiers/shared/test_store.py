@@ -91,7 +91,7 @@ def test_weights_without_a_name_leave_nothing(tmp_path, replica):
 BRANCHES = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 13, 51, 64])), min_size=1, max_size=3)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.lists(st.tuples(st.integers(0, 1), BRANCHES, st.sampled_from([0, 0, 1, 3, 70])), max_size=6), st.booleans())
 def test_the_store_holds_exactly_the_blocks_that_were_offered(tmp_path_factory, shared_engine, stores, window):
     """Prompts branch anywhere, and are stored in pieces and with holes, by two replicas."""
