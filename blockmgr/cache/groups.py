@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from blockmgr.cache.keys import KeySpace
 from blockmgr.errors import BlockIdError, ConfigError, LayoutError
 from blockmgr.layouts.config import encode_config
 from blockmgr.layouts.layout import PhysicalLayout
@@ -107,6 +108,16 @@ class Groups:
             | ({"name": group.name} if named else {})
             for group, rule in zip(self.members, self.rules, strict=True)
         ]
+
+    def key_space(self, model: str, rank: int, world_size: int) -> KeySpace:
+        """A rank's own, before it has weights."""
+        return KeySpace(
+            model=model,
+            dtype=str(self.layouts[0].config.dtype),
+            page_size=self.block_tokens,
+            geometry=[sorted(group.items()) for group in self.describe()],
+            shard=(rank, world_size),
+        )
 
     def keys_by_group(self, keys: list[bytes]) -> list[list[bytes]]:
         """A longer block is named by the last key that it covers."""

@@ -17,7 +17,7 @@ from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups, LayerGroup
 from blockmgr.cache.hashes import HashHistory
-from blockmgr.cache.keys import Field, Keys, KeySpace, Media, Tokens, forgettable, tenant_of
+from blockmgr.cache.keys import Field, Keys, Media, Tokens, forgettable, tenant_of
 from blockmgr.cache.labels import NO_TENANT, RecentTenants, Terms, checked_keep, checked_share, checked_ttl, expiry
 from blockmgr.cache.locations import CacheRequest, Locations
 from blockmgr.cache.metrics import Scraper, Snapshot, flatten
@@ -108,14 +108,7 @@ class BlockManager:
         _check_options(disk_dir, disk_bytes, queue_bytes, engine)
         disk_dir = None if disk_dir is None else local_path(disk_dir, "disk_dir")
         BlockIndex(0, eviction)  # It checks the name, before any file is made.
-        geometry = [sorted(group.items()) for group in groups.describe()]
-        space = KeySpace(
-            model=model,
-            dtype=str(groups.layouts[0].config.dtype),
-            page_size=groups.block_tokens,
-            geometry=geometry,
-            shard=(rank, world_size),
-        )
+        space = groups.key_space(model, rank, world_size)
         self._naming, self._version = Naming(space).with_weights(weight_version), weight_version
         self._setup = model, (rank, world_size), groups.describe()
         self.groups: tuple[LayerGroup, ...] = groups.members

@@ -14,6 +14,7 @@ from collections import Counter, deque
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import vllm
@@ -23,6 +24,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.models import registry
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface
@@ -38,7 +41,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from blockmgr.integrations.vllm import identity
+from blockmgr.integrations.vllm import identity, places
 
 BLOCK = 16
 POLICIES_APART = vllm.__version_tuple__ >= (0, 35)
@@ -154,7 +157,13 @@ class Core(EngineCore):
 
 class Engine:
     def __init__(self, model, specs, *, layout="LBHNC", ranks=1, blocks=40, overlap=False, kernel_block=None, **config):
-        hash_lookahead = config.pop("hash_lookahead", 0)
+        """With a `backend`, the specs are the whole model's, and their heads are divided among the ranks."""
+        hash_lookahead, self.backend = config.pop("hash_lookahead", 0), config.pop("backend", None)
+        self.scale = config.pop("scale", lambda rank: 1.0)
+        self.heads = {name: layer.fields.get("num_kv_heads") for name, layer in specs.items()} if self.backend else {}
+        specs = specs | {
+            name: specs[name].but(num_kv_heads=max(all_ // ranks, 1)) for name, all_ in self.heads.items() if all_
+        }
         self.config = config = vllm_config(model, num_gpu_blocks_override=blocks, tensor_parallel_size=ranks, **config)
         cache = config.cache_config
         cache.block_size, cache.kv_cache_layout = BLOCK, layout
@@ -198,22 +207,39 @@ class Engine:
         self.weights += 1
 
     def _start_workers(self, per_rank):
-        said, workers, real = [], [], identity.get_world_group
-        identity.get_world_group = lambda: SimpleNamespace(
-            local_rank=len(workers) - 1,
-            rank_in_group=len(workers) - 1,
-            world_size=1,  # The ranks start one after another, so they hear only the first.
-            broadcast_object=lambda own, _: (said.append(own), said[0])[1],
-        )
-        try:
+        said, workers, ranks = {}, [], len(per_rank)
+        world = SimpleNamespace(broadcast_object=lambda own, _: said.setdefault(next(rounds), own))
+        with patch.object(identity, "get_world_group", lambda: world), patch.object(places, "loaded_models") as models:
             for rank, (kv_config, tensors) in enumerate(zip(per_rank, self.tensors, strict=True)):
+                # The ranks start one after another, so they hear only the first.
+                rounds, world.world_size, world.local_rank, world.rank_in_group = itertools.count(), 1, rank, rank
                 config = copy.deepcopy(self.config)
                 config.parallel_config.rank = rank
+                models.return_value = [
+                    self._attention(config, name, rank, ranks) for name in self.heads if self.heads[name]
+                ]
                 workers.append(KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_config))
                 workers[-1].register_kv_caches(tensors)
-        finally:
-            identity.get_world_group = real
         return workers
+
+    def _attention(self, config, name, rank, ranks):
+        """vLLM's modules, with no weights and only the attributes that say what their pages hold."""
+        parent, fields = torch.nn.Module(), self.layers[name].fields
+        attention, projection = (kind.__new__(kind) for kind in (Attention, QKVParallelLinear))
+        for child, module in (("attn", attention), ("qkv_proj", projection)):
+            torch.nn.Module.__init__(module)
+            parent.add_module(child, module)
+        backend = SimpleNamespace(get_name=lambda: self.backend)
+        vars(attention).update(layer_name=name, attn_backend=backend, _k_scale=torch.tensor(self.scale(rank)))
+        vars(projection).update(fields, total_num_kv_heads=self.heads[name], tp_size=ranks, tp_rank=rank)
+        config.compilation_config.static_forward_context[name] = attention
+        return parent
+
+    def _content(self, cause, layer, rank, shape):
+        if not (total := self.heads.get(layer)):
+            return page_content(repr([*cause, layer, rank]), shape)
+        first, one = rank * total // len(self.tensors), torch.Size([*shape[:-3], *shape[-2:]])
+        return torch.stack([page_content(repr([*cause, layer, first + head]), one) for head in range(shape[-3])], -3)
 
     def __enter__(self):
         return self
@@ -327,9 +353,9 @@ class Engine:
                 pages = group_kernel_blocks(tensors[layer], self.kv_config.num_blocks).view(torch.uint8)
                 for place, reach in [*((place, start) for place in read), *((place, end) for place in written)]:
                     seen = tokens[: min((place + 1) * size, reach)]
-                    cause = [weights, lora, [item for item in media if item[0] < len(seen)], rank, layer, seen]
+                    cause = [weights, lora, [item for item in media if item[0] < len(seen)], seen]
                     page = pages[table[place]]
-                    content = page_content(repr(cause), page.shape)
+                    content = self._content(cause, layer, rank, page.shape)
                     if reach == end:
                         page.copy_(content)
                     else:

@@ -14,7 +14,7 @@ from blockmgr import LayoutError
 from blockmgr.cache.tiers.disk.survey import survey
 from blockmgr.cli.inspect import describe
 from blockmgr.integrations.vllm import identity, scheduler
-from blockmgr.integrations.vllm.pages import wrap_groups
+from blockmgr.integrations.vllm.pages import _wrap_groups
 from tests.damage import block_files, flip_a_bit, flip_bits_throughout
 from tests.engines import driver
 from tests.engines.driver import BLOCK, POLICIES_APART, Engine, Layer
@@ -187,7 +187,7 @@ def test_a_tensor_with_more_blocks_than_vllm_uses_is_not_taken_for_split_pages(l
     with Engine(llama, DENSE, extra=HOST) as engine:
         reserved = {name: torch.cat([pages, pages]) for name, pages in engine.tensors[0].items()}
         with pytest.raises(LayoutError, match="not 40 pages"):
-            wrap_groups(engine.config, engine.kv_config, reserved)
+            _wrap_groups(engine.config, engine.kv_config, reserved)
 
 
 def test_a_pipeline_stage_that_is_never_told_to_save_stores_all_the_same(llama):

@@ -159,5 +159,6 @@ def test_weights_that_may_not_be_the_checkpoints_never_store_under_its_name(llam
 def test_the_name_that_release_0_1_stored_blocks_under_is_kept(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "_cpu_packing", lambda: ["X86", False])
     with Engine(llama, DENSE, ranks=2, blocks=80, extra=disk(tmp_path) | {"weight_version": "v1"}) as engine:
-        name = engine.workers[0]._worker._versions.first
-    assert name == "2c4ea54103e2175a3111e2bf8c4125d2ec3c930e1638e8d62a0c9e9fc53856ad"
+        versions = engine.workers[0]._worker._versions
+    versions.by_split = True
+    assert versions.first == "2c4ea54103e2175a3111e2bf8c4125d2ec3c930e1638e8d62a0c9e9fc53856ad"

@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 import secrets
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import vllm.envs
@@ -18,6 +18,8 @@ from blockmgr.errors import ConfigError
 from blockmgr.integrations.vllm.checkpoints import checkpoint_name
 from blockmgr.integrations.vllm.groups import layer_specs
 
+T = TypeVar("T")
+
 _log = logging.getLogger(__name__)
 
 # They say where a model came from, not what it computes.
@@ -26,12 +28,14 @@ _MEDIA_OPTIONS = (
     *("mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"),
     *("video_pruning_rate", "video_pruning_method"),
 )
+_SPLIT_FACTS = ("TP, PP and DCP sizes", "cp_kv_cache_interleave_size", "KV cache specs")
 
 
 class WeightVersions:
-    """Makes the manager's weight versions, which also cover the pages' format. It never changes.
+    """Makes the manager's weight versions, which also cover the pages' format. The thread that runs the model calls it.
 
-    All ranks make one together, so that they arrive at the same versions.
+    All ranks make one together, so that they arrive at the same versions. The split is left to the names of the layer
+    groups, unless `by_split` is set at the start: the versions are then those of release 0.1.
     """
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, options: dict[str, Any]) -> None:
@@ -41,22 +45,46 @@ class WeightVersions:
         reads = world is None or not world.local_rank or not world.rank_in_group
         found = _starting_weights(vllm_config, options) if reads else ()
         facts = _page_format(vllm_config, kv_cache_config)
-        self._fields = {name: _shown(value) for name, value in facts.items()}
-        said = [(_hash(list(facts.values())), private_name(), found)]
-        if world is not None:
-            said = [world.broadcast_object(said[0], rank) for rank in range(world.world_size)]
-        self._format, private, _ = said[0]
+        common = {name: value for name, value in facts.items() if name not in _SPLIT_FACTS}
+        if _is_quantized_online(vllm_config.model_config):  # Each rank then takes its scales from its own slice.
+            common["TP size of the online quantization"] = parallel.tensor_parallel_size
+        formats = {
+            by_split: (hashed(list(each.values())), {name: _shown(value) for name, value in each.items()})
+            for by_split, each in ((True, facts), (False, common))
+        }
+        said = gather(vllm_config, (formats, private_name(), found))
+        self._formats, private, _ = said[0]
+        self.split_format: str = self._formats[True][0]
+        self.by_split = False
         copies = {name for *_, found in said for name in found}
         self.unshared = None in copies or len(copies) > 1
         """Whether the engine was to share its blocks, and cannot."""
         if len(copies - {None}) > 1 and not parallel.rank:
             _log.warning("blocks are private to this engine, since its machines hold unlike copies of the checkpoint")
         private += f" in replica {parallel.data_parallel_index}"
-        self.first = self.of(private if self.unshared or not copies else copies.pop())
+        self._first = private if self.unshared or not copies else copies.pop()
+
+    @property
+    def first(self) -> DescribedVersion:
+        return self.of(self._first)
 
     def of(self, weights: object) -> DescribedVersion:
-        name = hashlib.sha256(f"{self._format} {weights!r}".encode()).hexdigest()
-        return DescribedVersion(name, {"weights": weights, **self._fields})
+        page_format, fields = self._formats[self.by_split]
+        name = hashlib.sha256(f"{page_format} {weights!r}".encode()).hexdigest()
+        return DescribedVersion(name, {"weights": weights, **fields})
+
+
+def gather(vllm_config: Any, own: T) -> list[T]:
+    """What each rank says. All of them call it."""
+    if vllm_config.parallel_config.world_size == 1:
+        return [own]
+    world = get_world_group()
+    return [world.broadcast_object(own, rank) for rank in range(world.world_size)]
+
+
+def split_of(parallel: Any) -> str:
+    sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.decode_context_parallel_size
+    return "TP={} PP={} DCP={}".format(*sizes)
 
 
 def private_name() -> str:
@@ -66,7 +94,7 @@ def private_name() -> str:
 
 def _starting_weights(vllm_config: Any, options: dict[str, Any]) -> tuple[int | str | None, ...]:
     """Their name, or None if it cannot be found. Nothing if nobody else could use their blocks."""
-    if not ("disk_dir" in options or "registry" in options):
+    if options.keys().isdisjoint(("disk_dir", "registry", "shared")):
         return ()
     try:
         if vllm_config.load_config.load_format == "dummy":
@@ -108,16 +136,20 @@ def _page_format(vllm_config: Any, kv_cache_config: Any) -> dict[str, object]:
         ),
         # A CPU's attention kernel packs K for the instructions that it has.
         "CPU and AMX": _cpu_packing() if current_platform.is_cpu() else None,
-        "KV cache specs": [_group_format(group) for group in kv_cache_config.kv_cache_groups],
+        "KV cache specs": [layer_specs(group) + policy_of(group) for group in kv_cache_config.kv_cache_groups],
         "drafter": draft and [draft.method, draft.model],
         "LoRA options": lora and [lora.lora_dtype, lora.target_modules, lora.enable_tower_connector_lora],
     }
 
 
-def _group_format(group: Any) -> list[object]:
+def policy_of(group: Any) -> list[object]:
     """From vLLM 0.35 on, a window is in the group's policy and not in its specs."""
-    policy = [group.manager_config.params] if hasattr(group, "manager_config") else []
-    return layer_specs(group) + policy
+    return [group.manager_config.params] if hasattr(group, "manager_config") else []
+
+
+def _is_quantized_online(model: Any) -> bool:
+    saved = any(getattr(config, "quantization_config", None) for config in (model.hf_config, model.hf_text_config))
+    return bool(model.quantization_config or (model.quantization and not saved))
 
 
 def _cpu_packing() -> list[object]:
@@ -128,10 +160,10 @@ def _json(value: object) -> str:
     return json.dumps(value, sort_keys=True, default=str)
 
 
-def _hash(value: object) -> str:
+def hashed(value: object) -> str:
     return hashlib.sha256(_json(value).encode()).hexdigest()
 
 
 def _shown(value: object) -> str:
     text = value if isinstance(value, str) else _json(value)
-    return text if len(text) <= 80 else f"hash {_hash(value):.12}"
+    return text if len(text) <= 80 else f"hash {hashed(value):.12}"

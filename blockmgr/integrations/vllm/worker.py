@@ -22,7 +22,7 @@ from blockmgr.integrations.vllm.events import EventTranslator
 from blockmgr.integrations.vllm.identity import WeightVersions
 from blockmgr.integrations.vllm.metadata import LoadJob, StepMetadata, StoreJob, WorkerMetadata
 from blockmgr.integrations.vllm.metrics import ConnectorStats
-from blockmgr.integrations.vllm.pages import wrap_groups, zero_blocks
+from blockmgr.integrations.vllm.pages import open_groups, zero_blocks
 from blockmgr.integrations.vllm.snapshot import weights_snapshot
 from blockmgr.runtime.handle import TransferHandle, finished
 
@@ -49,19 +49,19 @@ class ConnectorWorker:
         self, vllm_config: Any, kv_cache_config: Any, tensors: Mapping[str, Tensor], options: dict[str, Any]
     ) -> None:
         parallel = vllm_config.parallel_config
-        self._groups = wrap_groups(vllm_config, kv_cache_config, tensors)
+        # By the index alone: vLLM tells each replica of a dense model that it is the only one.
+        if "disk_dir" in options and parallel.data_parallel_index:
+            options = options | {"disk_dir": f"{options['disk_dir']}/replica-{parallel.data_parallel_index}"}
+        self._versions = WeightVersions(vllm_config, kv_cache_config, options)
+        self._groups = open_groups(vllm_config, kv_cache_config, tensors, self._versions, options.get("disk_dir"))
         indexes, groups = zip(*self._groups, strict=True)
         # vLLM can keep the good start of a load only where it has every earlier block.
         self._keeps_prefix = len(kv_cache_config.kv_cache_groups) == 1 and not (groups[0].window or groups[0].state)
-        self._versions = WeightVersions(vllm_config, kv_cache_config, options)
         self._snapshot: object = None
         self.rank: int = parallel.rank
         listened = getattr(vllm_config.kv_events_config, "enable_kv_cache_events", False) and parallel.rank == 0
         self._events = EventTranslator(indexes) if listened else None
         options = options | {"weight_version": self._versions.first}
-        # By the index alone: vLLM tells each replica of a dense model that it is the only one.
-        if "disk_dir" in options and parallel.data_parallel_index:
-            options["disk_dir"] += f"/replica-{parallel.data_parallel_index}"
         self.manager, reduced = _start_manager(
             kv=groups,
             model=vllm_config.model_config.hf_config.model_type,

@@ -13,8 +13,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from blockmgr.cache.groups import Groups
+from blockmgr.cache.naming import Naming, Version
 from blockmgr.cache.tiers.disk import index
-from blockmgr.cache.tiers.disk.directory import Budget, CacheDirectory, group_paths, groups_in, rank_directories
+from blockmgr.cache.tiers.disk.directory import (
+    Budget,
+    CacheDirectory,
+    group_paths,
+    groups_in,
+    owner_fields,
+    rank_directories,
+)
 from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, read_start
 from blockmgr.cache.tiers.disk.migration import NEW
 from blockmgr.cache.tiers.disk.survey import holding_of
@@ -81,6 +90,18 @@ def open_directory(disk_dir: str, setup: Setup, budget: Budget) -> tuple[CacheDi
         except DiskFullError as error:
             raise DiskFullError(f"{error}. `blockmgr inspect` lists what else {disk_dir!r} holds") from error
     raise StorageError(f"{disk_dir!r} has {_MOST_DIRECTORIES} directories of this rank in use; choose another disk_dir")
+
+
+def holds_blocks(disk_dir: str, groups: Groups, model: str, rank: int, world_size: int, version: Version) -> bool:
+    """Whether a manager with these arguments would find blocks of its weights. Nothing is changed or raised."""
+    plain = owner_fields(model, rank, world_size, groups.describe())[0]["identity"]
+    tag = Naming(groups.key_space(model, rank, world_size)).with_weights(version).own.tag
+    with contextlib.suppress(OSError):
+        for path in rank_directories(disk_dir, rank):
+            with contextlib.suppress(OSError, BlockmgrError):
+                if (_identity(path) or "").startswith(plain) and holding_of(path, 0).blocks_by_tag()[tag]:
+                    return True
+    return False
 
 
 def _identity(path: str) -> str | None:
