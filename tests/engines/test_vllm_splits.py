@@ -89,16 +89,14 @@ def test_a_directory_whose_keys_cover_the_split_still_hits_and_others_do_not_fol
 
 TP2, PP2 = ("--tensor-parallel-size", "2"), ("--pipeline-parallel-size", "2")
 WINDOWS = {"num_hidden_layers": 4, "sliding_window": 48, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
-LATENT_KV = {
-    **{"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "q_lora_rank": None},
-    **{"head_dim": 64, "num_key_value_heads": 4, "first_k_dense_replace": 2, "initializer_range": 0.05},
-    # As in the real models. With plain rotary embeddings, vLLM's answers on a CPU depend on the split.
-    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512},
-}
+LATENT_KV = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "q_lora_rank": None}
+LATENT_KV |= {"head_dim": 64, "num_key_value_heads": 4, "first_k_dense_replace": 2, "initializer_range": 0.05}
+# As in the real models. With plain rotary embeddings, vLLM's answers on a CPU depend on the split.
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
 SERVED = {
     "sliding and full layers": ("ministral", WINDOWS, ("--num-gpu-blocks-override", "80"), [TP2, PP2]),
     "a head that ranks replicate": ("llama", {"num_key_value_heads": 1}, (), [TP2]),
-    "MLA": ("deepseek_v2", LATENT_KV, ("--block-size", "16"), [TP2]),
+    "MLA": ("deepseek_v2", LATENT_KV | {"rope_parameters": YARN}, ("--block-size", "16"), [TP2]),
 }
 
 

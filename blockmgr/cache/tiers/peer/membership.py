@@ -126,7 +126,10 @@ class Membership:
             if own.weights is not None and (useful or any_split) and theirs.weights == own.weights:
                 sharing += useful
             elif own.weights is not None:
-                self._report((own.without_split() if any_split else own).differences(theirs))
+                differences = (own.without_split() if any_split else own).differences(theirs)
+                # Pipeline stages differ in their layers too. Any other difference shows between equal ranks.
+                stage = "rank" in differences and theirs.weights == own.weights
+                self._report({"rank": differences["rank"]} if stage else differences)
         return sharing
 
     def _report(self, differences: dict[str, str]) -> None:
