@@ -16,6 +16,7 @@ from blockmgr.cache.tasks import Steps, Task, TaskOptions
 from blockmgr.cache.tiers.base import Blocks, Epoch, Rows, Selector, Tier, TierContext, at
 from blockmgr.cache.transfers import TierTransfer
 from blockmgr.errors import ClosedError, StorageError, TransferCancelledError, TransferTimeoutError
+from blockmgr.runtime.gil import short_switch_interval
 from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle
 from blockmgr.transfer.deadlines import deadline_for
 
@@ -49,6 +50,7 @@ class InFlight:
         self.start(task, steps(task))
         return task
 
+    @short_switch_interval
     def start(self, task: Task[T], steps: Steps[T]) -> None:
         with self._lock:
             self._track(task, 0)

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from blockmgr.errors import ClosedError, TransferCancelledError
 from blockmgr.runtime.entry import shortage
+from blockmgr.runtime.gil import short_switch_interval
 from blockmgr.runtime.handle import Completion, TransferHandle, finished
 from blockmgr.runtime.timers import Timer
 
@@ -141,6 +142,7 @@ class Task(Generic[T]):
             except BaseException as error:
                 self._launch, self._error = None, shortage(error) or error
 
+    @short_switch_interval
     def _advance(self, ended: TransferHandle[Any] | None = None) -> None:
         while True:
             if ended is not None:

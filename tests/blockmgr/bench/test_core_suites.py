@@ -66,4 +66,5 @@ def test_latency_reports_time_memory_and_idle_cpu(tmp_path):
 def test_background_measures_loads_and_a_busy_thread_beside_stores_that_really_ran(tmp_path):
     report = quick("background", tmp_path)
     assert measured(report)["p99 of one block loaded from disk"] == ["behind stores", "idle"]
-    assert [c.measurements[0].median > 0 for c in report.comparisons if c.unit == "GB/s"] == [True] * 4
+    assert [c.measurements[0].median > 0 for c in report.comparisons if c.unit == "GB/s"] == [True] * 12
+    assert measured(report)["BlockManager loads from disk, one at a time"] == ["beside Python", "beside C"]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from blockmgr.cache.tiers.disk.directory import CacheDirectory
 from blockmgr.cache.tiers.disk.index import Change
 from blockmgr.errors import ClosedError
+from blockmgr.runtime.gil import short_switch_interval
 from blockmgr.runtime.handle import RELEASE_SECONDS, Completion, TransferHandle
 from blockmgr.runtime.threads import WorkerPool
 from blockmgr.runtime.wakeup import Wakeup
@@ -63,11 +64,7 @@ class IndexWriter:
             counts, repairs = list(map(len, self.journals)), len(self.repairs)
         assert done is not None
         try:
-            self._directory.check_owned()
-            # Others only append to these lists, so their beginnings can be read and cut without the lock.
-            for journal, count, file in zip(self.journals, counts, self._directory.indexes, strict=True):
-                file.append(journal[:count])
-                del journal[:count]
+            self._append(counts)
             for _ in range(repairs):
                 self.repairs[0]()
                 del self.repairs[0]
@@ -79,3 +76,11 @@ class IndexWriter:
             done.end(error=error)
         else:
             done.end()
+
+    @short_switch_interval
+    def _append(self, counts: list[int]) -> None:
+        self._directory.check_owned()
+        # Others only append to these lists, so their beginnings can be read and cut without the lock.
+        for journal, count, file in zip(self.journals, counts, self._directory.indexes, strict=True):
+            file.append(journal[:count])
+            del journal[:count]
