@@ -101,7 +101,7 @@ class FramedSocket:
 
     def _flush(self) -> None:
         try:
-            del self._backlog[: self._socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+            del self._backlog[: sockets.send(self._socket, self._backlog)]
         except BlockingIOError:
             pass
         except OSError as error:
@@ -113,9 +113,9 @@ class FramedSocket:
 
     def _receive(self) -> None:
         try:
-            while data := self._socket.recv(_READ_BYTES):
-                self._received += data
-                if self._take_frames() or len(data) < _READ_BYTES:
+            while count := sockets.receive(self._socket, data := bytearray(_READ_BYTES)):
+                self._received += memoryview(data)[:count]
+                if self._take_frames() or count < _READ_BYTES:
                     return
             self.close(self._why_unwritable or _GONE)
         except BlockingIOError:

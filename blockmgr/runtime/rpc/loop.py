@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import selectors
+import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -12,17 +14,49 @@ from typing import Any, TypeVar
 
 from blockmgr.errors import BlockmgrError, CapacityError, ClosedError
 from blockmgr.runtime.handle import RELEASE_SECONDS
+from blockmgr.runtime.rpc import sockets
 from blockmgr.runtime.threads import WorkerPool, join, start_thread
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _CANCEL_SECONDS = 0.5
+_LOOK_SECONDS = 0.001
+_WAKES_AT_ONCE = 256
 
 
 def resolve(future: asyncio.Future[T], result: T | None, error: BaseException | None = None) -> None:
     if not future.done():
         future.set_result(result) if error is None else future.set_exception(error)  # type: ignore[arg-type]
+
+
+class _Selector(selectors.EpollSelector):
+    """The loop's own. While callbacks are ready it seldom looks at the sockets, since each look gives up the GIL."""
+
+    _looked_at = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout == 0 and time.monotonic() - self._looked_at < _LOOK_SECONDS:
+            return []
+        ready = super().select(timeout)
+        self._looked_at = time.monotonic()
+        return ready
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Other threads wake it as they do any loop, but neither side gives up the GIL for that."""
+
+    _csock: socket.socket | None
+    _ssock: socket.socket
+
+    def _write_to_self(self) -> None:
+        with contextlib.suppress(OSError):  # It is full, so the loop will wake; or the loop has closed.
+            if (waker := self._csock) is not None:
+                sockets.send(waker, bytearray(1))
+
+    def _read_from_self(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            sockets.receive(self._ssock, bytearray(_WAKES_AT_ONCE))
 
 
 class EventLoop:
@@ -37,7 +71,7 @@ class EventLoop:
         self._lock = threading.RLock()
         self._closing = False
         try:
-            self.raw = asyncio.SelectorEventLoop()
+            self.raw = _Loop(_Selector())
         except OSError as error:
             raise CapacityError(f"cannot start the {name} loop: {error.strerror}; see `ulimit -n`") from error
         try:

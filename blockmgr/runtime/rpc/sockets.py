@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import socket
@@ -20,6 +21,11 @@ UNREACHABLE_SECONDS = 15  # The kernel of a frozen process still answers, so thi
 
 _MAX_PATH_BYTES = 107
 _MAX_NAME_BYTES = 80
+
+# These calls never wait, so they keep the GIL. A busy thread would not give it back for 5 ms.
+_libc = ctypes.PyDLL(None, use_errno=True)
+for _call in (_libc.send, _libc.recv):
+    _call.argtypes, _call.restype = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int), ctypes.c_ssize_t
 
 
 def parse(address: str | os.PathLike[str]) -> Where:
@@ -81,6 +87,25 @@ def prepared(sock: socket.socket) -> socket.socket:
         ):
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
     return sock
+
+
+def send(sock: socket.socket, data: bytearray) -> int:
+    """Returns how many bytes there was room for."""
+    return _checked(_libc.send(sock.fileno(), _address(data), len(data), socket.MSG_NOSIGNAL))
+
+
+def receive(sock: socket.socket, into: bytearray) -> int:
+    return _checked(_libc.recv(sock.fileno(), _address(into), len(into), 0))
+
+
+def _address(data: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))
+
+
+def _checked(count: int) -> int:
+    if count < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return count
 
 
 @contextlib.contextmanager

@@ -73,6 +73,8 @@ class Claim(NamedTuple):
         if not len(self.parts):
             return bad
         claimed = self.parts.reshape(len(self.bad), -1, *parts.shape[2:])[index]
+        if claimed.tobytes() == parts.tobytes():  # Unlike a comparison of arrays, this keeps the GIL.
+            return bad
         return np.asarray(bad | (claimed != parts).any(axis=(1, 2, 3)))
 
 
