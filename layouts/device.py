@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from blockmgr import driver
-from blockmgr.driver import Gpu, numa
+from blockmgr.driver import Event, Gpu, numa
 from blockmgr.errors import BlockmgrError, LayoutError, UnavailableError
 from blockmgr.runtime.entry import entry_point
 
@@ -65,11 +65,18 @@ def current_stream(index: int) -> Any:
 
 
 @entry_point
-def synchronize(index: int, stream: Any = None) -> None:
-    """Wait for what is now queued on one stream, by default the current one."""
+def record(index: int, stream: Any = None) -> Event:
+    """An event after what is now queued on one stream, by default the current one."""
     cuda = driver.active()
     found = cuda.stream(stream, index)
-    cuda.gpu(found.device).record(found).wait()
+    return cuda.gpu(found.device).record(found)
+
+
+@entry_point
+def synchronize(index: int, stream: Any = None) -> None:
+    """Wait for what is now queued on one stream, by default the current one."""
+    if stream is not driver.NO_STREAM:
+        record(index, stream).wait()
 
 
 @entry_point

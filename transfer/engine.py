@@ -224,11 +224,14 @@ class TransferEngine:
 
     @entry_point
     def warmup(self, *layouts: PhysicalLayout) -> None:
-        """Compile and register now what copies between these layouts need: before serving, or a CUDA graph capture."""
+        """Compile and register now what copies between these layouts need: before serving, or a CUDA graph capture.
+
+        Once the engine has peers, that includes registering the layouts with its RDMA adapter.
+        """
         self._resources.check_open()
         if not all(isinstance(layout, PhysicalLayout) for layout in layouts):
             raise LayoutError("warmup takes layouts, each as an argument of its own")
-        for backend in self._serving(*layouts):
+        for backend in dict.fromkeys([*self._serving(*layouts), *self._resources.started("UCX")]):
             backend.warmup(layouts)
 
     @entry_point(closes=True)

@@ -84,6 +84,10 @@ class Resources:
         found: B = self._backends[kind]
         return found
 
+    def started(self, name: str) -> list[Any]:
+        """The backend that is registered under this name, if it has started. This imports none."""
+        return [each for each in self._backends.copy().values() if getattr(each, "plugin", None) == name]
+
     @property
     def cuda(self) -> GpuKernel:
         kernel: GpuKernel = self.backend(BACKENDS["cuda"].backend)

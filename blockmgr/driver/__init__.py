@@ -1,7 +1,7 @@
 """The one way to CUDA. Tests put a stand-in behind it, so nothing else may call the driver or `torch.cuda`."""
 
-from blockmgr.driver.gpu import Driver, Event, Gpu, active, use
+from blockmgr.driver.gpu import NO_STREAM, Driver, Event, Gpu, active, use
 from blockmgr.driver.nvrtc import Program
 from blockmgr.driver.runtime import Stream
 
-__all__ = ["Driver", "Event", "Gpu", "Program", "Stream", "active", "use"]
+__all__ = ["NO_STREAM", "Driver", "Event", "Gpu", "Program", "Stream", "active", "use"]

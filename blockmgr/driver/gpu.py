@@ -23,6 +23,8 @@ from blockmgr.driver.runtime import Stream, TorchRuntime
 from blockmgr.errors import CapacityError, ConfigError, DeviceError, UnavailableError
 from blockmgr.runtime.forks import cached_property
 
+NO_STREAM = object()  # In place of a stream, for memory that is known to be ready.
+
 _LOWEST_ADDRESS = 4096
 _FORKED = "CUDA does not survive a fork; start this process with the `spawn` method"
 # Drivers have crashed on a batch of tens of thousands of pieces.
@@ -288,6 +290,14 @@ class Gpu:
         attribute, own = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
         with self.current():
             return any(int(attempt("cuPointerGetAttribute", attribute, at)[1] or 0) == int(own) for at in addresses)
+
+    def allocation_end(self, address: int) -> int:
+        """One past the last byte of the allocation that has this address."""
+        with self.current():
+            status, start, nbytes = self._cu.cuMemGetAddressRange(self._cu.CUdeviceptr(address))
+        if status:
+            raise DeviceError(f"cuMemGetAddressRange failed with {self._cu.CUresult(status).name} at {address:#x}")
+        return int(start) + int(nbytes)
 
     def page_lock(self, address: int, nbytes: int) -> None:
         """All of it, or none."""

@@ -56,8 +56,8 @@ class Pass:
             for device, rows in groups
         ]
 
-    def run(self, *, src_base: int = 0, dst_base: int = 0, threads: int | None = None) -> Parts:
-        """The digest of each move; zeros in `Mode.COPY`. On a GPU it runs after the current stream's work."""
+    def run(self, *, src_base: int = 0, dst_base: int = 0, threads: int | None = None, stream: Any = None) -> Parts:
+        """The digest of each move; zeros in `Mode.COPY`. On a GPU it runs after the work on `stream`."""
         digests = np.zeros((self._count, 2), np.uint64)
         for device, rows, plan in self._plans:
             if not plan.nbytes:
@@ -67,15 +67,15 @@ class Pass:
             else:
                 from blockmgr.transfer.backends.cuda import run_now
 
-                parts = run_now(plan, device, src_base=src_base, dst_base=dst_base)
+                parts = run_now(plan, device, src_base=src_base, dst_base=dst_base, stream=stream)
             if self._mode is not Mode.COPY:
                 digests[rows] = plan.totals(parts)
         return digests
 
 
-def digests_at(moves: Moves, devices: Ints) -> Parts:
+def digests_at(moves: Moves, devices: Ints, stream: Any = None) -> Parts:
     """Of what the moves' destinations hold."""
-    return Pass(moves._replace(src=moves.dst, src_strides=moves.dst_strides), devices, Mode.DIGEST).run()
+    return Pass(moves._replace(src=moves.dst, src_strides=moves.dst_strides), devices, Mode.DIGEST).run(stream=stream)
 
 
 def moves_of(entries: Sequence[LocalTensor]) -> Moves:

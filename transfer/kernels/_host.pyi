@@ -1,4 +1,7 @@
 def kernels() -> tuple[str, ...]: ...
+def descriptors(
+    sizes: bytes, src: tuple[bytes, bytes, bytes, bytes, int], dst: tuple[bytes, bytes, bytes, bytes, int], /
+) -> bytes: ...
 def run(
     boxes: bytes,
     num_parts: int,

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "copy.h"
+#include "descriptors.h"
 
 static PyObject *run(PyObject *module, PyObject *args) {
     Call call = {0};
@@ -82,6 +83,7 @@ static PyObject *kernels(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
+    {"descriptors", descriptors, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL}, {"wire", wire, METH_VARARGS, NULL}, {"kernels", kernels, METH_NOARGS, NULL}, {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, -1, methods};
 

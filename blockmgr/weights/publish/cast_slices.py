@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from blockmgr.driver import NO_STREAM
 from blockmgr.errors import FormatError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.plan import Mode, Moves, Parts
@@ -65,7 +66,7 @@ class CastSlices:
         scratch, starts = allocate(self._scratch_bytes, HOST, for_gpu=self._for_gpu), self._starts
         digests = np.empty((len(self.rows), 2), np.uint64)
         for rows, before, after, gather in self._batches:
-            digests[rows] = gather.run(dst_base=scratch.data_ptr())
+            digests[rows] = gather.run(dst_base=scratch.data_ptr(), stream=NO_STREAM)
             result = self.buffer[starts[rows.start] : starts[rows.stop]].view(after)
             values = scratch[: len(result) * before.itemsize].view(before)
             result.copy_(values)

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from blockmgr.driver import NO_STREAM
 from blockmgr.errors import FormatError, RefitError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.backends.ucx import PeerService
@@ -76,9 +77,9 @@ class SliceSet:
             sources = None if self._casts is None else self._casts.refresh()
         except RefitError as error:  # Other receivers may take this version in another dtype.
             self.overflow = str(error)
-        digests[self._copied] = self._copy.run(dst_base=self._new.data_ptr())
+        digests[self._copied] = self._copy.run(dst_base=self._new.data_ptr(), stream=NO_STREAM)
         if published is not None:
-            digests[self._rest] = self._digest.run()
+            digests[self._rest] = self._digest.run(stream=NO_STREAM)
         self.sources = digests.copy()  # The digests of the slices as they were published.
         if self._casts is not None and sources is not None:
             self.sources[self._casts.rows] = sources
@@ -89,7 +90,10 @@ class SliceSet:
 
 
 class SliceCache:
-    """Owns a SliceSet for each distinct request. The ShardServer locks it."""
+    """Owns a SliceSet for each distinct request. The ShardServer locks it.
+
+    Staging has waited for the trainer's stream, once for the version, so nothing here does.
+    """
 
     def __init__(self, catalog: Catalog, peers: PeerService) -> None:
         self._catalog, self._peers = catalog, peers
@@ -126,7 +130,8 @@ class SliceCache:
             touched[wanted.shard[wanted.cut]] = True
         doubted = np.flatnonzero(touched & (sums != published).any(axis=1))
         catalog = self._catalog
-        changed = doubted[differing(digests_at(catalog.whole(doubted), catalog.device[doubted]), published[doubted])]
+        found = digests_at(catalog.whole(doubted), catalog.device[doubted], NO_STREAM)
+        changed = doubted[differing(found, published[doubted])]
         if not len(changed):
             return None
         for wanted in stale:

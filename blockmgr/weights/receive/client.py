@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.errors import ClosedError, IntegrityError, PeerError, TransferError, TransferTimeoutError
+from blockmgr.layouts.device import device_of
 from blockmgr.layouts.geometry import Ints
 from blockmgr.runtime.handle import TransferHandle, completion_of
 from blockmgr.runtime.signals import shielded
@@ -87,6 +88,7 @@ class ShardClient:
         threads: int,
     ) -> None:
         self._plan, self._reader, self._keeps_base, self._threads = plan, reader, keeps_base, threads
+        self._peers = peers
         self._ranks: dict[int, _RankLink] = {}
         ends = plan.moves.src + slices.spans(plan.moves.shape, plan.moves.itemsize, plan.moves.src_strides)
         for owner, rows in plan.by_owner.items():
@@ -246,8 +248,10 @@ class ShardClient:
             if len(at):
                 (owner, source, device), part = routes[at[0]].tolist(), select(moves, at)
                 is_mapped = owner in mapped and source != _CAST
-                work = Pass(part, destination.devices[at], Mode.COPY_AND_DIGEST) if is_mapped else TensorRead(part)
-                yield _Step(owner, source, device, at, work)
+                if is_mapped:
+                    yield _Step(owner, source, device, at, Pass(part, destination.devices[at], Mode.COPY_AND_DIGEST))
+                else:
+                    yield _Step(owner, source, device, at, read_into(self._peers, destination, device, part))
 
     def _wait(self, owner: int, handle: TransferHandle[T]) -> T:
         slot = self._ranks[owner].slot
@@ -268,6 +272,14 @@ class ShardClient:
             f"{self._plan.name_of(piece)!r} from {self._ranks[owner].slot} differs from its digest in version "
             f"{self._head.version!r}: it {fault}"
         )
+
+
+def read_into(peers: PeerService, destination: Destination, device: int, moves: Moves) -> TensorRead:
+    """All reads into a destination share one registration on each device, and so do those who read from it later."""
+    if (name := f"memory on {device}") not in destination.compiled:
+        gpu = None if device == HOST else device
+        destination.compiled[name] = peers.memory_of(one for one in destination.keep if device_of(one) == gpu)
+    return TensorRead(moves, destination.compiled[name].holder)
 
 
 @shielded()

@@ -19,7 +19,7 @@ from blockmgr.weights import slices
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.discovery import Head, Holder, unpack, unpack_digests
 from blockmgr.weights.passes import Destination, allocate, differing
-from blockmgr.weights.receive.client import Deadline, settle
+from blockmgr.weights.receive.client import Deadline, read_into, settle
 from blockmgr.weights.receive.planner import RefitPlan
 from blockmgr.weights.slices import CASTS, select
 from blockmgr.weights.table import HOST, MAX_TABLE_BYTES
@@ -202,7 +202,9 @@ class HolderClient:
                 are_whole = (shape[own] == theirs[:, 3 + axes :]).all()
                 handle = opened.peer.read(
                     opened.reply.export,
-                    TensorRead(select(into, own)._replace(src=src, src_strides=strides)),
+                    read_into(
+                        self._peers, destination, device, select(into, own)._replace(src=src, src_strides=strides)
+                    ),
                     expect=unpack_digests(opened.reply.digests)[row[own]] if are_whole else None,
                     device=None if device == HOST else device,
                     keep=destination.keep,

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from blockmgr.driver import NO_STREAM
 from blockmgr.errors import ClosedError
 from blockmgr.runtime import rpc
 from blockmgr.transfer.backends.ucx import Lease, PeerService
@@ -173,5 +174,6 @@ class Relay:
         held, whole, rows = self._held, self._buffer.whole, np.frombuffer(call.rows, np.int64)
         if held is None or held.generation != call.generation:
             return False
-        is_intact = (digests_at(select(whole.moves, rows), whole.devices[rows]) == held.digests[rows]).all()
+        found = digests_at(select(whole.moves, rows), whole.devices[rows], NO_STREAM)
+        is_intact = (found == held.digests[rows]).all()
         return bool(is_intact) and self._holding(held.head.key) is held

@@ -76,6 +76,9 @@ class CudaBackend(Backend):
         """On the caller's thread: mark the work that the copy must follow."""
         request, completion = job.request, job.completion
         gpus = [layout.device for layout in (request.dst, request.src) if layout.device is not None]
+        if request.stream is driver.NO_STREAM:
+            job.device_state = _DeviceWork([])
+            return completion.when(lambda: completion.ended, job.device_state.stop)
         given = self._cuda.stream(request.stream, gpus[0])
         # A stream speaks for one GPU. On the other of two, the current stream does.
         others = [self._cuda.stream(None, index) for index in set(gpus) - {given.device}]

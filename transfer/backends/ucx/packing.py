@@ -9,11 +9,12 @@ from __future__ import annotations
 import dataclasses
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from blockmgr import driver
 from blockmgr.errors import FormatError, TransferCancelledError
 from blockmgr.layouts.config import LayoutConfig
 from blockmgr.layouts.geometry import Geometry, Ints
@@ -23,6 +24,7 @@ from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.ucx.protocol import PackedClaim
 from blockmgr.transfer.backends.ucx.transport.window import StagingWindow
 from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.kernels.wire import WireCopy
 from blockmgr.transfer.plan import BOX, Mode, Parts, Plan, plan_blocks
 from blockmgr.transfer.region import Region, within
@@ -178,14 +180,22 @@ def extents(slices: NDArray[np.void], side: str) -> tuple[Ints, Ints]:
 
 
 def run_slices(
-    resources: Resources, plan: Plan, device: int | None, src: int = 0, dst: int = 0, stream: Any = None
+    resources: Resources,
+    plan: Plan,
+    device: int | None,
+    window: StagingWindow | None = None,
+    src: int = 0,
+    dst: int = 0,
 ) -> Parts:
-    """Pack, unpack or digest slices of tensors. `src` or `dst` is the address of a window's slot."""
+    """Pack, unpack or digest slices of tensors, after no stream. `src` or `dst` is the address of a window's slot."""
     if device is None:
         return resources.host.run(plan, src_base=src, dst_base=dst, threads=1)
-    from blockmgr.transfer.backends.cuda import run_now
+    from blockmgr.transfer.backends.cuda.blocking import run_between
+    from blockmgr.transfer.backends.cuda.launch import End
 
-    return run_now(plan, device, src_base=src, dst_base=dst, stream=stream)
+    reachable = window is not None and window.show_to(device)
+    ends = [End(ONE_PAIR, slot, None, reachable) if slot else End(ONE_PAIR, 0, device) for slot in (src, dst)]
+    return run_between(driver.active(), plan, ends[0], ends[1])
 
 
 def _blocks_in_slot(resources: Resources, job: Job, chunk: Chunk, address: int) -> WireCopy:

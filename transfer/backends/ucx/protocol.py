@@ -6,13 +6,14 @@ from typing import Annotated, NamedTuple
 
 from blockmgr.runtime.rpc import Call, Max, Message
 from blockmgr.transfer.backends.ucx.memfd import Ticket
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory
 from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
+from blockmgr.transfer.backends.ucx.transport.registration import RegisteredMemory
 from blockmgr.transfer.backends.ucx.transport.window import WindowAddress
 
 MAX_BLOCKS = 1 << 20  # In one selection.
 MAX_PIECE_PARTS = 1 << 20  # Digest parts in one piece. Those of tiny blocks outweigh their bytes.
 PART_BYTES = 16
+MAX_BATCH_BYTES = 512 << 20  # What is read in place at once.
 STALL_SECONDS = 4.0  # A peer that shows no progress for this long is given up on.
 
 PackedClaim = tuple[bytes, bytes, Annotated[bytes, Max(4 * MAX_PIECE_PARTS)], int]
@@ -99,20 +100,25 @@ class PlacePiece(Call[bytes]):
 class Expose(Call[RegisteredMemory | None]):
     """Keep the lease's memory registered, for READs in place, until the ticket is dropped. None if it cannot be.
 
-    For tensors, `spans` has the starts and then the ends of the addresses that will be read.
+    For tensors, `wanted` has the starts and then the ends of the addresses that will be read.
     """
 
     lease: int
     ticket: int
-    spans: bytes
+    wanted: Selection
 
 
-class ConfirmRead(Call[bytes]):
-    """Follows a READ in place. Any reply says that the lease was still live; it has digests if they were asked for."""
+class DigestBatch(Call[bytes]):
+    """The owner's digests of what is being read in place."""
 
     lease: int
     selection: Selection
-    digests: bool
+
+
+class ConfirmRead(Call[None]):
+    """Follows READs in place. Any reply says that the lease was still live."""
+
+    lease: int
 
 
 class DropTicket(Message):

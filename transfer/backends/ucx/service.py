@@ -7,8 +7,8 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -18,7 +18,9 @@ from blockmgr.layouts.config import LayoutConfig, first_difference, model_fields
 from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
+from blockmgr.layouts.storage import Kind
 from blockmgr.runtime import handle, rpc
+from blockmgr.runtime.handle import TransferHandle
 from blockmgr.transfer.backends.base import Backend
 from blockmgr.transfer.backends.ucx import blob, protocol
 from blockmgr.transfer.backends.ucx.client.blocks import RemoteCopy, RemoteStorage
@@ -28,6 +30,7 @@ from blockmgr.transfer.backends.ucx.server.memory import Notice, SharedBlocks, S
 from blockmgr.transfer.backends.ucx.server.server import Server, ServerConnection
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
 from blockmgr.transfer.backends.ucx.transport.network import Network
+from blockmgr.transfer.backends.ucx.transport.registration import HeldMemory
 from blockmgr.transfer.job import Job
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.request import BlockIds, block_ids
@@ -45,6 +48,8 @@ class PeerService(Backend):
 
     No call waits for a peer. `metadata` lets another engine `connect`. Users see a part of it, as `Peers`.
     """
+
+    plugin = "UCX"
 
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
@@ -66,12 +71,39 @@ class PeerService(Backend):
         self._peers: weakref.WeakValueDictionary[str, Peer] = weakref.WeakValueDictionary()
         self._memories: weakref.WeakKeyDictionary[PhysicalLayout, int] = weakref.WeakKeyDictionary()
         self._exported: weakref.WeakKeyDictionary[PhysicalLayout, int] = weakref.WeakKeyDictionary()
+        self._tensors: weakref.WeakValueDictionary[object, SharedTensors] = weakref.WeakValueDictionary()
 
     def probe(self, shaped: NeedsMemory, device: int) -> tuple[PhysicalLayout, PhysicalLayout]:
         return shaped.allocate_system().build(), self.attach(self.export(shaped.allocate_system().build()))
 
     def submit(self, job: Job) -> None:
         self.loop.start(RemoteCopy(self._context, job, self._memories).run)
+
+    def warmup(self, layouts: Sequence[PhysicalLayout]) -> None:
+        for layout in layouts:
+            if layout.kind not in (Kind.DISK, Kind.REMOTE):
+                self._register_ahead(HeldMemory.of(layout)).wait()
+
+    def unregister(self, layout: PhysicalLayout) -> None:
+        """Before other pages take the place of its own, with no copy in flight. The next use registers it again."""
+        self._context.transport.registrations.end(HeldMemory.of(layout))
+
+    def _register_ahead(self, holder: HeldMemory) -> TransferHandle[Any]:
+        """Only an adapter makes that slow, since it needs the pages pinned."""
+        context = self._context
+        return context.transport.registrations.begin(holder) if context.network.rdma else handle.finished(None)
+
+    def memory_of(self, tensors: Iterable[Tensor]) -> SharedTensors:
+        """These tensors, which are all on the host or all on one GPU. Those who use the same share one registration."""
+        memory = SharedTensors(self.resources, tensors)
+        with self._lock:
+            self.resources.check_open()
+            if (known := self._tensors.get(memory.place)) is not None and not known.moved:
+                memory = known
+            self._tensors[memory.place] = memory
+        if len(memory.starts):
+            self._register_ahead(memory.holder).wait()
+        return memory
 
     def export(self, layout: PhysicalLayout) -> bytes:
         """The blob of the whole layout, the same each time until it is revoked."""
@@ -98,6 +130,8 @@ class PeerService(Backend):
         with self._lock:
             id = next(self._ids)
             memory = self._memories.setdefault(layout, id)
+        if layout.kind is not Kind.DISK:
+            self._register_ahead(HeldMemory.of(layout))
         flags = writable, allowed is not None, on_transfer is not None
         offer = blob.encode_offer(blob.Offer(self._contact, id, memory, layout.kind, layout._geometry, *flags))
         return self._add(id, SharedBlocks(self.resources, layout, allowed, writable, on_transfer), offer)
@@ -123,8 +157,8 @@ class PeerService(Backend):
         return self._limit(self._add(next(self._ids), None), limit, holder)
 
     def share_tensors(self, tensors: Iterable[Tensor]) -> Lease:
-        """Let peers read slices of these tensors, which are all on the host or all on one GPU."""
-        return self._add(next(self._ids), SharedTensors(self.resources, tensors))
+        """Let peers read slices of these tensors, as they are at that time: no read waits for a GPU's stream."""
+        return self._add(next(self._ids), self.memory_of(tensors))
 
     def _add(self, id: int, memory: SharedMemory | None, offer: bytes = b"") -> Lease:
         with self._lock:

@@ -14,9 +14,12 @@ from blockmgr.transfer import capabilities
 from blockmgr.transfer.capabilities.machine import Machine
 from blockmgr.transfer.testing.standin import kernels
 from blockmgr.transfer.testing.standin.bindings import Bindings
+from blockmgr.transfer.testing.standin.nixl import NixlOnHost
 from blockmgr.transfer.testing.standin.streams import ThreadStream
 
 __all__ = ["StandIn"]
+
+_UCX = "blockmgr.transfer.backends.ucx"
 
 
 class StandIn(TorchRuntime):
@@ -28,6 +31,7 @@ class StandIn(TorchRuntime):
     def __init__(self, gpus: int = 2, *, gds: bool = False) -> None:
         kernels.library()
         self.bindings = Bindings(gpus)
+        self.nixl = NixlOnHost(self.bindings.memory)
         self._machine = Machine.with_cuda(gpus, gds=gds)
         self._exits = contextlib.ExitStack()
 
@@ -36,6 +40,7 @@ class StandIn(TorchRuntime):
         self._exits.enter_context(mock.patch.object(capabilities, "read_machine", lambda **_: self._machine))
         # The kernels are compiled for the host already.
         self._exits.enter_context(mock.patch("blockmgr.driver.gpu.compile_for", lambda *_: b"\0"))
+        self._exits.enter_context(mock.patch(f"{_UCX}.transport.registration.bindings", lambda: self.nixl))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -51,6 +56,12 @@ class StandIn(TorchRuntime):
             .view(values.shape)
             .copy_(values)
         )
+
+    def neighbours(self, values: torch.Tensor, device: int = 0) -> list[torch.Tensor]:
+        """A copy of each row in an allocation of its own, which begins where the one before it ends."""
+        rows = list(self.tensor(values, device))
+        self.bindings.memory.cut(rows[0].data_ptr(), rows[0].nbytes)
+        return rows
 
     def stream(self, device: int = 0) -> ThreadStream:
         return self.bindings.new_stream(device)

@@ -257,6 +257,12 @@ class Bindings:
         _require(found.device in (None, self._device))
         return ptr
 
+    @_entry(2)
+    def cuMemGetAddressRange(self, dptr: Any) -> tuple[Any, int]:
+        if (found := self.memory.find(int(dptr))) is None:
+            raise CudaCallError("NOT_FOUND")
+        return cu.CUdeviceptr(found.start), found.end - found.start
+
     @_entry()
     def cuMemcpyAsync(self, dst: Any, src: Any, ByteCount: int, hStream: Any) -> None:
         self._copy([int(dst)], [int(src)], [ByteCount], self._stream(hStream))

@@ -23,6 +23,7 @@ class AddressSpace:
 
     def __init__(self) -> None:
         self.allocations: dict[int, Allocation] = {}
+        self._sizes: dict[int, tuple[Allocation, int]] = {}
 
     def allocate(self, nbytes: int, device: int | None) -> NDArray[np.uint8]:
         """Zeroed bytes, which are known for as long as any view of them lives."""
@@ -32,8 +33,20 @@ class AddressSpace:
         weakref.finalize(array, self.allocations.pop, start, None)
         return array[:nbytes]
 
-    def find(self, address: int) -> Allocation | None:
+    def cut(self, start: int, nbytes: int) -> None:
+        """Make several allocations of this size out of one. They are known for as long as its first is."""
+        self._sizes[start] = self.allocations[start], nbytes
+
+    def known(self) -> list[Allocation]:
+        found = []
         for one in self.allocations.copy().values():
+            whole, size = self._sizes.get(one.start, (None, 0))
+            starts = range(one.start, one.end, size) if whole is one else ()
+            found += [Allocation(start, start + size, one.device) for start in starts] or [one]
+        return found
+
+    def find(self, address: int) -> Allocation | None:
+        for one in self.known():
             if one.start <= address < one.end:
                 return one
         return None
@@ -43,7 +56,7 @@ class AddressSpace:
 
         A copy engine needs that. A kernel does not mind where one ends and its neighbour begins.
         """
-        known = sorted(one[:2] for one in self.allocations.copy().values() if one.device in (None, device))
+        known = sorted(one[:2] for one in self.known() if one.device in (None, device))
         for n in reversed(range(1, len(known))) if across else ():
             if known[n - 1][1] == known[n][0]:
                 known[n - 1 : n + 1] = [(known[n - 1][0], known[n][1])]

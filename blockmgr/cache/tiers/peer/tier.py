@@ -30,6 +30,7 @@ from blockmgr.cache.tiers.peer.messages import (
     respelled,
 )
 from blockmgr.cache.tiers.peer.server import PeerServer
+from blockmgr.cache.tiers.slots import SlotTier
 from blockmgr.errors import BlockmgrError, ClosedError, PeerError
 from blockmgr.layouts.file import StrPath
 from blockmgr.runtime import rpc
@@ -71,6 +72,8 @@ class PeerTier(Tier):
     def __init__(self, context: TierContext, url: StrPath) -> None:
         super().__init__(context)
         self._service = service = service_of(context.engine.peers)
+        pools = [pool for tier in context.tiers if isinstance(tier, SlotTier) for pool in tier.pools]
+        service.warmup([*context.groups.layouts, *(pool.layout for pool in pools)])
         self._fleets = Fleets(context, service, self.stats)
         self._fleet = fleet = self._fleets.own
         self._introduction: asyncio.Future[Any] | None = None

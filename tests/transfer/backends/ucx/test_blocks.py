@@ -26,6 +26,8 @@ from blockmgr.errors import (
 from blockmgr.transfer.backends.nixl import bindings
 from blockmgr.transfer.backends.ucx import packing, service_of
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
+from blockmgr.transfer.backends.ucx.client.scope import CancelScope
+from blockmgr.transfer.backends.ucx.server.memory import SharedBlocks
 from blockmgr.transfer.backends.ucx.transport.network import Locality
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.sleep import CudaSleep
@@ -198,12 +200,16 @@ def test_a_bit_that_flips_on_the_way_is_caught_without_expect_and_never_sealed(
 
 
 def test_a_source_that_changes_under_a_read_in_place_is_caught(monkeypatch):
-    async def read_then_change(self, *args, read=ClientConnection.read):
-        await read(self, *args)
+    def digest_then_change(self, selection, digest=SharedBlocks.digest):
+        parts = digest(self, selection)
         src.view(0)[1].view(torch.int16).add_(1)
+        changed.set()
+        return parts
 
     src = blocks_of(SMALL, seed=8)
-    monkeypatch.setattr(ClientConnection, "read", read_then_change)
+    changed = threading.Event()
+    monkeypatch.setattr(SharedBlocks, "digest", digest_then_change)
+    monkeypatch.setattr(CancelScope, "check", lambda _: changed.wait(60))
     monkeypatch.setattr(Locality, "can_share", lambda *_: False)  # As over RDMA.
     monkeypatch.setattr(ClientConnection, "_measure", mock.AsyncMock(return_value=0))
     with started("all") as engine, pytest.raises(IntegrityError) as caught:

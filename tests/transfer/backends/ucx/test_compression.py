@@ -9,7 +9,7 @@ import torch
 from blockmgr import Digest, PhysicalLayout
 from blockmgr.errors import FormatError, IntegrityError
 from blockmgr.transfer.backends.ucx import packing, service_of
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory
+from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns
 from blockmgr.transfer.testing.strategies import LayoutSpec
 from tests.gpus import gpu, standin  # noqa: F401
 from tests.oracle import contents, digest_of
@@ -27,13 +27,13 @@ ORDER = "outer block page head dim"
 def sent(monkeypatch):
     """Returns the bytes that NIXL was asked to move since the last call."""
 
-    def counted(self, addresses, sizes, descriptors=RegisteredMemory.descriptors):
-        both_ends.append(int(sizes.sum()))
-        return descriptors(self, addresses, sizes)
+    def counted(self, *ends, lists=BlockRuns.lists):
+        sizes.append(self.nbytes)
+        return lists(self, *ends)
 
-    both_ends = []
-    monkeypatch.setattr(RegisteredMemory, "descriptors", counted)
-    return lambda: sum(both_ends.pop() for _ in both_ends[:]) // 2
+    sizes = []
+    monkeypatch.setattr(BlockRuns, "lists", counted)
+    return lambda: sum(sizes.pop() for _ in sizes[:])
 
 
 @pytest.mark.parametrize("kind", KINDS)

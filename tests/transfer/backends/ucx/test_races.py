@@ -1,20 +1,14 @@
 """Work that is held back at one step, while the other side goes on."""
 
 import threading
-from unittest import mock
 
 import pytest
 import torch
 
 from blockmgr import LayoutConfig
 from blockmgr.transfer.backends.ucx import packing, service_of
-from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
-from blockmgr.transfer.backends.ucx.transport.agent import UcxTransport
-from blockmgr.transfer.testing import Seeded, fill, guard_blocks
-from blockmgr.transfer.testing.strategies import LayoutSpec
+from blockmgr.transfer.testing import guard_blocks
 from tests.gpus import standin  # noqa: F401
-from tests.oracle import contents
-from tests.transfer.backends.ucx.conftest import started
 from tests.transfer.backends.ucx.test_faults import eventually
 from tests.transfer.backends.ucx.workers import blocks_of
 
@@ -62,22 +56,3 @@ def test_a_window_that_a_peer_may_still_write_serves_no_other_connection(transpo
     eventually(lambda: pair.window in (*windows._spare, *windows._abandoned))
     # On one machine the peer keeps the pages that it may write, and the window gets new ones.
     assert not pair.window.shared and (pair.window in windows._spare) == (transport != "tcp")
-
-
-def test_a_read_in_place_does_not_overwrite_gpu_blocks_that_the_stream_still_reads(standin, go_on, monkeypatch):  # noqa: F811
-    # As over RDMA. UCX knows the stand-in's memory only as the host's.
-    registered = UcxTransport.registered
-    monkeypatch.setattr(
-        UcxTransport, "registered", lambda self, holder, spans, _: registered(self, holder, spans, None)
-    )
-    monkeypatch.setattr(ClientConnection, "can_read", lambda *_, **__: True)
-    monkeypatch.setattr(ClientConnection, "_measure", mock.AsyncMock(return_value=0))
-    src, kv = (LayoutSpec(CONFIG, "block outer page head dim", kind).build() for kind in ("system", "device"))
-    fill(src, Seeded(1))
-    with started("all") as engine:
-        remote, stream, seen = engine.attach(engine.export(src)), standin.stream(), []
-        assert "read in place" in engine.copy(remote, [1], kv, [1]).wait().route.why
-        standin.enqueue(stream, lambda: (go_on.wait(0.3), seen.append(contents(kv)[0])))
-        engine.copy(remote, [0], kv, [0], stream=stream).wait()
-    assert not seen[0].any()
-    assert torch.equal(contents(kv), contents(src))

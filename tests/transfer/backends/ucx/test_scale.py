@@ -124,4 +124,4 @@ def test_a_piece_is_limited_before_it_costs_time(owner, reader):
         (tensors, repeated.tobytes(), ConfigError),
     ):
         with pytest.raises(error, match="over the limit"):
-            peer_of(reader, owner).call(protocol.ConfirmRead(export.id, selection, True), timeout=LONG).wait()
+            peer_of(reader, owner).call(protocol.DigestBatch(export.id, selection), timeout=LONG).wait()

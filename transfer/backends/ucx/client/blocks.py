@@ -30,12 +30,12 @@ from blockmgr.transfer.backends.ucx.client.scope import CancelScope, failing
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim, on_host
 from blockmgr.transfer.backends.ucx.protocol import MAX_BLOCKS, MAX_PIECE_PARTS, PART_BYTES, BlockSelection
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory
-from blockmgr.transfer.backends.ucx.transport.context import PeerContext
+from blockmgr.transfer.backends.ucx.transport.context import BATCHES_IN_FLIGHT, PeerContext
+from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, HeldMemory
 from blockmgr.transfer.backends.ucx.transport.window import MAX_NETWORK_WINDOW_BYTES
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.kernels.host import ONE_PAIR
-from blockmgr.transfer.plan import Mode, Parts, Runs, plan_blocks
+from blockmgr.transfer.plan import Mode, Parts, plan_blocks
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.route import Route
 from blockmgr.transfer.sides import Image
@@ -73,9 +73,10 @@ class _BlockPiece(Piece):
         return _run_bytes(*self._planned)
 
     @cached_property
-    def runs(self) -> Runs:
-        request, rows = self._request, self.chunk.rows
-        return plan_blocks(*self._planned, Mode.COPY).runs(request.src_ids[rows], request.dst_ids[rows])
+    def runs(self) -> BlockRuns:
+        request, rows, runs = self._request, self.chunk.rows, _block_runs(*self._planned)
+        assert runs is not None
+        return runs._replace(src_ids=request.src_ids[rows], dst_ids=request.dst_ids[rows])
 
 
 class RemoteCopy:
@@ -205,15 +206,31 @@ class BlockReader(RemoteReader[_BlockPiece]):
         self._job, self._request = job, (request := job.request)
         super().__init__(connection, scope, offer.export, offer.kind, request.dst.kind)
         self.verifies, self.asks_owner = request.verify, request.verify and request.expect is None
-        self.owner_digests = digests
+        self.owner_digests, self.in_order, self.destination = digests, request.by_layer, HeldMemory.of(request.dst)
         self._side = pipeline.side_of(request.dst, request.dst_ids, request.tags)
 
-    def pieces(self, *, in_place: bool) -> tuple[list[_BlockPiece], int]:
-        windows = self.connection.windows
-        return _pieces(self._job, windows.nbytes, in_memory=windows.shared and not in_place and on_host(*self.kinds))
+    @property
+    def longest_runs(self) -> float:
+        request = self._request
+        return _run_bytes(request.src._geometry, request.dst._geometry, request.region)
 
-    def register(self) -> RegisteredMemory | None:
-        return self.context.transport.registered_layout(self._request.dst)
+    @property
+    def wanted(self) -> BlockSelection:
+        return _selection(self._job, self._request.src_ids, self._job.whole)
+
+    def pieces(self) -> tuple[list[_BlockPiece], int]:
+        windows = self.connection.windows
+        return _pieces(self._job, windows.nbytes, in_memory=windows.shared and on_host(*self.kinds))
+
+    def batches(self) -> tuple[list[_BlockPiece], int]:
+        request = self._request
+        target = self.batch_bytes(0 if request.background else request.nbytes, self.longest_runs)
+        if len(request.region.heads) * request.src.config.part_bytes <= protocol.MAX_BATCH_BYTES:
+            batches = _cut(self._job, protocol.MAX_BATCH_BYTES, target)
+            # Some layers alone can have shorter runs than all of them, and would then have to fit the window.
+            if all(self.connection.reads_in_place(batch.run_bytes) for batch in batches):
+                return batches, 2 if request.background else BATCHES_IN_FLIGHT
+        return self.pieces()
 
     def await_stream(self) -> None:
         self.context.resources.cuda.wait_for_producer(self._job)
@@ -256,14 +273,27 @@ def _pieces(job: Job, window: int, *, in_memory: bool) -> tuple[list[_BlockPiece
     else:
         width, largest = 2 if request.background else PIECES_IN_FLIGHT, min(window, MAX_NETWORK_WINDOW_BYTES)
         target = min(max(request.nbytes, PIECES_IN_FLIGHT * _MIN_PIECE_BYTES), largest) // PIECES_IN_FLIGHT
-    part = max(request.src.config.part_bytes, PART_BYTES)
-    chunks = pipeline.chunks(job, lambda region: region.parts * part, window, min(target, MAX_PIECE_PARTS * part), 1)
-    return [_BlockPiece(job, chunk) for chunk in chunks], width
+    return _cut(job, window, target), width
+
+
+def _cut(job: Job, limit: int, target: int) -> list[_BlockPiece]:
+    part = max(job.request.src.config.part_bytes, PART_BYTES)
+    chunks = pipeline.chunks(job, lambda region: region.parts * part, limit, min(target, MAX_PIECE_PARTS * part), 1)
+    return [_BlockPiece(job, chunk) for chunk in chunks]
 
 
 @lru_cache(maxsize=1024)
 def _run_bytes(src: Geometry, dst: Geometry, region: Region) -> float:
+    return 0 if (runs := _block_runs(src, dst, region)) is None else runs.nbytes / len(runs.first.nbytes)
+
+
+@lru_cache(maxsize=1024)
+def _block_runs(src: Geometry, dst: Geometry, region: Region) -> BlockRuns | None:
+    """None if they are too short to list, or if layers touch in one block by chance and not in the next."""
     plan = plan_blocks(src, dst, region, Mode.COPY)
     if plan.nbytes < _SHORTEST_RUN * plan.num_runs:
-        return plan.nbytes / plan.num_runs
-    return plan.nbytes / len(plan.runs(ONE_PAIR, ONE_PAIR).nbytes)
+        return None
+    first, second = (plan.runs(ids, ids) for ids in (ONE_PAIR, ONE_PAIR + 1))
+    if not np.array_equal(first.nbytes, second.nbytes):
+        return None
+    return BlockRuns(first, second.src - first.src, second.dst - first.dst)

@@ -7,7 +7,8 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,14 +18,18 @@ from blockmgr.transfer.backends.ucx import protocol
 from blockmgr.transfer.backends.ucx.blob import Contact
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import ClientWindows
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxConnection, UcxRequest
+from blockmgr.transfer.backends.ucx.transport.agent import UcxConnection, UcxRequest
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
 from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
+from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, RegisteredMemory
 from blockmgr.transfer.plan import Runs
+
+T = TypeVar("T")
 
 _LOOKS = 8  # In `STALL_SECONDS`. Looks are counted, not time, so that a pause of our own is not held against a peer.
 _TRIAL_BYTES = 2 << 20
 _TRIAL_RUNS = 128
+_LONG_RUN_BYTES = 1 << 20  # These need no trial.
 
 
 class StalledError(PeerError, TransferTimeoutError):
@@ -114,7 +119,7 @@ class ClientConnection(UcxConnection):
         return self.reach == "RDMA" or (self.reach == "CMA" and not on_gpu)
 
     async def worth_reading(self, scope: CancelScope, run_bytes: float) -> bool:
-        if run_bytes >= ALIGNMENT and self.break_even is None:
+        if ALIGNMENT <= run_bytes < _LONG_RUN_BYTES and self.break_even is None:
             with scope.waiting():
                 await self._measuring.acquire()
             try:
@@ -122,29 +127,49 @@ class ClientConnection(UcxConnection):
                     self.break_even = await self._measure(scope)
             finally:
                 self._measuring.release()
-        return run_bytes >= (math.inf if self.break_even is None else self.break_even)
+        return self.reads_in_place(run_bytes)
+
+    def reads_in_place(self, run_bytes: float) -> bool:
+        return run_bytes >= (_LONG_RUN_BYTES if self.break_even is None else min(self.break_even, _LONG_RUN_BYTES) or 1)
 
     async def _measure(self, scope: CancelScope) -> float:
-        """Packing costs about one more copy of a run, and reading in place one more descriptor."""
+        """Packing costs about one more copy of a run, and reading in place one more descriptor.
+
+        Both are taken in CPU time, which leaves out the waits for the GIL beside a busy thread.
+        """
         async with self.windows.slot(scope, 2 * _TRIAL_BYTES) as slot:
             buffer, ours, theirs = slot.buffer, slot.pair.ours, slot.pair.theirs
             seconds = dict.fromkeys((1, _TRIAL_RUNS, 0), math.inf)
             for count in 3 * tuple(seconds):
-                start = time.perf_counter()
                 if count:
                     at = np.arange(count) * 2 * ALIGNMENT
                     sizes = np.full(count, _TRIAL_RUNS * ALIGNMENT // count)
-                    runs = Runs(theirs.address + at, buffer.address + at, sizes)
-                    await self.read(scope, theirs.memory, ours.memory, runs)
+                    runs = BlockRuns.once(Runs(theirs.address + at, buffer.address + at, sizes))
+                    request = UcxRequest(theirs.memory, ours.memory, lambda _: runs)  # noqa: B023
+                    with self.in_ucx(scope):
+                        await self.context.transport.run(self, request, scope.waiting())
+                    took = request.cpu_seconds
                 else:
+                    start = time.thread_time()
                     buffer.array[:_TRIAL_BYTES] = buffer.array[_TRIAL_BYTES:]
-                seconds[count] = min(seconds[count], time.perf_counter() - start)
+                    took = time.thread_time() - start
+                seconds[count] = min(seconds[count], took)
         descriptor = (seconds[_TRIAL_RUNS] - seconds[1]) / (_TRIAL_RUNS - 1)
-        return max(descriptor / seconds[0] * _TRIAL_BYTES, ALIGNMENT)
+        return max(descriptor / max(seconds[0], 1e-6) * _TRIAL_BYTES, ALIGNMENT)
 
-    async def read(self, scope: CancelScope, theirs: RegisteredMemory, ours: RegisteredMemory, runs: Runs) -> None:
+    async def read(
+        self,
+        scope: CancelScope,
+        theirs: RegisteredMemory,
+        ours: RegisteredMemory,
+        runs: BlockRuns,
+        then: Callable[[], T],
+    ) -> T:
+        """READ, and `then` go on with what has landed, on a worker."""
         with self.in_ucx(scope):
-            await self.context.transport.run(self, UcxRequest(theirs, ours, lambda _: runs), scope.waiting())
+            request = UcxRequest(theirs, ours, lambda _: runs, first=scope.check, then=then)
+            result: T = await self.context.transport.run(self, request, scope.waiting())
+            return result
 
     @contextlib.contextmanager
     def in_ucx(self, scope: CancelScope) -> Iterator[None]:

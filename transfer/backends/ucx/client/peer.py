@@ -89,7 +89,7 @@ class Peer:
         """
         if expect is not None and np.shape(expect) != (read.num_moves, 2):
             raise ConfigError(f"expect has shape {np.shape(expect)}; pass [{read.num_moves}, 2]")
-        target = SliceTarget(expect, device, None if device is None else gpu.current_stream(device), keep)
+        target = SliceTarget(expect, device, None if device is None else gpu.record(device), keep)
 
         async def run(job: Work[Parts]) -> None:
             scope, connection = CancelScope(self.context.loop, job, patient=patient), self.connection()

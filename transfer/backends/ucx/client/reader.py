@@ -1,4 +1,4 @@
-"""The one remote reader. Each piece is read in place by UCX, or else packed by its owner into a window."""
+"""The one remote reader. Long runs are read in place, in large batches. Its owner packs the rest into a window."""
 
 from __future__ import annotations
 
@@ -15,10 +15,15 @@ from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory
-from blockmgr.transfer.plan import Parts, Runs
+from blockmgr.transfer.backends.ucx.transport.context import BATCHES_IN_FLIGHT
+from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, HeldMemory, RegisteredMemory
+from blockmgr.transfer.plan import Parts
 
-PIECES_IN_FLIGHT = 4
+PIECES_IN_FLIGHT = 4  # Through a window.
+
+_MIN_BATCH_BYTES = 8 << 20
+_MAX_BATCH_RUNS = 1 << 16
+_NO_PARTS = np.zeros(0, np.uint64)
 
 
 class Piece:
@@ -26,7 +31,7 @@ class Piece:
 
     selection: protocol.Selection  # As their owner knows them.
     nbytes: int  # When they are packed.
-    runs: Runs  # What is contiguous on both sides.
+    runs: BlockRuns  # What is contiguous on both sides.
     run_bytes: float  # The mean length of those.
 
     async def fetch(self, connection: ClientConnection, slot: LentSlot, lease: int, digests: bool) -> Claim:
@@ -47,20 +52,32 @@ class RemoteReader(abc.ABC, Generic[P]):
     verifies: bool  # Whether what is read in place is digested here.
     asks_owner: bool  # Whether the owner digests it too.
     owner_digests: bool  # Whether the owner digests what it packs.
-    spans = b""  # For the owner to check: the addresses that will be read, unless block ids say that.
+    in_order = False  # Whether the caller wants each batch as soon as it has landed.
+    destination: HeldMemory
 
     def __init__(self, connection: ClientConnection, scope: CancelScope, lease: int, src: Kind, dst: Kind) -> None:
         self.connection, self.scope, self.lease, self.kinds = connection, scope, lease, (src, dst)
         self.context = connection.context
         self._on_worker = partial(self.context.loop.on, self.context.workers(dst))
+        self._landed: list[tuple[P, Parts, Parts]] = []
+
+    @property
+    @abc.abstractmethod
+    def longest_runs(self) -> float:
+        """The `run_bytes` of the piece that is most worth reading in place."""
+
+    @property
+    @abc.abstractmethod
+    def wanted(self) -> protocol.Selection:
+        """All that will be read, for the owner to check."""
 
     @abc.abstractmethod
-    def pieces(self, *, in_place: bool) -> tuple[Sequence[P], int]:
-        """The pieces, and how many of them should be in flight."""
+    def pieces(self) -> tuple[Sequence[P], int]:
+        """All of it in pieces that fit the window, and how many of them should be in flight."""
 
     @abc.abstractmethod
-    def register(self) -> RegisteredMemory | None:
-        """The destination's memory."""
+    def batches(self) -> tuple[Sequence[P], int]:
+        """As `pieces`, but what the connection `reads_in_place` comes in batches of about `batch_bytes`."""
 
     @abc.abstractmethod
     def await_stream(self) -> None:
@@ -78,30 +95,37 @@ class RemoteReader(abc.ABC, Generic[P]):
     def confirm(self, piece: P, parts: Parts, claimed: Parts) -> None:
         """A piece was read in place under a live lease. `claimed` has the owner's digests, if it was asked."""
 
+    def batch_bytes(self, nbytes: int, run_bytes: float) -> int:
+        """Batches overlap their digests with the wire. What a core copies itself is digested from its cache."""
+        if self.connection.reach == "CMA":
+            return _MIN_BATCH_BYTES
+        share = max(-(-nbytes // BATCHES_IN_FLIGHT), _MIN_BATCH_BYTES)
+        return int(min(share, _MAX_BATCH_RUNS * run_bytes, protocol.MAX_BATCH_BYTES))
+
     async def run(self) -> None:
         possible = self.connection.can_read(on_gpu=Kind.DEVICE in self.kinds, owner_digests=self.asks_owner)
         if not (possible and Kind.DISK not in self.kinds and await self._read_in_place()):
-            await self.scope.each(*self.pieces(in_place=False), self._fetch)
+            await self.scope.each(*self.pieces(), self._fetch)
 
     async def _read_in_place(self) -> bool:
         """False, with nothing read, if that would cost more than packing or UCX cannot reach the memory."""
-        connection, scope, (pieces, width) = self.connection, self.scope, self.pieces(in_place=True)
-        if not await connection.worth_reading(scope, max((piece.run_bytes for piece in pieces), default=0)):
+        connection, scope, registrations = self.connection, self.scope, self.context.transport.registrations
+        if not await connection.worth_reading(scope, self.longest_runs):
             return False
         ticket = next(connection.tickets)
         try:
             with scope.waiting():
-                theirs = await connection.call(protocol.Expose(self.lease, ticket, self.spans))
-            if (
-                not theirs
-                or (theirs.device is not None and connection.reach != "RDMA")
-                or not (ours := self.register())
-            ):
-                return False
+                registrations.begin(self.destination)
+                theirs = await connection.call(protocol.Expose(self.lease, ticket, self.wanted))
+                if not theirs or (theirs.device is not None and connection.reach != "RDMA"):
+                    return False
+                if not (ours := await registrations.of(self.destination)):
+                    return False
             if self.kinds[1] is Kind.DEVICE:
                 with scope.touching():
                     await self._on_worker(self.await_stream)
-            await scope.each(pieces, width, partial(self._read, theirs, ours))
+            await scope.each(*self.batches(), partial(self._read, theirs, ours))
+            await self._confirm_landed()
             return True
         finally:
             connection.send(protocol.DropTicket(ticket))
@@ -113,12 +137,27 @@ class RemoteReader(abc.ABC, Generic[P]):
 
     async def _read(self, theirs: RegisteredMemory, ours: RegisteredMemory, piece: P) -> None:
         connection, scope = self.connection, self.scope
-        if not await connection.worth_reading(scope, piece.run_bytes):
+        if not connection.reads_in_place(piece.run_bytes):
             return await self._fetch(piece)
-        with scope.touching():
-            await connection.read(scope, theirs, ours, piece.runs)
-            parts = await self._on_worker(self.digest, piece) if self.verifies else np.zeros(0, np.uint64)
-        with scope.waiting():
-            claimed = await connection.call(protocol.ConfirmRead(self.lease, piece.selection, self.asks_owner))
-        with scope.touching():
-            self.confirm(piece, parts, np.frombuffer(claimed, np.uint64))
+        claim = connection.call(protocol.DigestBatch(self.lease, piece.selection)) if self.asks_owner else None
+        digest = partial(self.digest, piece) if self.verifies else lambda: _NO_PARTS
+        try:
+            with scope.touching():
+                parts = await connection.read(scope, theirs, ours, piece.runs, digest)
+            with scope.waiting():
+                self._landed.append((piece, parts, np.frombuffer(await claim if claim else b"", np.uint64)))
+        finally:
+            if claim and not claim.cancel() and not claim.cancelled():
+                claim.exception()  # Or asyncio would log one that the read's own failure has hidden.
+        if self.in_order:
+            await self._confirm_landed()
+
+    async def _confirm_landed(self) -> None:
+        """What has landed counts only if the lease was still live afterwards."""
+        landed, self._landed = self._landed, []
+        if landed:
+            with self.scope.waiting():
+                await self.connection.call(protocol.ConfirmRead(self.lease))
+            with self.scope.touching():
+                for each in landed:
+                    self.confirm(*each)

@@ -46,6 +46,11 @@ class CancelScope:
         for task in filter(None, self._waiting):
             task.cancel()
 
+    def check(self) -> None:
+        """On any thread."""
+        if self.job.stopped:
+            raise TransferCancelledError("the transfer was stopped")
+
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         if self.stopped:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import itertools
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from blockmgr.driver import Event
 from blockmgr.errors import IntegrityError
-from blockmgr.layouts import device as gpu
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.storage import Kind
 from blockmgr.runtime.forks import cached_property
@@ -17,11 +18,12 @@ from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, Piece
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim, extents, run_slices, slices_in_slot, slot_places
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, merged
+from blockmgr.transfer.backends.ucx.transport.context import BATCHES_IN_FLIGHT
+from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, HeldMemory, merged
 from blockmgr.transfer.backends.ucx.transport.window import MIN_WINDOW_BYTES
 from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.kernels.wire import WireCopy
-from blockmgr.transfer.plan import MAX_BOX_BYTES, Mode, Moves, Parts, Plan, Runs, plan_tensors
+from blockmgr.transfer.plan import MAX_BOX_BYTES, Mode, Moves, Parts, Plan, plan_tensors
 
 _LINE = 64
 _PIECE_BYTES = MIN_WINDOW_BYTES - MAX_BOX_BYTES - 2 * _LINE  # With its last slice, a piece fits in any window.
@@ -59,17 +61,19 @@ class _SlicePiece(Piece):
         return Plan(self._with("src", self._slices["dst"], self._slices["axes"]["dst"]), len(self._slices), Mode.DIGEST)
 
     @cached_property
-    def runs(self) -> Runs:
-        return Plan(self._slices, 0, Mode.COPY).runs(ONE_PAIR, ONE_PAIR)
+    def runs(self) -> BlockRuns:
+        return BlockRuns.once(Plan(self._slices, 0, Mode.COPY).runs(ONE_PAIR, ONE_PAIR))
 
 
 class TensorRead:
     """Moves from a peer's addresses to ours, planned once. Make a new one when either side's memory is replaced.
 
-    It owns the pieces, and keeps the destination registered. Any thread may pass it to `Peer.read`.
+    It owns the pieces. It keeps the destination registered, unless that lies `inside` memory which others use too.
+    Any thread may pass it to `Peer.read`.
     """
 
-    def __init__(self, moves: Moves) -> None:
+    def __init__(self, moves: Moves, inside: HeldMemory | None = None) -> None:
+        self._inside = inside
         self._plan = plan = plan_tensors(moves, Mode.COPY_AND_DIGEST)
         self.num_moves = plan.num_moves
         self.nbytes = plan.nbytes
@@ -78,6 +82,20 @@ class TensorRead:
         self._pieces = [
             _SlicePiece(plan.boxes, slice(*rows)) for rows in zip(firsts, [*firsts[1:], None], strict=False)
         ]
+        self._longest_runs = max((piece.run_bytes for piece in self._pieces), default=0)
+        self._batches: dict[tuple[float | None, int], list[_SlicePiece]] = {}
+
+    def _batched(self, connection: ClientConnection, nbytes: int) -> list[_SlicePiece]:
+        """Neighbouring pieces that are read in place are joined, up to this size."""
+        if (key := (connection.break_even, nbytes)) not in self._batches:
+            batches, most = [], max(nbytes // MIN_WINDOW_BYTES, 1)
+            for joins, group in itertools.groupby(self._pieces, lambda one: connection.reads_in_place(one.run_bytes)):
+                pieces, step = list(group), most if joins else 1
+                for some in (pieces[first : first + step] for first in range(0, len(pieces), step)):
+                    rows = slice(some[0].rows.start, some[-1].rows.stop)
+                    batches.append(some[0] if len(some) == 1 else _SlicePiece(self._plan.boxes, rows))
+            self._batches = {key: batches}
+        return self._batches[key]
 
     @cached_property
     def _sources(self) -> bytes:
@@ -87,7 +105,7 @@ class TensorRead:
 class SliceTarget(NamedTuple):
     expect: Parts | None
     device: int | None
-    stream: Any
+    free: Event | None  # When the caller's stream has done with the destination.
     keep: object
 
 
@@ -99,8 +117,10 @@ class SliceReader(RemoteReader[_SlicePiece]):
     ) -> None:
         super().__init__(connection, scope, lease, Kind.SYSTEM, Kind.SYSTEM if target.device is None else Kind.DEVICE)
         self._slices, self._target = read, target
-        self.verifies, self.spans = True, read._sources
+        self.verifies = True
+        self.destination = read._inside or HeldMemory(read, lambda: extents(read._plan.boxes, "dst"), target.device)
         self.asks_owner = self.owner_digests = target.expect is None
+        self._free = False
         self._ours, self._theirs = np.zeros((2, read._plan.num_parts, 2), np.uint64)
 
     async def verified(self) -> Parts:
@@ -117,16 +137,25 @@ class SliceReader(RemoteReader[_SlicePiece]):
             )
         return totals
 
-    def pieces(self, *, in_place: bool) -> tuple[list[_SlicePiece], int]:
+    @property
+    def longest_runs(self) -> float:
+        return self._slices._longest_runs
+
+    @property
+    def wanted(self) -> bytes:
+        return self._slices._sources
+
+    def pieces(self) -> tuple[list[_SlicePiece], int]:
         return self._slices._pieces, PIECES_IN_FLIGHT
 
-    def register(self) -> RegisteredMemory | None:
+    def batches(self) -> tuple[list[_SlicePiece], int]:
         read = self._slices
-        return self.context.transport.registered(read, lambda: extents(read._plan.boxes, "dst"), self._target.device)
+        return read._batched(self.connection, self.batch_bytes(read.nbytes, read._longest_runs)), BATCHES_IN_FLIGHT
 
     def await_stream(self) -> None:
-        assert self._target.device is not None
-        gpu.synchronize(self._target.device, self._target.stream)
+        if not self._free and self._target.free is not None:
+            self._target.free.wait()
+        self._free = True
 
     def unpack(self, piece: _SlicePiece, slot: LentSlot, claim: Claim) -> None:
         resources, address, plan = self.context.resources, slot.buffer.address, piece.to_unpack
@@ -134,16 +163,14 @@ class SliceReader(RemoteReader[_SlicePiece]):
             return self.confirm(piece, claim.expand(WireCopy(resources.host, plan), address, piece.nbytes), claim.parts)
         if claim.notes:
             claim.expand(slices_in_slot(resources, plan.boxes, address), address, piece.nbytes)
-        slot.pair.window.show_to(self._target.device)
-        self.confirm(piece, self._run(plan, address), claim.parts)
+        self.await_stream()
+        device, window = self._target.device, slot.pair.window
+        self.confirm(piece, run_slices(resources, plan, device, window, src=address), claim.parts)
 
     def digest(self, piece: _SlicePiece) -> Parts:
-        return self._run(piece.landed, 0)
+        return run_slices(self.context.resources, piece.landed, self._target.device)
 
     def confirm(self, piece: _SlicePiece, parts: Parts, claimed: Parts) -> None:
         self._ours[piece.rows] = parts.reshape(-1, 2)
         if self.asks_owner:
             self._theirs[piece.rows] = claimed.reshape(-1, 2)
-
-    def _run(self, plan: Plan, src: int) -> Parts:
-        return run_slices(self.context.resources, plan, self._target.device, src, stream=self._target.stream)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from blockmgr.driver import NO_STREAM
 from blockmgr.errors import BlockIdError, ConfigError, LayoutError
 from blockmgr.layouts import device as gpu
 from blockmgr.layouts.geometry import Ints
@@ -18,6 +19,7 @@ from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.ucx import packing
 from blockmgr.transfer.backends.ucx.packing import Claim
 from blockmgr.transfer.backends.ucx.protocol import (
+    MAX_BATCH_BYTES,
     MAX_PIECE_PARTS,
     BlockSelection,
     CopyEnded,
@@ -25,8 +27,8 @@ from blockmgr.transfer.backends.ucx.protocol import (
     PlacePiece,
     Selection,
 )
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxTransport, merged
-from blockmgr.transfer.backends.ucx.transport.window import MAX_WINDOW_BYTES, StagingWindow
+from blockmgr.transfer.backends.ucx.transport.registration import HeldMemory, merged
+from blockmgr.transfer.backends.ucx.transport.window import StagingWindow
 from blockmgr.transfer.digests import BlockDigests
 from blockmgr.transfer.job import Job
 from blockmgr.transfer.kernels.wire import WireCopy
@@ -73,8 +75,9 @@ class SharedBlocks:
     def check_usable(self) -> None:
         self.layout._check_usable()
 
-    def expose(self, transport: UcxTransport, spans: bytes) -> RegisteredMemory | None:
-        return None if self.kind is Kind.DISK else transport.registered_layout(self.layout)
+    def expose(self, wanted: Selection) -> HeldMemory | None:
+        self.select(wanted)
+        return None if self.kind is Kind.DISK else HeldMemory.of(self.layout)
 
     def pack(self, fetch: FetchPiece, window: StagingWindow) -> Claim:
         with self._piece(fetch.selection, fetch.slot.nbytes) as job:
@@ -119,7 +122,7 @@ class SharedBlocks:
         if outside.any():
             raise BlockIdError(f"block {ids[outside][0]} is not among those that were exported or leased")
         tags = None if selection.tags is None else np.frombuffer(selection.tags, np.uint64).reshape(len(ids), 2)
-        return Request(layout, ids, layout, ids, region, verify=False, tags=tags)
+        return Request(layout, ids, layout, ids, region, verify=False, stream=NO_STREAM, tags=tags)
 
     @contextlib.contextmanager
     def _piece(self, selection: Selection, nbytes: int | None = None) -> Iterator[Job]:
@@ -153,23 +156,36 @@ class SharedTensors:
         self.kind = Kind.SYSTEM if self._device is None else Kind.DEVICE
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         starts = np.array(self._addresses, np.int64)
-        self._starts, self._ends = merged(starts, starts + np.array(list(map(_reach, self._tensors)), np.int64))
+        self.starts, self.ends = merged(starts, starts + np.array(list(map(_reach, self._tensors)), np.int64))
+
+    @property
+    def place(self) -> tuple[int | None, bytes, bytes]:
+        return self._device, self.starts.tobytes(), self.ends.tobytes()
+
+    @property
+    def moved(self) -> bool:
+        return list(map(Tensor.data_ptr, self._tensors)) != self._addresses
 
     def check_usable(self) -> None:
-        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+        if self.moved:
             raise LayoutError("a tensor's memory was moved or freed, as by share_memory_ or resize_; share it again")
 
-    def expose(self, transport: UcxTransport, spans: bytes) -> RegisteredMemory | None:
-        self._check_inside(*np.frombuffer(spans, np.int64).reshape(2, -1))
-        return transport.registered(self, lambda: (self._starts, self._ends), self._device)
+    @property
+    def holder(self) -> HeldMemory:
+        return HeldMemory(self, lambda: (self.starts, self.ends), self._device)
+
+    def expose(self, wanted: Selection) -> HeldMemory:
+        if not isinstance(wanted, bytes):
+            raise ConfigError("this export holds tensors, not blocks")
+        self._check_inside(*np.frombuffer(wanted, np.int64).reshape(2, -1))
+        return self.holder
 
     def pack(self, fetch: FetchPiece, window: StagingWindow) -> Claim:
         address, room, bad = window.address + fetch.slot.offset, fetch.slot.nbytes, np.zeros(0, np.bool_)
         plan = self._plan(fetch.selection, Mode.COPY_AND_DIGEST if fetch.digests else Mode.COPY, room)
         if fetch.compress and self._device is None:
             return Claim.compressing(WireCopy(self._resources.host, plan), address, room, bad)
-        window.show_to(self._device)
-        parts = packing.run_slices(self._resources, plan, self._device, dst=address)
+        parts = packing.run_slices(self._resources, plan, self._device, window, dst=address)
         if not fetch.compress:
             return Claim(parts, bad)
         claim = Claim.compressing(packing.slices_in_slot(self._resources, plan.boxes, address), address, room, bad)
@@ -179,8 +195,8 @@ class SharedTensors:
         return packing.run_slices(self._resources, self._plan(selection, Mode.DIGEST), self._device).tobytes()
 
     def _check_inside(self, starts: Ints, ends: Ints) -> None:
-        span = np.searchsorted(self._starts, starts, "right") - 1
-        if (span < 0).any() or (ends > self._ends[span]).any():
+        span = np.searchsorted(self.starts, starts, "right") - 1
+        if (span < 0).any() or (ends > self.ends[span]).any():
             raise ConfigError("a slice lies outside the shared tensors; plan it from this export's addresses")
 
     def _plan(self, selection: Selection, mode: Mode, room: int | None = None) -> Plan:
@@ -205,8 +221,8 @@ SharedMemory = SharedBlocks | SharedTensors
 
 
 def _check_size(nbytes: float, parts: int) -> None:
-    if nbytes > MAX_WINDOW_BYTES or parts > MAX_PIECE_PARTS:
-        raise ConfigError(f"a piece is over the limit of {MAX_WINDOW_BYTES:,} bytes or {MAX_PIECE_PARTS:,} digests")
+    if nbytes > MAX_BATCH_BYTES or parts > MAX_PIECE_PARTS:
+        raise ConfigError(f"a piece is over the limit of {MAX_BATCH_BYTES:,} bytes or {MAX_PIECE_PARTS:,} digests")
 
 
 def _reach(tensor: Tensor) -> int:

@@ -20,9 +20,10 @@ from blockmgr.transfer.backends.ucx.packing import Claim
 from blockmgr.transfer.backends.ucx.server.leases import Lease, gone
 from blockmgr.transfer.backends.ucx.server.memory import SharedBlocks, SharedMemory
 from blockmgr.transfer.backends.ucx.transport import window
-from blockmgr.transfer.backends.ucx.transport.agent import RegisteredMemory, UcxConnection
+from blockmgr.transfer.backends.ucx.transport.agent import UcxConnection
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
 from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
+from blockmgr.transfer.backends.ucx.transport.registration import RegisteredMemory
 
 T = TypeVar("T")
 
@@ -177,18 +178,18 @@ class ServerConnection(UcxConnection):
         with (pair := self._pair(request.slot)).in_use():
             return await self._work(request.lease, place, run)
 
-    def expose(self, request: protocol.Expose) -> RegisteredMemory | None:
+    async def expose(self, request: protocol.Expose) -> RegisteredMemory | None:
         with self._server.lease(request.lease).in_use() as memory:
             self._tickets[request.ticket] = memory
-            return memory.expose(self._context.transport, request.spans)
+            holder = memory.expose(request.wanted)
+            return holder and await self._context.transport.registrations.of(holder)
 
-    def confirm_read(self, request: protocol.ConfirmRead) -> bytes | Awaitable[bytes]:
-        if request.digests:
-            return self._work(request.lease, lambda memory: memory.digest(request.selection), self.loop.on)
-        with self._server.lease(request.lease).in_use() as memory:
-            if isinstance(memory, SharedBlocks):
-                memory.select(request.selection)
-            return b""
+    def digest_batch(self, request: protocol.DigestBatch) -> Awaitable[bytes]:
+        return self._work(request.lease, lambda memory: memory.digest(request.selection), self.loop.on)
+
+    def confirm_read(self, request: protocol.ConfirmRead) -> None:
+        with self._server.lease(request.lease).in_use():
+            pass
 
     async def drop_ticket(self, request: protocol.DropTicket) -> None:
         self._tickets.pop(request.ticket, None)
@@ -224,6 +225,7 @@ _HANDLERS: dict[type, Callable[[ServerConnection, Any], object]] = {
     protocol.FetchPiece: ServerConnection.fetch,
     protocol.PlacePiece: ServerConnection.place,
     protocol.Expose: ServerConnection.expose,
+    protocol.DigestBatch: ServerConnection.digest_batch,
     protocol.ConfirmRead: ServerConnection.confirm_read,
     protocol.DropTicket: ServerConnection.drop_ticket,
     protocol.CopyEnded: ServerConnection.copy_ended,

@@ -1,4 +1,4 @@
-"""All that touches NIXL: registered memory, endpoints, and requests, which nothing can cancel."""
+"""The NIXL agent, its endpoints, and its requests, which nothing can cancel."""
 
 from __future__ import annotations
 
@@ -10,49 +10,26 @@ import os
 import socket
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import numpy as np
-
-from blockmgr.errors import CapacityError, PeerError, UnavailableError
-from blockmgr.layouts.geometry import Ints
-from blockmgr.layouts.layout import PhysicalLayout
+from blockmgr.errors import CapacityError, PeerError
 from blockmgr.runtime import rpc
 from blockmgr.runtime.forks import keep_for_ever
 from blockmgr.runtime.rpc.loop import resolve
 from blockmgr.runtime.threads import WorkerPool, join, start_thread
 from blockmgr.transfer.backends.nixl import Agent, bindings, variable
 from blockmgr.transfer.backends.ucx.transport.network import Network
-from blockmgr.transfer.plan import Runs
+from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, RegisteredMemory, Registrations
 
 _log = logging.getLogger(__name__)
 _MAX_PARKED = 64
 _START_DESCRIPTORS, _START_THREADS = 48, 3
-_FASTEST_BYTES_PER_SECOND = 50e9
-
-
-class RegisteredMemory(NamedTuple):
-    """Registered memory, ours or a peer's. `metadata` lets a peer reach it."""
-
-    serial: int
-    device: int | None
-    metadata: bytes
-
-    def descriptors(self, addresses: Ints, sizes: Ints) -> Any:
-        segment, number = _segment(self.serial, self.device)
-        rows = np.empty((len(sizes), 3), np.uint64)
-        rows[:, 0], rows[:, 1], rows[:, 2] = addresses, sizes, number
-        return bindings().nixlXferDList(segment, rows)
-
-
-def _segment(serial: int, device: int | None) -> tuple[Any, int]:
-    # Host memory is numbered by its registration, so that a reused address never meets an old key.
-    return (bindings().DRAM_SEG, serial) if device is None else (bindings().VRAM_SEG, device)
+_SHORTEST_PAUSE = 50e-6
 
 
 @dataclass(eq=False)
@@ -66,6 +43,7 @@ class UcxEndpoint:
     reads: set[asyncio.Future[Any]] = field(default_factory=set)
     users: int = 0
     since: float = 0  # When its oldest pending request became that.
+    rate: float = 0  # In bytes a second, as last seen.
 
 
 class UcxConnection(rpc.Connection):
@@ -84,18 +62,20 @@ class UcxConnection(rpc.Connection):
 class UcxRequest:
     """A READ, or with a `pool` a WRITE, which runs `first` there. Once it is posted, the poller's thread owns it.
 
-    `runs` is called as it is posted, with what `first` returned.
+    `runs` is called as it is posted, with what `first` returned. A worker calls `then` once it has succeeded.
     """
 
     src: RegisteredMemory
     dst: RegisteredMemory
-    runs: Callable[[Any], Runs]
+    runs: Callable[[Any], BlockRuns]
     pool: WorkerPool | None = None
     first: Callable[[], Any] = lambda: None
+    then: Callable[[], Any] | None = None
     ended: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     handle: Any = None
     result: object = None
     nbytes: int = 0
+    cpu_seconds: float = 0  # Of posting it.
 
 
 class _BrokenEndpointError(PeerError):
@@ -105,14 +85,13 @@ class _BrokenEndpointError(PeerError):
 class UcxTransport:
     """Owns the NIXL agent, its endpoints, and a thread that polls its requests. It is called on the loop's thread."""
 
-    def __init__(self, network: Network, loop: rpc.EventLoop, reader: WorkerPool) -> None:
+    def __init__(self, network: Network, loop: rpc.EventLoop, reader: WorkerPool, registrar: WorkerPool) -> None:
         self.loop = loop
         self._agent = _start_agent(network)
         self.name = self._agent.name
         self._reader = reader
         self._serials = itertools.count(1)
-        self._regions: dict[int, Any] = {}
-        self._registered: weakref.WeakKeyDictionary[object, RegisteredMemory | None] = weakref.WeakKeyDictionary()
+        self.registrations = Registrations(self._agent, loop, registrar)
         self._endpoints: dict[str, UcxEndpoint] = {}
         self._parked: deque[str] = deque()
         self._pending: dict[UcxEndpoint, deque[UcxRequest]] = {}
@@ -120,38 +99,6 @@ class UcxTransport:
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
         self._poller = start_thread("ucx", self._poll)
-
-    def register(self, starts: Ints, ends: Ints, device: int | None = None) -> RegisteredMemory:
-        serial, raw = next(self._serials), self._agent.raw
-        segment, number = _segment(serial, device)
-        spans = [(start, end - start, number, "") for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-        try:
-            regions = bindings().nixlRegDList(segment, spans)
-            raw.registerMem(regions, [])
-            self._regions[serial] = regions
-            return RegisteredMemory(serial, device, raw.getLocalPartialMD(regions, True, []))
-        except Exception as error:  # NIXL's exception classes share no base of their own.
-            raise UnavailableError(f"NIXL cannot register memory with UCX: {error}") from error
-
-    def deregister(self, memory: RegisteredMemory) -> None:
-        if (regions := self._regions.pop(memory.serial, None)) is not None and (raw := self._agent.raw) is not None:
-            raw.deregisterMem(regions, [])
-
-    def registered(
-        self, holder: object, spans: Callable[[], tuple[Ints, Ints]], device: int | None
-    ) -> RegisteredMemory | None:
-        """The holder's memory, registered once and for as long as it lives. None if UCX refuses it."""
-        if holder not in self._registered:
-            try:
-                memory = self._registered[holder] = self.register(*merged(*spans()), device)
-                weakref.finalize(holder, self.loop.soon, self.deregister, memory).atexit = False
-            except UnavailableError as error:
-                _log.warning("%s; this memory goes through staging", error)
-                self._registered[holder] = None
-        return self._registered[holder]
-
-    def registered_layout(self, layout: PhysicalLayout) -> RegisteredMemory | None:
-        return self.registered(layout, lambda: (layout._geometry.starts, layout._geometry.ends), layout.device)
 
     def park(self, name: str) -> None:
         """The peer has disconnected but lives on. The endpoints of the last few such peers are kept for their return.
@@ -175,9 +122,9 @@ class UcxTransport:
                 self._agent.raw.invalidateRemoteMD(endpoint.alias)
 
     async def run(self, link: UcxConnection, request: UcxRequest, waiting: AbstractContextManager[None]) -> Any:
-        """Return what `first` did, once NIXL has let go. Inside `waiting` nothing is posted, so it may be cancelled.
+        """Return what `then` or else `first` did, once NIXL has let go. A failure of NIXL closes the connection.
 
-        UCX opens the endpoint for the first request. A failure of NIXL closes the connection.
+        Inside `waiting` nothing is posted, so it may be cancelled. UCX opens the endpoint for the first request.
         """
         link.check()
         if (name := link.name) in self._parked:
@@ -226,14 +173,16 @@ class UcxTransport:
             return self.loop.soon(resolve, request.ended, None, error)
 
         def post() -> Any:
-            nixl = bindings()
-            src, dst = request.src.descriptors(runs.src, runs.nbytes), request.dst.descriptors(runs.dst, runs.nbytes)
+            nixl, start = bindings(), time.thread_time()
+            src, dst = runs.lists(request.src, request.dst)
             how = (nixl.NIXL_WRITE, src, dst) if request.pool else (nixl.NIXL_READ, dst, src)
             request.handle = self._agent.raw.createXferReq(*how, endpoint.alias)
-            return self._agent.raw.postXferReq(request.handle, "")
+            status = self._agent.raw.postXferReq(request.handle, "")
+            request.cpu_seconds = time.thread_time() - start
+            return status
 
         if not self._ended(request, post):
-            request.nbytes = int(runs.nbytes.sum())
+            request.nbytes = runs.nbytes
             with self._changed:
                 if endpoint not in self._pending:
                     self._pending[endpoint], endpoint.since = deque(), time.monotonic()
@@ -251,8 +200,19 @@ class UcxTransport:
         if request.handle is not None:
             with contextlib.suppress(Exception):
                 self._agent.raw.releaseXferReq(request.handle)
-        self.loop.soon(resolve, request.ended, request.result, failure)
+        if failure or request.then is None:
+            self.loop.soon(resolve, request.ended, request.result, failure)
+        elif post:
+            self._follow(request.ended, request.then)
+        else:
+            self._reader.submit(partial(self._follow, request.ended, request.then))
         return True
+
+    def _follow(self, ended: asyncio.Future[Any], then: Callable[[], object]) -> None:
+        try:
+            self.loop.soon(resolve, ended, then())
+        except Exception as error:
+            self.loop.soon(resolve, ended, None, error)
 
     def _poll(self) -> None:
         """UCX's own thread moves the bytes. Requests to one peer end in order, so only its oldest is asked about."""
@@ -264,21 +224,23 @@ class UcxTransport:
                     return
                 queues = list(self._pending.items())
             for endpoint, queue in queues:
+                moved, since = 0, endpoint.since
                 while self._ended(queue[0]):
                     with self._changed:
-                        queue.popleft()
-                        endpoint.since = time.monotonic()
+                        moved, endpoint.since = moved + queue.popleft().nbytes, time.monotonic()
+                        endpoint.rate = moved / max(endpoint.since - since, _SHORTEST_PAUSE)
                         if not queue:
                             del self._pending[endpoint]
                             break
 
     def _pause(self, endpoint: UcxEndpoint) -> float:
-        """Each look contends with UCX's thread, so none comes before the fastest link could run dry.
+        """Each look contends with UCX's thread, so none comes before a request is half done at the link's last rate.
 
         Pauses also grow with the wait, so a stuck request is cheap.
         """
-        queued = sum(request.nbytes for request in self._pending[endpoint]) / _FASTEST_BYTES_PER_SECOND
-        return min(max((time.monotonic() - endpoint.since) / 4, queued, 50e-6), 0.1)
+        waited = time.monotonic() - endpoint.since
+        half = self._pending[endpoint][0].nbytes / endpoint.rate / 2 if endpoint.rate else 0
+        return min(max(waited / 4, half - waited, _SHORTEST_PAUSE), 0.1)
 
     def close(self, deadline: float) -> None:
         with self._changed:
@@ -289,15 +251,6 @@ class UcxTransport:
             _log.warning("closed with %d UCX requests that a peer has not answered; they are kept", self._unfinished)
             keep_for_ever(self._agent.raw)
         self._agent.close()
-
-
-def merged(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
-    """The union of address ranges, as sorted ranges that do not touch."""
-    order = np.argsort(starts)
-    starts, ends = starts[order], np.maximum.accumulate(ends[order])
-    first = np.ones(len(starts), np.bool_)
-    first[1:] = starts[1:] > ends[:-1]
-    return starts[first], ends[np.roll(first, -1)]
 
 
 def check_descriptors(count: int) -> None:

@@ -10,6 +10,8 @@ from blockmgr.transfer.backends.ucx.transport.network import Locality, Network
 from blockmgr.transfer.backends.ucx.transport.window import WindowPool
 from blockmgr.transfer.resources import Resources
 
+BATCHES_IN_FLIGHT = 8  # Each has a thread, so that they wait for the GIL side by side.
+
 _WORKERS = 4
 
 
@@ -27,8 +29,8 @@ class PeerContext:
         self.handlers = resources.pool("peer-handlers", _WORKERS)
         self._host = resources.pool("peer-host", max(min(resources.host.threads, _WORKERS), 2))
         self._blocking = {kind: resources.pool(f"peer-{kind}", _WORKERS) for kind in (Kind.DISK, Kind.DEVICE)}
-        # UCX runs one READ at a time, so a second thread would only wait for it, when it could be digesting.
-        self.transport = UcxTransport(network, loop, resources.pool("peer-reads", 1))
+        readers, registrar = resources.pool("peer-reads", BATCHES_IN_FLIGHT), resources.pool("peer-memory", 1)
+        self.transport = UcxTransport(network, loop, readers, registrar)
         self.client_windows, self.server_windows = (WindowPool(self.transport, network.rdma) for _ in range(2))
 
     def workers(self, kind: Kind = Kind.SYSTEM) -> WorkerPool:

@@ -24,12 +24,12 @@ from blockmgr.layouts.pages import make_huge, replace_pages
 from blockmgr.runtime.forks import keep_for_ever
 from blockmgr.runtime.threads import WorkerPool
 from blockmgr.transfer.backends.ucx.transport.agent import (
-    RegisteredMemory,
     UcxConnection,
     UcxRequest,
     UcxTransport,
     check_descriptors,
 )
+from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, RegisteredMemory
 from blockmgr.transfer.plan import Runs
 from blockmgr.transfer.staging import Buffer, StagingPool
 
@@ -64,18 +64,19 @@ class StagingWindow:
         self.pool = StagingPool(nbytes)
         self.nbytes = self.pool.nbytes
         self.address = self.pool.memory.address
-        self.memory = transport.register(np.array([self.address]), np.array([self.address + self.nbytes]))
+        self.memory = transport.registrations.add(np.array([self.address]), np.array([self.address + self.nbytes]))
         self.shared = False
         self._huge_bytes = 0
         self._locking = threading.Lock()
         self._page_locked: bool | None = None
 
-    def show_to(self, gpu: int | None) -> None:
-        """Page-lock it when a GPU first needs it."""
+    def show_to(self, gpu: int | None) -> bool:
+        """Page-lock it when a GPU first needs it. Returns whether a GPU can address it."""
         if gpu is not None and self._page_locked is None:
             with self._locking:
                 if self._page_locked is None:
                     self._page_locked = device.page_lock(self.address, self.nbytes, gpu) is None
+        return bool(self._page_locked)
 
     def share(self, file: int) -> None:
         """Put the pages of a file that the peer maps too in the place of our own."""
@@ -143,9 +144,9 @@ class WindowPair:
         if self.window.shared:
             return await self._pool.loop.on(pool, fill)
 
-        def runs(filled: Filled) -> Runs:
+        def runs(filled: Filled) -> BlockRuns:
             src, dst = self.ours.address + offset, self.theirs.address + offset + filled.saved
-            return Runs(*np.array([[src], [dst], [nbytes - filled.saved]]))
+            return BlockRuns.once(Runs(*np.array([[src], [dst], [nbytes - filled.saved]])))
 
         request = UcxRequest(self.ours.memory, self.theirs.memory, runs, pool, fill)
         filled: F = await self._pool.transport.run(self._connection, request, contextlib.nullcontext())
@@ -226,7 +227,7 @@ class WindowPool:
             self._free(self._spare.popleft())
 
     def _free(self, window: StagingWindow) -> None:
-        self.transport.deregister(window.memory)
+        self.transport.registrations.remove(window.memory)
         window.drop_pages()
 
     def _drop_late_writes(self) -> None:
