@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal
 
 MAX_QUEUED_KEYS = 1 << 20
@@ -32,15 +33,24 @@ class EventQueue:
     """
 
     def __init__(self) -> None:
-        self._events: list[CacheEvent] = []
+        self._events: list[Iterable[CacheEvent]] = []
+        self._tiers: set[str] = set()
         self._size = 0
 
     def add(self, event: CacheEvent) -> None:
         if self._size > MAX_QUEUED_KEYS:
-            self._events = [CacheEvent("cleared", tier) for tier in sorted({old.tier for old in self.take()})]
-        self._events.append(event)
+            self._events, self._size = [[CacheEvent("cleared", tier) for tier in sorted(self._tiers)]], 0
+        self._events.append((event,))
+        self._tiers.add(event.tier)
         self._size += len(event.keys) + 1
 
-    def take(self) -> list[CacheEvent]:
-        events, self._events, self._size = self._events, [], 0
-        return events
+    def add_found(self, tier: str, group: int, keys: list[bytes]) -> None:
+        """Blocks whose order is not known, so each gets an event. They count as one, however large the tier is."""
+        self._events.append(CacheEvent("stored", tier, (key,), None, group) for key in keys)
+        self._tiers.add(tier)
+        self._size += 1
+
+    def take(self) -> Iterator[CacheEvent]:
+        """Going through them needs no lock."""
+        events, self._events, self._tiers, self._size = self._events, [], set(), 0
+        return chain.from_iterable(events)

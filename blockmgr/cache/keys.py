@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from blockmgr.cache.labels import NO_TENANT
+from blockmgr.cache.labels import NO_TENANT, UNKNOWN_TENANT
 from blockmgr.errors import ConfigError
 
 KEY_VERSION = 1
@@ -248,10 +248,10 @@ def continuing(known: Sequence[bytes], keys: Keys) -> Keys:
 
 
 def tenant_of(salt: Field) -> int:
-    """A salt as a number, which is the same for every model."""
+    """A salt as a number of 32 bits, which is the same for every model."""
     if salt is None or (isinstance(salt, str | bytes) and not salt):
         return NO_TENANT
-    return int.from_bytes(_hash(b"tenant", salt=salt)[:8], "little") | 1 << 63
+    return max(int.from_bytes(_hash(b"tenant", salt=salt)[:4], "little"), UNKNOWN_TENANT + 1)
 
 
 def forgettable(salt: Field) -> int:

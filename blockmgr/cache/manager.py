@@ -348,14 +348,14 @@ class BlockManager:
 
     @entry_point
     def events(self) -> list[CacheEvent]:
-        """What the local tiers stored and removed since the last call."""
+        """What the local tiers stored and removed since the last call. The first has the blocks found on disk."""
         if (events := self._context.events) is None:
             raise ConfigError("events are not being kept; make the BlockManager with events=True")
         with self._chain.lock:
             for tier in self._chain.tiers:
                 tier.gauges()  # It lets blocks expire.
             taken, naming = events.take(), self._naming
-        return [event._respelled(naming.restamped) for event in taken] if naming.own.returns else taken
+        return [event._respelled(naming.restamped) for event in taken] if naming.own.returns else list(taken)
 
     @entry_point
     def serve(self, address: StrPath) -> str:

@@ -83,10 +83,11 @@ class BlockIndex:
         """How many leading keys are held. Changes nothing."""
         return len(list(takewhile(self._slots.__contains__, keys)))
 
-    def touch(self, keys: Iterable[bytes]) -> None:
-        """Record that one request reused these keys, given in its order. Those not held are skipped."""
+    def touch(self, keys: Iterable[bytes]) -> Slots:
+        """Record that one request reused these keys, given in its order. Returns the slots of those that are held."""
         slots = batch(list(map(self._slots.get, keys, repeat(NO_SLOT))))
-        self._order.touch(distinct(slots[slots != NO_SLOT]))
+        self._order.touch(slots := distinct(slots[slots != NO_SLOT]))
+        return slots
 
     def reserve(self, count: int) -> tuple[list[int], list[tuple[bytes, int]]]:
         """Up to `count` slots with no key, each pinned once, and the (key, slot) pairs that were evicted for them."""

@@ -11,6 +11,7 @@ import numpy as np
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.eviction.slots import Slots, batch, distinct
 from blockmgr.cache.labels import LABEL, UNKNOWN_TENANT, Labels
+from blockmgr.cache.tiers.shield import Shield
 
 _BATCHES = 64  # A tenant at its cap gives up this part of it at once, since finding its blocks visits every slot.
 _MOST_TENANTS = 1 << 14
@@ -26,7 +27,7 @@ class Retention:
     def __init__(self, index: BlockIndex, tenant_share: float, keep_share: float) -> None:
         self.labels: Labels = np.zeros(index.capacity, LABEL)
         self.tenants, self._expires, self.keep = (self.labels[name] for name in ("tenant", "expires", "keep"))
-        self.kept = 0
+        self.kept, self.shield = 0, Shield(index, self.tenants)
         self._index, self._most_kept = index, int(keep_share * index.capacity)
         self._cap = max(int(tenant_share * index.capacity), 1)
         self._headroom: dict[int, int] = {}  # A tenant is at least so far below its cap.
@@ -36,12 +37,19 @@ class Retention:
         """These slots are being filled, and count as the tenant's from now on."""
         chosen = batch(slots)
         self.tenants[chosen], self._expires[chosen] = tenant, 0
+        self.shield.stored(chosen)
         if tenant in self._headroom:
             self._headroom[tenant] -= len(slots)
 
+    def recover(self, slots: Slots, labels: Labels) -> None:
+        """Blocks that were found at the start, the most recently used first."""
+        self.tenants[slots] = labels["tenant"]
+        self.label(slots, labels)
+
     def label(self, slots: Slots, labels: Labels) -> list[int]:
         """Add what a store asks to what held blocks have. Returns the capped tenants that this gave more blocks."""
-        self._expires[slots] = expires = np.maximum(self._expires[slots], labels["expires"])
+        self.shield.reused(slots[(before := self._expires[slots]) != 0])
+        self._expires[slots] = expires = np.maximum(before, labels["expires"])
         self._next_expiry = min(self._next_expiry, expires.min(initial=math.inf))
         if np.count_nonzero(labels["keep"]):
             kept = distinct(slots[labels["keep"] & ~self.keep[slots]])[: self._most_kept - self.kept]
@@ -56,12 +64,16 @@ class Retention:
             self._headroom.pop(tenant, None)
         return capped
 
-    def unkeep(self, slots: Sequence[int] | Slots) -> None:
-        if self.kept:
-            chosen = np.asarray(slots, np.int64)
-            self._index.unpin((kept := chosen[self.keep[chosen]]).data)
-            self.keep[kept] = False
-            self.kept -= len(kept)
+    def unkeep(self) -> list[int]:
+        """Returns the slots that were kept."""
+        self._unkeep(slots := np.flatnonzero(self.keep))
+        return list(slots.tolist())
+
+    def release(self, slots: Sequence[int]) -> None:
+        """These slots have lost their blocks."""
+        if len(slots):
+            self._unkeep(chosen := batch(slots))
+            self.shield.release(chosen)
 
     def expired(self) -> Slots:
         """The slots whose time is up. Until there may be one, this only reads the clock."""
@@ -73,6 +85,7 @@ class Retention:
 
     def room(self, tenant: int, keys: list[bytes], count: int) -> int:
         """How many of `count` blocks the tenant can add without evicting any of `keys`."""
+        self.shield.review(tenant, count)
         if not self._is_capped(tenant) or self._headroom.get(tenant, 0) >= count:
             return count
         own = self._count(tenant)
@@ -94,6 +107,12 @@ class Retention:
         assert self.kept == self.keep.sum() <= self._most_kept, "the count of kept blocks is wrong"
         assert self._index.keyed[self.keep].all(), "an empty slot is kept"
         assert self._next_expiry <= self._expires[self._index.keyed].min(initial=math.inf), "a block would not expire"
+
+    def _unkeep(self, slots: Slots) -> None:
+        if self.kept:
+            self._index.unpin((kept := slots[self.keep[slots]]).data)
+            self.keep[kept] = False
+            self.kept -= len(kept)
 
     def _is_capped(self, tenant: int) -> bool:
         return tenant > UNKNOWN_TENANT and self._cap < len(self.labels)

@@ -55,7 +55,7 @@ class SlotPool:
         self.index.check_integrity()
         self.retention.check_integrity()
         pins = Counter(slot for slots in self.pins.values() for slot in slots)
-        pins.update(np.flatnonzero(self.retention.keep).tolist())
+        pins.update(np.flatnonzero(self.retention.keep).tolist() + self.retention.shield.slots.tolist())
         for slot in range(self.index.capacity):
             assert self.index.pins(slot) == pins[slot], f"slot {slot} has pins that nobody holds"
 
@@ -125,13 +125,12 @@ class SlotTier(Tier, ABC):
         if labels is not None:
             self._insert(group, keys, labels, (), [])
         else:
-            self.pools[group].index.touch(keys)
+            self.pools[group].retention.shield.reused(self.pools[group].index.touch(keys))
             self._note_used(group, keys)
 
     def unkeep(self) -> None:
         for group, pool in enumerate(self.pools):
-            pool.retention.unkeep(slots := np.flatnonzero(pool.retention.keep))
-            self._note_used(group, [part for slot in slots.tolist() for part in (pool.index.key_at(slot) or b"", b"")])
+            self._note_used(group, cast(list[bytes], list(map(pool.index.key_at, pool.retention.unkeep()))))
 
     def discard(self, group: int, keys: list[bytes]) -> None:
         self._removed(group, self.pools[group].index.remove(keys))
@@ -151,9 +150,10 @@ class SlotTier(Tier, ABC):
             self._note_gone(group, slots.data)
             if staying.any():  # Only blocks that were recovered can be of the coming weights.
                 pool.index.remove(filter(None, map(pool.index.key_at, slots.tolist())))
+                self._announce_found(group, cast(bytes, selector.keep_tag))
             else:
                 self.context.timer.call_later(0, pool.index.clear())
-            pool.retention.unkeep(slots)
+            pool.retention.release(slots.data)
 
     def gauges(self) -> tuple[bool, int, int]:
         used = capacity = kept = 0
@@ -182,6 +182,16 @@ class SlotTier(Tier, ABC):
 
     def _note_gone(self, group: int, slots: Sequence[int]) -> None:
         pass
+
+    def _announce_found(self, group: int, tag: bytes) -> int:
+        """Tell of the blocks of these weights that an earlier process stored. Returns how many they are."""
+        self._expire(group)
+        pool = self.pools[group]
+        slots = np.flatnonzero(pool.index.keyed & (pool.tags == _number(tag)))
+        if self.context.events is not None:
+            keys = cast(list[bytes], list(map(pool.index.key_at, slots.tolist())))
+            self.context.events.add_found(self.name, group, keys)
+        return len(slots)
 
     def _expire(self, group: int) -> None:
         self._remove(group, self.pools[group].retention.expired(), "expired_blocks")
@@ -220,7 +230,7 @@ class SlotTier(Tier, ABC):
 
     def _removed(self, group: int, gone: list[tuple[bytes, int]]) -> None:
         self._note_gone(group, slots := [slot for _, slot in gone])
-        self.pools[group].retention.unkeep(slots)
+        self.pools[group].retention.release(slots)
         if gone and self.context.events is not None:
             self.context.events.add(CacheEvent("removed", self.name, tuple(key for key, _ in gone), None, group))
 

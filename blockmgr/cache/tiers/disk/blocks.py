@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 
-from blockmgr.cache.tiers.disk.files import open_private, read_at, read_start, write_at
+from blockmgr.cache.tiers.disk.files import open_private, read_at, read_start, write_at, zero_at
 from blockmgr.cache.tiers.disk.index import Entries, IndexFile
 from blockmgr.errors import FormatError
 from blockmgr.layouts.file import MAGIC, NO_CELL, VERSION, BlockFile, FileShape, decode_header, encode_header
@@ -56,6 +56,18 @@ def fit_open(fd: int, shape: FileShape) -> None:
         os.fsync(fd)
 
 
+def erase_others(fd: int, shape: FileShape, slots: Ints, cells: Ints) -> None:
+    """Zero all but the header and these slots and cells, durably."""
+    cells = cells[cells != NO_CELL]
+    starts = np.concatenate([shape.slot_offset(slots), shape.cell_offset(cells)])
+    ends = starts + np.repeat([shape.slot_bytes, shape.cell_bytes], [len(slots), len(cells)])
+    size = os.fstat(fd).st_size
+    starts, ends = np.append(np.sort(starts), size).clip(max=size), np.append(HEADER_BYTES, np.sort(ends))
+    for start, stop in np.stack([ends, starts], axis=1)[ends < starts].tolist():
+        zero_at(fd, stop - start, start)
+    os.fsync(fd)
+
+
 def consistent(entries: Entries, shape: FileShape, slots: int) -> Entries:
     """Those that lie in the first `slots`. Where a lost record leaves two claims to one place, the later one wins."""
     hosts = entries.cells // shape.cells_per_slot
@@ -72,11 +84,15 @@ def consistent(entries: Entries, shape: FileShape, slots: int) -> Entries:
 
 
 def shrink(path: str, shape: FileShape, index: IndexFile, entries: Entries, before: int) -> Entries:
-    """Bring the most recent entries that fit from a file of `before` slots into this shape's. The caller records it."""
+    """Bring the kept and most recent entries that fit from a file of `before` slots into this shape's.
+
+    The caller records it.
+    """
     capacity, per_slot = shape.config.num_blocks, shape.cells_per_slot
+    entries = entries.where(np.argsort(entries.labels["keep"], kind="stable"))
     needed = np.arange(1, len(entries.slots) + 1) - (-np.cumsum(entries.cells[::-1] != NO_CELL) // per_slot)
     entries = entries.where(needed[::-1] <= capacity)
-    _, slots, cells = entries
+    slots, cells = entries.slots, entries.cells
     raw = np.flatnonzero(cells != NO_CELL)
     hosts = np.unique(cells[raw] // per_slot)
     if max(slots.max(initial=0), hosts.max(initial=0)) < capacity:

@@ -13,17 +13,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from blockmgr.cache.tiers.disk import blocks, index, migration
-from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start, write_at
-from blockmgr.cache.tiers.disk.index import Entries, IndexFile
+from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start
+from blockmgr.cache.tiers.disk.index import Entries, IndexFile, Scan
 from blockmgr.errors import FormatError
 from blockmgr.layouts import file as block_file
 from blockmgr.layouts.config import LayoutConfig, encode_config, first_difference
-from blockmgr.layouts.file import NO_CELL, FileShape
+from blockmgr.layouts.file import FileShape
 from blockmgr.layouts.framing import HEADER_BYTES
+from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.transfer.packing import packed_shape
-
-_SHOWN_NAME = 200  # The header has room for this much of a model's name. Its identity covers all of it.
 
 
 class Budget(NamedTuple):
@@ -35,9 +34,8 @@ class Budget(NamedTuple):
 
 def costs(shape: FileShape) -> tuple[int, int]:
     """What the files of one layer group take beside their slots, and for each slot."""
-    version = index.version_for(shape.packed_bytes)
-    least = index.index_bytes(0, version)
-    return HEADER_BYTES + least, shape.slot_bytes + (index.index_bytes(4, version) - least) // 4
+    least, four = (index.index_bytes(slots, bool(shape.packed_bytes)) for slots in (0, 4))
+    return HEADER_BYTES + least, shape.slot_bytes + (four - least) // 4
 
 
 def rank_directories(disk_dir: str, rank: int | None = None) -> list[str]:
@@ -57,10 +55,15 @@ def group_paths(directory: str, group: int) -> tuple[str, str]:
     return os.path.join(directory, f"group-{group}.index"), os.path.join(directory, f"group-{group}.blocks")
 
 
+def shown_name(model: str) -> str:
+    """The header has room for this much of a model's name. Its identity covers all of it."""
+    return model[:200]
+
+
 def owner_fields(model: str, rank: int, world_size: int, groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The header of each group's index."""
     whole = hashlib.sha256(json.dumps([model, rank, world_size, groups], sort_keys=True).encode()).hexdigest()[:32]
-    shared = {"model": model[:_SHOWN_NAME], "rank": rank, "world_size": world_size, "groups": len(groups)}
+    shared = {"model": shown_name(model), "rank": rank, "world_size": world_size, "groups": len(groups)}
     return [{**shared, **group, "identity": f"{whole}-{number}"} for number, group in enumerate(groups)]
 
 
@@ -68,9 +71,10 @@ class CacheDirectory:
     """The lock and the open files of one rank. `found` has what each group held; the caller takes it.
 
     Once it is open, it writes only through its descriptors, and only the thread that writes the index calls it.
+    `scan` saves the work if the first index has not changed since.
     """
 
-    def __init__(self, path: str, owners: Sequence[Mapping[str, Any]], budget: Budget) -> None:
+    def __init__(self, path: str, owners: Sequence[Mapping[str, Any]], budget: Budget, scan: Scan | None) -> None:
         self.path = os.path.abspath(path)
         self.indexes: list[IndexFile] = []
         self.layouts: list[PhysicalLayout] = []
@@ -85,7 +89,7 @@ class CacheDirectory:
             self._migrate(owners, budget)
             self._shapes = budget.split([self._present(*pair) for pair in enumerate(budget.wanted)])
             for group, (owner, shape) in enumerate(zip(owners, self._shapes, strict=True)):
-                self._open(group, {**owner, "packed": True} if shape.packed_bytes else owner, shape)
+                self._open(group, {**owner, "packed": True} if shape.packed_bytes else owner, shape, scan)
             self._lock.mark_used()
             block_file.sync_directory(self.path)
             block_file.sync_directory(os.path.dirname(self.path))
@@ -112,26 +116,29 @@ class CacheDirectory:
                     blocks.fit_open(file.fileno(), shape)
 
     def erase(self) -> None:
-        """Zero every slot, durably.
+        """Zero every record and slot, durably.
 
         A seal names only its key. If that key were stored again, and the write lost, the old bytes would verify.
         """
         self.check_owned()
         with self._failing_to("clear"):
-            for file in self._block_files:
+            for index_file, file in zip(self.indexes, self._block_files, strict=True):
+                index_file.erase()
                 os.ftruncate(file.fileno(), HEADER_BYTES)
         self.mend()
 
-    def erase_slots(self, group: int, slots: Sequence[int], cells: Sequence[int]) -> None:
-        """`erase`, for slots that were being written at the time."""
+    def erase_others(self, group: int, slots: Ints, cells: Ints) -> None:
+        """`erase`, but for these slots and cells."""
         self.check_owned()
-        fd, shape = self._block_files[group].fileno(), self._shapes[group]
-        with self._failing_to("clear"):
-            for slot in slots:
-                write_at(fd, bytes(shape.slot_bytes), shape.slot_offset(slot))
-            for cell in set(cells) - {NO_CELL}:
-                write_at(fd, bytes(shape.cell_bytes), shape.cell_offset(cell))
-            os.fdatasync(fd)
+        with self._failing_to("erase blocks in"):
+            blocks.erase_others(self._block_files[group].fileno(), self._shapes[group], slots, cells)
+
+    def erase_old_keys(self) -> None:
+        """An index holds a key until its record happens to be overwritten."""
+        self.check_owned()
+        with self._failing_to("erase keys in"):
+            for file, shape in zip(self.indexes, self._shapes, strict=True):
+                file.rewrite(file.read(), shape.config.num_blocks)
 
     def close(self) -> None:
         self._opened.close()
@@ -191,7 +198,7 @@ class CacheDirectory:
         for move, room in moves:
             move.run(room)
 
-    def _open(self, group: int, owner: Mapping[str, Any], shape: FileShape) -> None:
+    def _open(self, group: int, owner: Mapping[str, Any], shape: FileShape, scan: Scan | None) -> None:
         index_path, blocks_path = group_paths(self.path, group)
         before, capacity = blocks.whole_slots(blocks_path, shape), shape.config.num_blocks
         stored = blocks.recorded_shape(blocks_path)
@@ -199,7 +206,7 @@ class CacheDirectory:
         recorded = min(stored.config.num_blocks if stored else 0, index.indexed_slots(index_path))
         file = self._opened.enter_context(contextlib.closing(IndexFile(index_path, owner, max(before, recorded, 1))))
         self.indexes.append(file)
-        entries = blocks.consistent(read := file.read(), shape, before)
+        entries = blocks.consistent(read := file.read(scan), shape, before)
         if before != capacity or recorded > before or len(entries.slots) < len(read.slots):
             entries = blocks.shrink(blocks_path, shape, file, entries, before)
             if before < capacity:

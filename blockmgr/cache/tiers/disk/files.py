@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import io
 import os
@@ -14,6 +15,10 @@ from numpy.typing import NDArray
 
 from blockmgr.errors import StorageError
 from blockmgr.runtime.forks import parent_only
+
+_ZERO_RANGE, _PUNCH_HOLE = 0x11, 0x03  # Modes of fallocate that keep the file's size.
+_ZEROS_BYTES = 4 << 20
+_libc = ctypes.CDLL(None)
 
 
 def open_private(path: str, *, write: bool = True) -> io.FileIO:
@@ -47,6 +52,17 @@ def write_at(fd: int, data: bytes | bytearray | NDArray[Any], offset: int) -> No
     view, done = (data.data if isinstance(data, np.ndarray) else memoryview(data)).cast("B"), 0
     while done < len(view):
         done += os.pwrite(fd, view[done:], offset + done)
+
+
+def zero_at(fd: int, count: int, offset: int) -> None:
+    """The file keeps its room there. Zeros are written only where the file system has no quicker way."""
+
+    def fallocate(mode: int) -> bool:
+        return not _libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(count))
+
+    if not (fallocate(_ZERO_RANGE) or (fallocate(_PUNCH_HOLE) and fallocate(0))):
+        for start in range(0, count, _ZEROS_BYTES):
+            write_at(fd, bytes(min(count - start, _ZEROS_BYTES)), offset + start)
 
 
 class Occupied(StorageError):

@@ -131,7 +131,7 @@ class Migration:
                     slots.append(used)
                     used += 1
                 os.fdatasync(new.fileno())
-                file.append([Change(slots, entries.key_list(), cells)])
+                file.append([Change(slots, entries.key_list(), cells, entries.labels)])
                 file.sync()
                 os.ftruncate(old.fileno(), self._old.slot_offset(int(entries.slots[-1])))
             done, rank = file.read(), {key: row for row, key in enumerate(self._all.key_list())}

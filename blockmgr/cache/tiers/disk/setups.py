@@ -66,13 +66,13 @@ def open_directory(disk_dir: str, setup: Setup, budget: Budget) -> tuple[CacheDi
         found = {}
     except OSError as error:
         raise storage_error(error, f"use {disk_dir!r} for the disk tier") from error
-    ours, reasons, headers = {}, [], setup.headers()
+    ours, scans, reasons, headers = {}, {}, [], setup.headers()
     own, plain = headers[0]["identity"], setup.owners[0]["identity"]
     for path in [path for path, identity in found.items() if identity in (own, plain)]:
         with contextlib.suppress(OSError, BlockmgrError):  # Opening it says what is wrong.
             # Release 0.1 recorded no settings, so only its blocks tell whose a directory is.
-            if (held := holding_of(path, 0).blocks_by_tag())[setup.tag] or found[path] == own:
-                ours[path] = held
+            if (held := (holding := holding_of(path, 0)).blocks_by_tag())[setup.tag] or found[path] == own:
+                ours[path], scans[path] = held, holding.scan
     # These cannot be told from blocks of other weights, but their owner may still claim them.
     unclaimed = [path for path, held in ours.items() if held[setup.unnamed_tag] and not held[setup.tag]]
     if unclaimed:
@@ -84,7 +84,8 @@ def open_directory(disk_dir: str, setup: Setup, budget: Budget) -> tuple[CacheDi
     for path in itertools.chain(best, others):
         try:
             owners = setup.owners if path in ours and found[path] == plain else headers
-            return CacheDirectory(path, owners, budget), None if path in ours or not reasons else reasons[0]
+            directory = CacheDirectory(path, owners, budget, scans.get(path))
+            return directory, None if path in ours or not reasons else reasons[0]
         except Occupied as error:
             reasons.append(str(error))
         except DiskFullError as error:
@@ -129,7 +130,8 @@ def _delete_old_setups(found: Mapping[str, str | None]) -> None:
             with contextlib.suppress(OSError):
                 files = [file for group in groups_in(path) for file in group_paths(path, group)]
                 # The first index goes last of these, so that the next start can finish after a crash.
-                for file in (*(file + NEW for file in files), *reversed(files), os.path.join(path, "lock")):
+                unfinished = [file + suffix for file in files for suffix in (NEW, index.UPGRADE)]
+                for file in (*unfinished, *reversed(files), os.path.join(path, "lock")):
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(file)
                 os.rmdir(path)

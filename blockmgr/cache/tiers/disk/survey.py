@@ -14,7 +14,7 @@ import numpy as np
 from blockmgr.cache.tiers.disk import blocks, index, migration
 from blockmgr.cache.tiers.disk.directory import group_paths, groups_in, rank_directories
 from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, read_start
-from blockmgr.cache.tiers.disk.index import Entries, IndexFile
+from blockmgr.cache.tiers.disk.index import Entries, IndexFile, Scan
 from blockmgr.errors import FormatError, IntegrityError, StorageError
 from blockmgr.layouts.file import FileShape, storage_error
 from blockmgr.layouts.framing import HEADER_BYTES
@@ -36,6 +36,7 @@ class Holding:
     entries: Entries
     problems: tuple[str, ...]
     file_bytes: int
+    scan: Scan | None
 
     def blocks_by_tag(self) -> Counter[bytes]:
         """How many blocks each set of weights has, by the last bytes of their keys."""
@@ -73,7 +74,7 @@ def scrub(directory: str, engine: TransferEngine, *, repair: bool) -> Iterator[t
             bad = _corrupt(holding, engine)
             if repair and holding.owner is not None and holding.shape is not None and (bad.any() or holding.problems):
                 with contextlib.closing(IndexFile(index_path, holding.owner, holding.shape.config.num_blocks)) as file:
-                    file.read()
+                    file.read(holding.scan)
                     file.rewrite(holding.entries.where(~bad), holding.shape.config.num_blocks)
             yield holding, int(bad.sum())
 
@@ -93,29 +94,29 @@ def holding_of(directory: str, group: int) -> Holding:
     index_path, blocks_path = migration.current_index(paths), paths[1]
     owner = index.decode_header(read_start(index_path, HEADER_BYTES), index_path)
     shape, problems = blocks.recorded_shape(blocks_path), []
-    entries = Entries(np.zeros((0, 2), np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64))
+    entries, scan = Entries.empty(np.zeros(0, np.int64)), None
     if owner is None:
         problems.append("the index is missing, or its header is damaged")
     if shape is None:
         problems.append("the block file is missing, or its header is damaged")
     if owner is not None and shape is not None:
         capacity = shape.config.num_blocks
-        found, damaged, _, _ = index.scan_file(index_path, owner, capacity)
-        entries = blocks.consistent(found, shape, capacity)
-        if damaged := damaged + len(found.slots) - len(entries.slots):
+        scan = index.scan_file(index_path, owner, capacity)
+        entries = blocks.consistent(scan.entries, shape, capacity)
+        if damaged := scan.damaged + len(scan.entries.slots) - len(entries.slots):
             problems.append(f"{damaged:,} index records are damaged")
-        if os.path.getsize(index_path) != index.index_bytes(capacity, index.version_for(owner.get("packed"))):
+        if os.path.getsize(index_path) != index.index_bytes(capacity, bool(owner.get("packed"))):
             problems.append("the index has the wrong size")
         if migration.is_under_way(paths):
             problems.append("it is partly packed; the next start finishes that, and so does verify --repair")
         elif blocks.whole_slots(blocks_path, shape) < capacity:
             problems.append("the block file is truncated")
     size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
-    return Holding(directory, group, owner, shape, entries, tuple(problems), size)
+    return Holding(directory, group, owner, shape, entries, tuple(problems), size, scan)
 
 
 def _corrupt(holding: Holding, engine: TransferEngine) -> np.typing.NDArray[np.bool_]:
-    shape, (keys, slots, cells) = holding.shape, holding.entries
+    shape, (keys, slots, cells, _) = holding.shape, holding.entries
     if shape is None or not len(slots):
         return np.zeros(len(slots), np.bool_)
     config, path = shape.config, group_paths(holding.directory, holding.group)[1]

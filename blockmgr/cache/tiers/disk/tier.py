@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from blockmgr.cache.labels import Terms
+from blockmgr.cache.labels import expiry
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Source, Tier, TierContext, at
 from blockmgr.cache.tiers.disk.directory import Budget, costs, owner_fields
+from blockmgr.cache.tiers.disk.idle import purge_idle
 from blockmgr.cache.tiers.disk.index import Change, Entries
 from blockmgr.cache.tiers.disk.overflow import OverflowCells
 from blockmgr.cache.tiers.disk.setups import Setup, open_directory
@@ -65,7 +66,8 @@ class DiskTier(SlotTier):
         setup = Setup(options.rank, owners, naming.own.tag, naming.unnamed_tag, options.settings)
         self._overflows: dict[int, OverflowCells] = {}
         self._last_read = -_QUIET_SECONDS
-        self._clears = recovered = 0
+        self._deletions = recovered = 0
+        self._clearing = self._unerased = False
         with contextlib.ExitStack() as parts:
             self._directory, cold = open_directory(path, setup, budget)
             parts.callback(self._directory.close)
@@ -73,11 +75,13 @@ class DiskTier(SlotTier):
                 _log.warning("the disk tier starts cold in %r, because %s", self._directory.path, cold)
                 context.counts["cold_starts"] += 1
             super().__init__(context, self._directory.layouts)
-            for group in range(len(self.pools)):
-                self._recover(group, entries := self._directory.found.pop(0))
-                recovered += int((entries.tags() == int.from_bytes(naming.own.tag, "little")).sum())
+            self._writing = [np.zeros(pool.index.capacity, np.bool_) for pool in self.pools]
             self._writer = IndexWriter(self._directory, context.lock, partial(context.report_failure, self))
             parts.callback(self._writer.close)
+            with context.lock:
+                for group in range(len(self.pools)):
+                    self._recover(group, self._directory.found.pop(0))
+                    recovered += self._announce_found(group, naming.own.tag)
             self._parts = parts.pop_all()
         self._summary = f" in {self._directory.path!r}, with {recovered:,} blocks of these weights recovered"
 
@@ -90,10 +94,18 @@ class DiskTier(SlotTier):
         return self._mending(super().load(task, group, keys, into))
 
     def drop(self, selector: Selector) -> None:
-        if selector.keep_tag is None and selector.tenant is None:
-            self._clears += 1
-            self._writer.repairs.append(self._directory.erase)
+        self._clearing = selector.keep_tag is None and selector.tenant is None
         super().drop(selector)
+        self._deletions += selector.keep_tag is None
+        if self._clearing:
+            self._writer.repairs.append(self._directory.erase)
+        elif selector.tenant is not None:
+            self._erase_soon()
+            self._writer.repairs.append(self._directory.erase_old_keys)
+        self._clearing = False
+
+    def purge(self, selector: Selector) -> None:
+        _purge_idle(self.context, selector)
 
     def flush(self) -> TransferHandle[None]:
         return self._writer.write(sync=True)
@@ -104,8 +116,8 @@ class DiskTier(SlotTier):
             overflow.check_integrity()
 
     def close(self) -> None:
-        self.pools, self._overflows = [], {}
         self._parts.close()
+        self.pools, self._overflows = [], {}
 
     def _blocks(self, group: int, keys: list[bytes], slots: list[int]) -> Blocks:
         tags = np.frombuffer(b"".join(keys), np.uint64).reshape(-1, 2)
@@ -119,14 +131,21 @@ class DiskTier(SlotTier):
         stand_ins = {b"%16d" % slot: slot for slot in overflow.slots_in_use()}
         pool.index.load([*stand_ins, *entries.key_list()], np.insert(entries.slots, 0, list(stand_ins.values())))
         pool.tags[entries.slots] = entries.tags()
-        pool.retention.labels[entries.slots] = Terms(expires=math.inf).labels(1)
         if file.shape.packed_bytes:
             self._overflows[group] = overflow
             overflow.recover()
             pool.index.remove(stand_ins)
+        # Blocks from before a default time to live was set get that from now.
+        ttl, expires = self.context.options.ttl, entries.labels["expires"]
+        if limited := ttl is not None and math.inf in expires:
+            expires[expires == math.inf] = expiry(ttl)
+        pool.retention.recover(entries.slots[::-1], entries.labels[::-1])
+        if limited:
+            self._note_used(group, entries.key_list()[::-1])
 
     def _fill(self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Source) -> Steps[Rows]:
-        task.on_release(partial(self._after_write, self._clears, group, slots))
+        self._writing[group][slots] = True
+        task.on_release(partial(self._after_write, self._deletions, group, slots))
         write, epoch = partial(self._write, task, self._blocks(group, keys, slots), pull), self.context.epoch
         if (overflow := self._overflows.get(group)) is None:
             return (yield from write(range(len(slots))))
@@ -155,14 +174,28 @@ class DiskTier(SlotTier):
             task.options.background = time.monotonic() - self._last_read < _QUIET_SECONDS
         return (yield from self._mending(pull(rows, into.take(rows))))
 
-    def _after_write(self, clears: int, group: int, slots: list[int]) -> None:
-        overflow = self._overflows.get(group)
-        if clears != self._clears:  # The write may have landed after the files were erased.
-            cells = overflow.file.cells[slots].tolist() if overflow else []
-            self._writer.repairs.append(partial(self._directory.erase_slots, group, slots, cells))
-            self._writer.write(awaited=False)
-        if overflow:
+    def _after_write(self, deletions: int, group: int, slots: list[int]) -> None:
+        self._writing[group][slots] = False
+        if overflow := self._overflows.get(group):
             overflow.settle(slots)
+        if deletions != self._deletions:  # The write may have landed after the erasing, or left what was there.
+            self._erase_soon()
+
+    def _erase_soon(self) -> None:
+        if not self._unerased:
+            self._unerased = True
+            self._writer.repairs.append(self._erase_unused)
+        self._writer.write(awaited=False)
+
+    def _erase_unused(self) -> None:
+        """On the writer's thread, for which every later write waits. Free room may still have anyone's bytes."""
+        with self.context.lock:
+            self._unerased, in_use = False, []
+            for group, (pool, writing) in enumerate(zip(self.pools, self._writing, strict=True)):
+                cells = self._overflows[group].cells_in_use() if group in self._overflows else np.zeros(0, np.int64)
+                in_use.append((np.flatnonzero(pool.index.keyed | writing), cells))
+        for group, (slots, cells) in enumerate(in_use):
+            self._directory.erase_others(group, slots, cells)
 
     def _mending(self, steps: Steps[Rows]) -> Steps[Rows]:
         try:
@@ -176,15 +209,16 @@ class DiskTier(SlotTier):
         rows, slots = self.pools[group].find(keys := keys[::-1])
         if rows:
             cells = self._overflows[group].file.cells[slots] if group in self._overflows else NO_CELL
-            self._writer.journals[group].append(Change(slots, at(keys, rows), cells))
+            labels = self.pools[group].retention.labels.take(slots)
+            self._writer.journals[group].append(Change(slots, at(keys, rows), cells, labels))
             self._writer.write(awaited=False)
 
     def _note_gone(self, group: int, slots: Sequence[int]) -> None:
-        if len(slots):
+        if len(slots) and not self._clearing:
             self._writer.journals[group].append(Change(slots))
             self._writer.write(awaited=False)
-            if group in self._overflows:
-                self._overflows[group].release(slots)
+        if len(slots) and group in self._overflows:
+            self._overflows[group].release(slots)
 
 
 class _NoDisk(Tier):
@@ -201,8 +235,16 @@ class _NoDisk(Tier):
         failed.end(error=self._kind(f"the manager started without its disk tier: {self._why}"))
         return TransferHandle(failed)
 
+    def purge(self, selector: Selector) -> None:
+        _purge_idle(self.context, selector)
+
     def gauges(self) -> tuple[bool, int, int]:
         return False, 0, 0
+
+
+def _purge_idle(context: TierContext, selector: Selector) -> None:
+    if context.options.disk_dir is not None and (selector.tenant is not None or not selector.local):
+        purge_idle(context.options.disk_dir, context.options.model, selector)
 
 
 def _budget(context: TierContext) -> Budget:
