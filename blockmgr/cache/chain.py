@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -57,6 +58,7 @@ class TierChain:
         self.work = InFlight(context)
         self._queue_bytes, self._deletions = queue_bytes, 0
         self._ends = [StoreEnds() for _ in self.groups.rules]
+        self._pending: WeakValueDictionary[int, Labels] = WeakValueDictionary()  # Labels that no write has yet.
 
     # Lookups
 
@@ -99,6 +101,9 @@ class TierChain:
             self._ends = [StoreEnds() for _ in self._ends]
             for tier in self.tiers:
                 tier.unkeep()
+            for labels in [*self._pending.values(), *(write.labels for write in self.work.writes)]:
+                assert labels is not None
+                labels["keep"] = False
 
     def _find(self, request: CacheRequest) -> Locations:
         return Locations(self.groups, request).search(self.context.local_tiers())
@@ -243,6 +248,7 @@ class TierChain:
         for write in set(joined):
             assert write.labels is not None
             if labels["keep"].any() or labels["expires"].max() > write.labels["expires"].min():
+                self._pending[id(labels)] = labels
                 write.on_release(partial(label, write.group))
 
     def _announce(self, task: Task[Any], writes: list[TierTransfer]) -> Steps[None]:
@@ -282,7 +288,7 @@ class TierChain:
                     steps = partial(self.work.read, into=into)
                     reads[read := self.work.transfer(task, tier, group, at(keys, rows), task.options, steps)] = rows
                     if promoted:
-                        promotions[read] = rows, labels
+                        promotions[read], self._pending[id(labels)] = (rows, labels), labels
         finally:
             for release in pinned:
                 release()
@@ -408,9 +414,11 @@ class TierChain:
                 self._deletions += 1
                 self.context.undeleted.over = True
                 writes, tiers = self.drop(selector), list(self.tiers)
+                # Their slots may still have the bytes of such blocks, which were evicted for them.
+                others = [write for write in self.work.writes.difference(writes) if not write.tier.remote]
             for write in writes:
                 write.stop()
-            stuck = not released_within(writes, RELEASE_SECONDS)
+            stuck = not (released_within(writes, RELEASE_SECONDS) and released_within(others, self.work.patience()))
             with contextlib.ExitStack() as steps:  # One that fails does not hold up the others.
                 steps.callback(lambda: self.work.run(self._sync).handle.wait())
                 for tier in reversed(tiers):

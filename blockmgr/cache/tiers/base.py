@@ -85,11 +85,12 @@ Source: TypeAlias = Callable[[Rows, Blocks], Steps[Rows]]
 
 
 class Pin(NamedTuple):
-    """Keeps the keys at `rows` in a tier until `release`. `blocks()` is where a peer can read them in place."""
+    """Keeps the keys at `rows` in a tier until `release`. A peer reads them in `blocks()`, and gets `labels()`."""
 
     rows: Rows
     release: Callable[[], object]
     blocks: Callable[[], Blocks] | None = None
+    labels: Callable[[], Labels] | None = None
 
 
 @dataclass(frozen=True)

@@ -78,8 +78,9 @@ class SlotTier(Tier, ABC):
 
     def pin(self, group: int, keys: list[bytes]) -> Pin:
         self._expire(group)
-        rows, slots = self.pools[group].find(keys)
-        return Pin(rows, self.pools[group].pin(slots), partial(self._blocks, group, at(keys, rows), slots))
+        rows, slots = (pool := self.pools[group]).find(keys)
+        blocks = partial(self._blocks, group, at(keys, rows), slots)
+        return Pin(rows, pool.pin(slots), blocks, partial(pool.retention.labels.take, slots))
 
     def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
         pool = self.pools[group]

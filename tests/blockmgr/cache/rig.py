@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from blockmgr import BlockManager, LayoutConfig, PhysicalLayout
+from blockmgr.cache import labels
+from blockmgr.cache.tiers import retention
 
 PAGE = 4
 LAYERS = 3
@@ -65,10 +67,10 @@ def wipe(kv):
         kv.view(layer).zero_()
 
 
-def put(cache, keys):
+def put(cache, keys, **options):
     kv, ids = cache.groups[0].layout, range(len(keys))
     compute(kv, keys, ids)
-    return cache.store(keys, ids).wait()
+    return cache.store(keys, ids, **options).wait()
 
 
 def get(cache, keys, **options):
@@ -128,3 +130,21 @@ def host_memory(cache, layer=0):
 def unpack_golden(path):
     """A directory of format 1, with room for 4 blocks, after prompts 1 and 2 of 3 blocks each were stored."""
     shutil.copytree(Path(__file__).parent / "golden" / "directory-v1", path, dirs_exist_ok=True)
+
+
+class Clock:
+    """The time of day as blocks' expiries see it, which stands still until `now` is set."""
+
+    def __init__(self, monkeypatch):
+        self.now = float(1 << 31)
+        for module in (labels, retention):
+            monkeypatch.setattr(module, "time", self)
+
+    def time(self):
+        return self.now
+
+
+def in_files(path, kv, keys):
+    """How many of the keys, or of their blocks, are in any file under a path."""
+    data = b"".join(file.read_bytes() for file in Path(path).rglob("*") if file.is_file())
+    return sum(key in data or _content(kv, key).numpy().tobytes()[-64:] in data for key in keys)

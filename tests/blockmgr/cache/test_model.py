@@ -1,5 +1,6 @@
-"""The manager against a plain model: a set of what was stored, and what each key's bytes must be."""
+"""The manager against a plain model: what was stored and until when, and what each key's bytes must be."""
 
+import math
 import shutil
 import tempfile
 
@@ -15,9 +16,9 @@ from hypothesis.stateful import (
 )
 
 from blockmgr import TransferEngine
-from tests.blockmgr.cache.rig import BLOCK_BYTES, PAGE, compute, get, host_memory, make_cache, make_kv
+from tests.blockmgr.cache.rig import BLOCK_BYTES, PAGE, Clock, compute, get, host_memory, in_files, make_cache, make_kv
 
-# Two letters give a binary tree of prompts, so that prefixes are shared all the time.
+# Two letters give a binary tree of prompts, so that prefixes are shared all the time. Each half is one tenant's.
 prompts = st.text("ab", min_size=1, max_size=4)
 ROOMY = 30  # The whole tree fits, so nothing is evicted and the model is exact.
 
@@ -31,12 +32,13 @@ class Cache(RuleBasedStateMachine):
         host=st.sampled_from([0, 3, ROOMY]),
         disk=st.sampled_from([0, 5, ROOMY]),
         eviction=st.sampled_from(["adaptive", "lru"]),
+        share=st.sampled_from([1, 0.5]),
     )
-    def open(self, host, disk, eviction):
+    def open(self, host, disk, eviction, share):
         self.path, self.kv = tempfile.mkdtemp(), make_kv()
-        self.options = {"host": host, "disk": disk, "eviction": eviction, "engine": self.engine}
+        self.options = {"host": host, "disk": disk, "eviction": eviction, "engine": self.engine, "tenant_share": share}
         self.version, self.exact = 0, ROOMY in (host, disk)
-        self.stored, self.pins, self.stale, self.running = set(), {}, [], []
+        self.stored, self.pins, self.stale, self.running = {}, {}, [], []
         self.cache = make_cache(self.kv, path=self.path, weight_version=0, **self.options)
 
     def teardown(self):
@@ -45,30 +47,63 @@ class Cache(RuleBasedStateMachine):
             shutil.rmtree(self.path)
 
     def keys(self, word):
-        return self.cache.keys([ord(letter) for letter in word for _ in range(PAGE)])
+        return self.cache.keys([ord(letter) for letter in word for _ in range(PAGE)], salt=word[:1])
 
-    def begin_store(self, word):
+    def begin_store(self, word, ttl=None, keep=False):
         keys, ids = self.keys(word), range(4 * len(self.running), 4 * len(self.running) + len(word))
         compute(self.kv, keys, ids)
-        self.running.append((word, self.cache.store(keys, ids)))
+        self.running.append((word, self.clock.now + (ttl or math.inf), self.cache.store(keys, ids, ttl=ttl, keep=keep)))
 
     def settle(self):
-        for word, handle in self.running:
+        for word, expires, handle in self.running:
             accepted = handle.wait()
             assert accepted == len(word) or not self.exact
-            self.stored.update(word[: length + 1] for length in range(len(word)))
+            for prefix in (word[: length + 1] for length in range(len(word))):
+                self.stored[prefix] = max(self.stored.get(prefix, 0), expires)
         self.running = []
 
     def forget(self):
-        for _, handle in self.running:
+        for _, _, handle in self.running:
             handle.wait()
-        self.stored, self.running, self.pins = set(), [], dict.fromkeys(self.pins, "")
+        self.stored, self.running, self.pins = {}, [], dict.fromkeys(self.pins, "")
 
-    @rule(words=st.lists(prompts, min_size=1, max_size=3))
-    def store(self, words):
-        for word in words:
-            self.begin_store(word)
+    def lose(self, gone):
+        self.stored = {word: expires for word, expires in self.stored.items() if not gone(word)}
+        self.pins = {name: word[: leading(self.stored, word)] for name, word in self.pins.items()}
+
+    @rule(stores=st.lists(st.tuples(prompts, st.sampled_from([None, 100, 300]), st.booleans()), min_size=1, max_size=3))
+    def store(self, stores):
+        for store in stores:
+            self.begin_store(*store)
         self.settle()
+
+    @precondition(lambda self: self.exact or not self.pins)
+    @rule()
+    def let_time_pass(self):
+        self.cache.flush()
+        self.clock.now += 150
+        self.lose(lambda word: self.stored[word] <= self.clock.now)
+
+    @rule(word=prompts, other=prompts)
+    def forget_during_stores(self, word, other):
+        for name in self.pins:
+            self.cache.unpin(name)
+        self.pins = {}
+        self.begin_store(word), self.begin_store(other)
+        self.cache.forget(salt=word[0])
+        for own, _, handle in self.running:
+            if own[0] == word[0]:
+                handle.wait()
+        self.running = [store for store in self.running if store[0][0] != word[0]]
+        self.settle()
+        gone = [key for own in {word, *self.stored} if own[0] == word[0] for key in self.keys(own)]
+        assert not in_files(self.path, self.kv, gone)
+        self.lose(lambda own: own[0] == word[0])
+
+    @rule()
+    def unkeep(self):
+        self.cache.unkeep()
+        assert not any(value for name, value in self.cache.stats().items() if name.endswith("kept_bytes"))
 
     @rule(word=prompts)
     def load(self, word):
@@ -132,7 +167,7 @@ class Cache(RuleBasedStateMachine):
         self.cache = make_cache(self.kv, path=self.path, weight_version=self.version, **self.options)
         self.pins = {}
         if self.options["disk"] != ROOMY:
-            self.stored = {word for word in self.stored if self.cache.contains(self.keys(word))[-1]}
+            self.lose(lambda word: not self.cache.contains(self.keys(word))[-1])
             for word in sorted(self.stored) if self.exact else ():  # Or the small disk would evict their only copy.
                 assert self.cache.prefetch(self.keys(word)[-1:]).wait() == 1
 
@@ -147,8 +182,10 @@ class Cache(RuleBasedStateMachine):
         stats = self.cache.stats()
         for tier in ("host", "disk"):
             assert stats.get(f"{tier}_used_bytes", 0) <= self.options[tier] * BLOCK_BYTES
+            assert stats.get(f"{tier}_kept_bytes", 0) <= self.options[tier] // 4 * BLOCK_BYTES
 
 
-def test_the_manager_agrees_with_a_plain_model():
+def test_the_manager_agrees_with_a_plain_model(monkeypatch):
+    Cache.clock = Clock(monkeypatch)
     with TransferEngine() as Cache.engine:
         run_state_machine_as_test(Cache, settings=settings(max_examples=40, stateful_step_count=25))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from blockmgr.cache.tiers.slots import SlotPool
 from blockmgr.layouts.file import NO_CELL, BlockFile
@@ -29,13 +28,13 @@ class OverflowCells:
         self._unpin: dict[int, Callable[[], None]] = {}
 
     def slots_in_use(self) -> list[int]:
-        return list(np.unique(self.cells_in_use() // self._per_slot).tolist())
+        return list(np.unique(self.file.cells[self.file.cells != NO_CELL] // self._per_slot).tolist())
 
     def recover(self) -> None:
         """Take the overflow slots that the file's cells lie in, while the pool holds them under stand-in keys."""
         for slot in self.slots_in_use():
             self._adopt(slot, self._pool.pin([slot]))
-        self._free.difference_update(self.cells_in_use().tolist())
+        self._free.difference_update(self.file.cells[self.file.cells != NO_CELL].tolist())
 
     def assign(self, slots: list[int], spare: list[int]) -> None:
         """Give cells to as many of these reserved slots as there is room for, until `settle`.
@@ -74,9 +73,6 @@ class OverflowCells:
         cells, self.file.cells[chosen] = self.file.cells[chosen], NO_CELL
         self._free.update(cells.tolist())
         self._return_idle((cells // self._per_slot).tolist())
-
-    def cells_in_use(self) -> NDArray[np.int64]:
-        return self.file.cells[self.file.cells != NO_CELL]
 
     def check_integrity(self) -> None:
         slots = np.flatnonzero(self.file.cells != NO_CELL).tolist()

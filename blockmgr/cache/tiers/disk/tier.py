@@ -33,6 +33,7 @@ from blockmgr.transfer.packing import packed_shape, packs
 _log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 1.0
+_NO_WRITE, _WRITING, _AFTER_ERASING = range(3)  # A slot's state. The last is a write that waits for the next erasing.
 
 
 class DiskTier(SlotTier):
@@ -75,7 +76,7 @@ class DiskTier(SlotTier):
                 _log.warning("the disk tier starts cold in %r, because %s", self._directory.path, cold)
                 context.counts["cold_starts"] += 1
             super().__init__(context, self._directory.layouts)
-            self._writing = [np.zeros(pool.index.capacity, np.bool_) for pool in self.pools]
+            self._writes = [np.full(pool.index.capacity, _NO_WRITE, np.int8) for pool in self.pools]
             self._writer = IndexWriter(self._directory, context.lock, partial(context.report_failure, self))
             parts.callback(self._writer.close)
             with context.lock:
@@ -144,7 +145,7 @@ class DiskTier(SlotTier):
             self._note_used(group, entries.key_list()[::-1])
 
     def _fill(self, task: Task[Any], group: int, keys: list[bytes], slots: list[int], pull: Source) -> Steps[Rows]:
-        self._writing[group][slots] = True
+        self._writes[group][slots] = _AFTER_ERASING if self._unerased else _WRITING
         task.on_release(partial(self._after_write, self._deletions, group, slots))
         write, epoch = partial(self._write, task, self._blocks(group, keys, slots), pull), self.context.epoch
         if (overflow := self._overflows.get(group)) is None:
@@ -175,7 +176,7 @@ class DiskTier(SlotTier):
         return (yield from self._mending(pull(rows, into.take(rows))))
 
     def _after_write(self, deletions: int, group: int, slots: list[int]) -> None:
-        self._writing[group][slots] = False
+        self._writes[group][slots] = _NO_WRITE
         if overflow := self._overflows.get(group):
             overflow.settle(slots)
         if deletions != self._deletions:  # The write may have landed after the erasing, or left what was there.
@@ -191,9 +192,12 @@ class DiskTier(SlotTier):
         """On the writer's thread, for which every later write waits. Free room may still have anyone's bytes."""
         with self.context.lock:
             self._unerased, in_use = False, []
-            for group, (pool, writing) in enumerate(zip(self.pools, self._writing, strict=True)):
-                cells = self._overflows[group].cells_in_use() if group in self._overflows else np.zeros(0, np.int64)
-                in_use.append((np.flatnonzero(pool.index.keyed | writing), cells))
+            for group, (pool, writes) in enumerate(zip(self.pools, self._writes, strict=True)):
+                slots = np.flatnonzero(pool.index.keyed | (writes == _WRITING))
+                in_use.append(
+                    (slots, self._overflows[group].file.cells[slots] if group in self._overflows else slots[:0])
+                )
+                writes[writes == _AFTER_ERASING] = _WRITING
         for group, (slots, cells) in enumerate(in_use):
             self._directory.erase_others(group, slots, cells)
 

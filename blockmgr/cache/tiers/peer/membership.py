@@ -70,6 +70,17 @@ class Membership:
         if self._registry is not None:
             self._registry.close()
 
+    def contacts(self) -> dict[str, bytes]:
+        """For any thread: the other managers that hold some of our layers and heads, as the registry has them now."""
+        found = {}
+        with contextlib.closing(Registry(self._url)) as registry:
+            for name, entry in registry.items(_PREFIX).items():
+                with contextlib.suppress(FormatError):
+                    if self._fleets.is_useful((theirs := rpc.decode(ManagerEntry, entry)).shards):
+                        found[name.rpartition("/")[2]] = theirs.contact
+        found.pop(self._fleets.own.own.name, None)
+        return found
+
     def _watch(self) -> None:
         while not self._stop.wait(_POLL_SECONDS * (3 if len(self._fleets.own.members) > _LARGE_FLEET else 1)):
             with contextlib.suppress(BlockmgrError):  # Short of threads or descriptors, or closed meanwhile.

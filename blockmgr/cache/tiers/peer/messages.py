@@ -89,12 +89,19 @@ class RemoteLease(NamedTuple):
     ids: Annotated[list[int], rpc.Max(MAX_LEASED_KEYS)]
     digests: bytes | None
     tags: bytes | None
+    labels: bytes
 
 
 class LeaseBlocks(rpc.Call[list[RemoteLease]]):
     group: int
     keys: Annotated[bytes, rpc.Max(KEY_BYTES * MAX_LEASED_KEYS)]
     seconds: float
+
+
+class Forget(rpc.Call[bool]):
+    """The reply comes once the tenant's blocks are erased there."""
+
+    tenant: int
 
 
 class ReportCorrupt(rpc.Message):

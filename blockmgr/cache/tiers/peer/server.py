@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import time
 from itertools import islice
 
 import numpy as np
 
 from blockmgr.cache.keys import unpack_keys
-from blockmgr.cache.tiers.base import Pin, TierContext, at
-from blockmgr.cache.tiers.peer.messages import Find, LeaseBlocks, RemoteLease, ReportCorrupt, respelled
+from blockmgr.cache.tiers.base import Pin, Selector, TierContext, at
+from blockmgr.cache.tiers.peer.messages import Find, Forget, LeaseBlocks, RemoteLease, ReportCorrupt, respelled
 from blockmgr.runtime import rpc
+from blockmgr.runtime.handle import RELEASE_SECONDS
+from blockmgr.runtime.threads import WorkerPool
 from blockmgr.transfer.backends.ucx import Lease, PeerService
 
 _MAX_LEASE_SECONDS = 600.0
@@ -21,6 +24,7 @@ class PeerServer:
     def __init__(self, context: TierContext, service: PeerService) -> None:
         self._context, self._service = context, service
         self._leases: set[Lease] = set()
+        self._deleting = WorkerPool("cache-clear", 1)
 
     def find(self, message: Find, caller: rpc.Connection) -> bytes:
         following, masks = iter(self._own(message.keys)), []
@@ -55,7 +59,12 @@ class PeerServer:
                     tier.stats.counts["corrupt_blocks"] += int(tier.contains(message.group, keys).sum())
                     tier.discard(message.group, keys)
 
+    async def forget(self, message: Forget, caller: rpc.Connection) -> bool:
+        await self._deleting.call(self._context.options.delete, Selector(tenant=message.tenant, local=True))
+        return True
+
     def close(self) -> None:
+        self._deleting.close(time.monotonic() + RELEASE_SECONDS)
         for lease in self._leases.copy():
             lease.revoke()
 
@@ -68,7 +77,7 @@ class PeerServer:
                 self._leases.discard(lease)
                 pin.release()
 
-        assert pin.blocks is not None
+        assert pin.blocks is not None and pin.labels is not None
         try:
             blocks = pin.blocks()
             lease = self._service.lease(
@@ -80,4 +89,4 @@ class PeerServer:
         self._leases.add(lease)
         lease.ended.add_done_callback(end, released=True)
         digests, tags = (None if parts is None else parts.tobytes() for parts in (blocks.digests, blocks.tags))
-        return RemoteLease(lease.id, lease.blob, tier, rows, blocks.ids, digests, tags)
+        return RemoteLease(lease.id, lease.blob, tier, rows, blocks.ids, digests, tags, pin.labels().tobytes())

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from blockmgr.cache.groups import Mask
+from blockmgr.cache.labels import LABEL
 from blockmgr.cache.naming import Naming
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Tier, TierContext, at
@@ -22,6 +23,7 @@ from blockmgr.cache.tiers.peer.messages import (
     MAX_LEASED_KEYS,
     Announce,
     Find,
+    Forget,
     Introduce,
     LeaseBlocks,
     Locate,
@@ -41,6 +43,7 @@ from blockmgr.transfer.region import Region
 T = TypeVar("T")
 
 _LEASE_SECONDS = 4.0
+_FORGET_SECONDS = 60.0
 _MAX_DIGEST_BYTES = 32 << 20  # In one reply.
 
 
@@ -77,7 +80,9 @@ class PeerTier(Tier):
         self._fleets = Fleets(context, service, self.stats)
         self._fleet = fleet = self._fleets.own
         self._introduction: asyncio.Future[Any] | None = None
-        membership = Membership(context, url, self._fleets, partial(service.loop.soon, self._take_listing))
+        self._membership = membership = Membership(
+            context, url, self._fleets, partial(service.loop.soon, self._take_listing)
+        )
         server = PeerServer(context, service)
         with contextlib.ExitStack() as parts:
             self._announcer = Announcer(context, fleet, service.loop)
@@ -90,6 +95,7 @@ class PeerTier(Tier):
             serve(Locate, lambda message, _: fleet.directory.locate(message))
             serve(Find, server.find)
             serve(LeaseBlocks, server.lease)
+            serve(Forget, server.forget)
             serve(ReportCorrupt, server.discard)
             parts.callback(membership.close)
             membership.start()
@@ -120,6 +126,22 @@ class PeerTier(Tier):
     def drop(self, selector: Selector) -> None:
         """The peers keep their blocks. Ours have gone, or under other weights have come back without a store."""
         self._service.loop.soon(self._announcer.replace)
+
+    def purge(self, selector: Selector) -> None:
+        if selector.tenant is None or selector.local:
+            return
+        call, errors = Forget(selector.tenant), []
+        handles = [
+            self._service.connect(contact).call(call, service=name, timeout=_FORGET_SECONDS)
+            for name, contact in self._membership.contacts().items()
+        ]
+        for handle in handles:
+            try:
+                handle.wait()
+            except BlockmgrError as error:
+                errors.append(error)
+        if errors:
+            raise PeerError(f"{len(errors)} of {len(handles)} peers may still hold its blocks ({errors[0]}); try again")
 
     def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
         async def plan() -> list[_Read]:
@@ -182,8 +204,10 @@ class PeerTier(Tier):
                 None if packed is None else np.frombuffer(packed, np.uint64).reshape(len(rows), *shape)
                 for packed, shape in ((lease.digests, (config.num_layers, config.num_heads, 2)), (lease.tags, (2,)))
             )
-            source = Blocks(layout, lease.ids, digests, tags)
-            arrived = at(rows, (yield from self.context.copy(task, source, into.take(rows))))
+            source, labels = Blocks(layout, lease.ids, digests, tags), np.frombuffer(lease.labels, LABEL).copy()
+            labels["keep"] = False  # That is each manager's own choice.
+            (into := into.take(rows)).report(labels)
+            arrived = at(rows, (yield from self.context.copy(task, source, into)))
         except (BlockmgrError, ValueError) as error:
             return self._miss(task, member, error)
         self._service.loop.soon(member.breaker.succeed)

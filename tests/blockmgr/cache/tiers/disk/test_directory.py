@@ -3,10 +3,12 @@ import random
 import shutil
 import stat
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from tests.blockmgr.cache.rig import flip, get, make_cache, make_kv, prompt, put, unpack_golden
+from blockmgr.cache.tiers.disk import index
+from tests.blockmgr.cache.rig import BLOCK_BYTES, Clock, flip, get, make_cache, make_kv, prompt, put, unpack_golden
 
 FILES = ["group-0.index", "group-0.blocks"]
 
@@ -43,6 +45,33 @@ def test_the_golden_directory_still_opens(tmp_path):
     unpack_golden(tmp_path)
     with make_cache(make_kv(), disk=4, path=tmp_path, weight_version="golden") as cache:
         assert [get(cache, cache.keys(prompt(seed, 3))) for seed in (1, 2)] == [1, 3]
+
+
+def test_an_index_of_version_1_whose_header_is_lost_keeps_its_blocks(tmp_path, reopen):
+    unpack_golden(tmp_path), zero(tmp_path / "rank-0" / FILES[0], 4096)
+    with reopen(4, weight_version="golden") as cache:
+        assert [get(cache, cache.keys(prompt(seed, 3))) for seed in (1, 2)] == [1, 3]
+
+
+def test_the_golden_directory_with_labels_keeps_their_meaning(tmp_path, reopen, monkeypatch):
+    """At the clock's start, "a" stored 2 blocks and kept one, and "b" stored 2 for an hour."""
+    shutil.copytree(Path(__file__).parents[2] / "golden" / "directory-v2-labels", tmp_path, dirs_exist_ok=True)
+    clock = Clock(monkeypatch)
+    with reopen(4) as cache:
+        keys = [cache.keys(prompt(1, 2), salt=salt) for salt in "ab"]
+        assert cache.stats()["disk_kept_bytes"] == BLOCK_BYTES
+        clock.now += 3599
+        assert [get(cache, own) for own in keys] == [2, 2]
+        cache.forget(salt="a")
+        assert list(map(cache.match, keys)) == [0, 2]
+        clock.now += 1
+        assert cache.match(keys[1]) == 0
+
+
+def test_a_start_goes_through_the_index_once(reopen, prompts, monkeypatch):
+    monkeypatch.setattr(index, "scan", scan := mock.Mock(wraps=index.scan))
+    with reopen() as cache:
+        assert (get(cache, prompts[0]), scan.call_count) == (4, 1)
 
 
 def test_a_changed_budget_keeps_the_most_recently_used_beginnings(tmp_path, reopen, prompts):

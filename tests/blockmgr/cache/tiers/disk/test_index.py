@@ -34,7 +34,7 @@ def write(history):
 
 
 def read(body):
-    entries = index.scan(body, FIELDS["identity"], CAPACITY).entries
+    entries = index.scan(index.encode_header(FIELDS) + body, FIELDS, CAPACITY).entries
     BlockIndex(CAPACITY).load(entries.key_list(), entries.slots)  # It refuses repeats, and slots out of range.
     return list(zip(entries.slots.tolist(), entries.key_list(), strict=True))
 
@@ -85,7 +85,7 @@ def test_a_full_journal_waits_for_the_disk_only_if_it_holds_flushed_records(tmp_
 
         def syncs_of_a_fold():
             syncs.clear()
-            file.append([index.Change(range(CAPACITY))] * index.journal_records(CAPACITY))
+            file.append([index.Change(range(CAPACITY))] * 64)
             return len(syncs)
 
         assert syncs_of_a_fold() == 0

@@ -51,7 +51,9 @@ def start(path, room=24, *, pack=True, kv=None, **options):
 
 
 def chain(cache, seed, count):
-    return cache.keys([seed * 10_000 + token for token in range(count * cache.block_tokens)])
+    """Seeds from 1,000 on are a tenant's."""
+    tokens = [seed * 10_000 + token for token in range(count * cache.block_tokens)]
+    return cache.keys(tokens, salt="t" if seed >= 1000 else None)
 
 
 def write(cache, seed, count, kinds):
@@ -138,6 +140,22 @@ def test_a_clear_between_the_two_writes_of_a_store_leaves_nothing(tmp_path, engi
         monkeypatch.setattr(engine, "copy", copy_then_clear)
         write(cache, 1, 6, MIXED)
         assert len(copies) == 2 and not tier.held(0)
+        cache.check_integrity()
+
+
+@pytest.mark.parametrize("kinds", [NORMAL, RANDOM, MIXED])
+def test_no_piece_of_a_forgotten_block_stays_in_a_slot_a_cell_or_their_padding(tmp_path, engine, kinds):
+    def pieces():
+        data = np.frombuffer(snapshot(tmp_path)["group-0.blocks"][4096:], np.uint8).reshape(-1, 32)
+        return {piece.tobytes() for piece in data if len(set(piece.tolist())) > 16}
+
+    with start(tmp_path, 18, engine=engine, eviction="lru") as cache:
+        write(cache, 1000, 8, kinds), write(cache, 1001, 9, kinds)
+        theirs = pieces()
+        write(cache, 1, 6, MIXED), write(cache, 2, 4, "rn")
+        cache.forget(salt="t")
+        assert len(theirs) > 5000 and not theirs & pieces()
+        assert [read(cache, *each) for each in ((1, 6, MIXED), (2, 4, "rn"), (1001, 9, kinds))] == [6, 4, 0]
         cache.check_integrity()
 
 
@@ -228,7 +246,8 @@ def test_either_header_says_that_the_files_are_packed(tmp_path, engine, name):
 def test_of_two_claims_to_one_place_the_later_wins():
     shape = packed_shape(make_kv(9, **SIZES).config)
     claims = [(0, -1), (1, 0), (2, 9), (3, -1), (4, 1), (5, 1), (6, 18), (7, 27)]  # Slots and cells, three to a slot.
-    entries = Entries(np.zeros((8, 2), np.uint64), *np.array(claims).T)
+    slots, cells = np.array(claims).T
+    entries = Entries.empty(slots)._replace(cells=cells)
     assert blocks.consistent(entries, shape, 9).slots.tolist() == [1, 3, 5]
 
 
@@ -240,10 +259,10 @@ def test_the_golden_directories_open_whole(tmp_path, engine, name):
     assert is_packed(tmp_path)
 
 
-def test_a_packed_block_file_is_written_as_its_golden_was(tmp_path, engine):
+def test_a_packed_directory_is_written_as_its_golden_was(tmp_path, engine):
     with start(tmp_path, 6, engine=engine) as cache:
         write(cache, 1, 6, MIXED)
-    assert snapshot(tmp_path)["group-0.blocks"] == snapshot(GOLDEN / "directory-v2")["group-0.blocks"]
+    assert snapshot(tmp_path) == snapshot(GOLDEN / "directory-v2")
 
 
 def unpacked(path, engine, kinds, room=12):
@@ -304,6 +323,26 @@ def test_a_kill_at_any_point_loses_no_block(tmp_path, engine, monkeypatch, chang
             assert [read(cache, seed, 3, kinds) for seed in (1, 2, 3)] == [3] * 3, number
             cache.check_integrity()
         assert is_packed(cut.parent) and len(os.listdir(cut)) == 3
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_kill_at_any_point_of_opening_a_full_directory_of_version_1_loses_no_block(
+    tmp_path, engine, monkeypatch, pack
+):
+    states, live = [], shutil.copytree(GOLDEN / "directory-v1-bf16", tmp_path / "live")
+    with monkeypatch.context() as patch:
+        moments(patch, live, lambda path: states.append(snapshot(path)))
+        start(live, 6, pack=pack, engine=engine).close()
+    distinct = {frozenset(state.items()): state for state in states}
+    assert len(distinct) > 3
+    for number, state in enumerate(distinct.values()):
+        (cut := tmp_path / str(number) / "rank-0").mkdir(parents=True)
+        for name, data in state.items():
+            (cut / name).write_bytes(data)
+        with start(cut.parent, 6, pack=pack, engine=engine) as cache:
+            assert read(cache, 1, 6, MIXED) == 6
+        assert len(os.listdir(cut)) == 3 and size_of(cut) <= budget(6)
+        assert (cut / "group-0.index").read_bytes()[16] == 2
 
 
 @pytest.mark.parametrize("kinds", [NORMAL, "nr"])

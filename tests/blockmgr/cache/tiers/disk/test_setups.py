@@ -82,7 +82,7 @@ def test_so_does_an_engine_whose_opaque_pages_keep_their_size(tmp_path, start, r
 @pytest.mark.parametrize("name", FILES)
 def test_a_newer_format_is_left_as_it_is(tmp_path, start, caplog, name):
     start().close()
-    flip(tmp_path / "rank-0" / name, 16, bit=1)
+    flip(tmp_path / "rank-0" / name, 16, bit=int(name.endswith("blocks")))  # From version 1, or from 2.
     before = contents(tmp_path / "rank-0")
     for expected in (0, 4):
         with start(disk=8) as cache:
@@ -152,7 +152,7 @@ def test_unnamed_blocks_of_the_last_release_stay_whole_until_they_are_claimed(tm
             assert found(cache) == 0
             store(cache, 2)
             cache.set_weight_version("newer")
-            cache.clear()
+            cache.clear(local=True)
     assert "without a weight version" in warnings(caplog)[0]
     assert contents(tmp_path / "rank-0") == before
     with start(weight_version="blockmgr-0.1:unnamed") as cache:

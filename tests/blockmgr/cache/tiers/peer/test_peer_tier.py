@@ -8,7 +8,16 @@ import threading
 import pytest
 import torch
 
-from blockmgr import BlockManager, CacheClient, ConfigError, FormatError, LayerGroup, Registry, TransferEngine
+from blockmgr import (
+    BlockManager,
+    CacheClient,
+    ConfigError,
+    FormatError,
+    LayerGroup,
+    PeerError,
+    Registry,
+    TransferEngine,
+)
 from blockmgr.cache import breaker
 from blockmgr.cache.description import DescribedVersion
 from blockmgr.cache.tiers.peer import members, messages
@@ -16,11 +25,13 @@ from blockmgr.cache.tiers.peer import tier as peers
 from blockmgr.transfer.backends.ucx import service_of
 from tests.blockmgr.cache.rig import (
     PAGE,
+    Clock,
     compute,
     flip_block,
     get,
     holds,
     host_memory,
+    in_files,
     index_is_written,
     make_cache,
     make_kv,
@@ -62,6 +73,27 @@ def test_a_peer_sees_a_store_at_once_and_adds_it_to_its_own_prefix(tmp_path, joi
         assert holds(reader.groups[0].layout, keys[:6], range(6))
         until(lambda: put(owner, owner.keys(prompt(2, 8))) == 8)  # The leases have ended.
         owner.check_integrity(), reader.check_integrity()
+
+
+def test_a_copy_of_a_peers_block_expires_with_the_original_and_is_not_kept(join, monkeypatch):
+    clock = Clock(monkeypatch)
+    with join(0, host=8) as owner, join(1, host=8, ttl=1000) as reader:
+        put(owner, keys := owner.keys(prompt(1, 4)), ttl=100, keep=True)
+        assert (reader.prefetch(keys).wait(), reader.stats()["host_kept_bytes"]) == (4, 0)
+        clock.now += 100
+        assert reader.match(keys) == 0
+
+
+def test_forgetting_a_tenant_reaches_the_peers_and_says_if_one_failed(tmp_path, join, monkeypatch):
+    with join(0, host=8, disk=8, path=tmp_path / "a") as owner, join(1, host=8, disk=8, path=tmp_path / "b") as other:
+        gone, staying = (owner.keys(prompt(1, 4), salt=salt) for salt in "gs")
+        put(owner, gone), put(owner, staying), other.prefetch(gone).wait(), other.flush(), owner.flush()
+        assert [in_files(tmp_path / name, make_kv(), gone) for name in "ab"] == [4, 4]
+        other.forget(salt="g")
+        assert (owner.match(gone), in_files(tmp_path, make_kv(), gone), get(other, staying)) == (0, 0, 4)
+        (tmp_path / "a" / "rank-0" / "lock").unlink()
+        with pytest.raises(PeerError, match="1 of 1 peers may still hold"):
+            other.forget(salt="s")
 
 
 def test_a_prefetch_keeps_a_peers_blocks_after_it_has_left(tmp_path, join):
