@@ -80,8 +80,8 @@ class Bench:
         elif self.tier.name == "shared":
             flip(next(self.path.rglob(f"{row:02}-*.kv")), 4096)
         elif self.tier.name == "zipped":
-            data, digests = self.tier.blocks[0, keys[row]]
-            self.tier.blocks[0, keys[row]] = zlib.compress(zlib.decompress(data)[::-1]), digests
+            data, *rest = self.tier.blocks[0, keys[row]]
+            self.tier.blocks[0, keys[row]] = zlib.compress(zlib.decompress(data)[::-1]), *rest
         else:
             host_memory(self.writer)[row, 0, 0, 0, 0] ^= 1
 
