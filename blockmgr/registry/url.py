@@ -18,6 +18,11 @@ _DEFAULTS = {"port": 6379, "db": 0, "socket_timeout": 5.0, "socket_keepalive": T
 _REDIS_URL = re.compile(rf"(?i:redis|valkey)([sS]?)(://[^/?#]+(/\d*)?/?(\?(({'|'.join(_OPTIONS)})=[^&#@]*(&|$))*)?)")
 
 
+def absolute(url: str | os.PathLike[str]) -> str:
+    """The address as text for another process, which has another working directory."""
+    return os.fspath(url) if "://" in os.fspath(url) else os.path.abspath(os.path.expanduser(url))
+
+
 def parse(url: str | os.PathLike[str]) -> Path | dict[str, Any]:
     """A directory, or the arguments of `redis.Redis`."""
     if not isinstance(url, str | os.PathLike):

@@ -222,6 +222,14 @@ def _span(size: int, cuts: tuple[tuple[int, int, int], ...]) -> tuple[int, int] 
     return (int(kept[0]), len(kept)) if (np.diff(kept) == 1).all() else None
 
 
+def own_rows(tensor: Tensor, rank: int, ranks: int) -> LocalShard:
+    """A copy of one rank's chunk of a tensor that all of them have gathered, so that each need keep only that."""
+    if not tensor.dim():
+        return LocalShard(tensor.detach().clone(), (), ())
+    start, end = chunk_bounds(len(tensor), rank, ranks)
+    return LocalShard(tensor.detach()[start:end].clone(), (start, *[0] * (tensor.dim() - 1)), tensor.shape)
+
+
 def chunk_bounds(size: int, index: int, count: int) -> tuple[int, int]:
     """The start and end of a chunk as torch.chunk cuts them, with empty ones at the end."""
     step = -(-size // count)

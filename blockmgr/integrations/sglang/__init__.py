@@ -1,17 +1,22 @@
-"""A HiCache storage backend for SGLang 0.5.21 to 1.0."""
+"""A HiCache storage backend and a weight loader for SGLang 0.5.21 to 1.0."""
 
 from __future__ import annotations
 
 import re
-from importlib import metadata
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING, Any
 
-from blockmgr.errors import ConfigError
+from blockmgr.errors import BlockmgrError, ConfigError
 
 if TYPE_CHECKING:
     from blockmgr.integrations.sglang.storage import BlockmgrStorage
+    from blockmgr.integrations.sglang.weights import load_weights, refit
 
-__all__ = ["BlockmgrStorage"]
+__all__ = ["BlockmgrStorage", "load_weights", "refit"]
+
+_HOMES = {"BlockmgrStorage": "storage", "load_weights": "weights", "refit": "weights"}
+_UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
 
 def _check_version() -> None:
@@ -34,14 +39,21 @@ def _register() -> None:
         server.before_loading()
 
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.init_model_worker", before_loading, HookType.BEFORE)
+    HookRegistry.register(f"{_UPDATER}.update_weights_from_tensor", _report_refusal, HookType.AROUND)
+
+
+def _report_refusal(update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An error from a weight loader would end the scheduler."""
+    try:
+        return update(*args, **kwargs)
+    except BlockmgrError as error:
+        return False, str(error)
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name != "BlockmgrStorage":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}; it has BlockmgrStorage")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}; it has {', '.join(__all__)}")
         _check_version()
-        from blockmgr.integrations.sglang.storage import BlockmgrStorage
-
-        return BlockmgrStorage
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

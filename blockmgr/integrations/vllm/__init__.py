@@ -9,11 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from blockmgr.integrations.vllm.connector import BlockmgrConnector
+    from blockmgr.integrations.vllm.sender import BlockmgrTrainerInitInfo
     from blockmgr.integrations.vllm.trainer import refit
 
-__all__ = ["BlockmgrConnector", "refit"]
+__all__ = ["BlockmgrConnector", "BlockmgrTrainerInitInfo", "refit"]
 
-_HOMES = {"BlockmgrConnector": "connector", "WeightReceiver": "receiver", "refit": "trainer"}
+_HOMES = {
+    "BlockmgrConnector": "connector",
+    "BlockmgrTrainerInitInfo": "sender",
+    "WeightReceiver": "receiver",
+    "refit": "trainer",
+}
 
 
 def register() -> None:
@@ -60,7 +66,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}; it has {' and '.join(__all__)}")
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}; it has {', '.join(__all__)}")
         if name != "refit":  # A trainer needs no vLLM.
             _module("startup").check_version()
         return getattr(_module(_HOMES[name]), name)

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from blockmgr.errors import ConfigError, FleetRefitError, RefitError
 from blockmgr.integrations.vllm import tickets
 from blockmgr.integrations.vllm.routes import LOAD_ADAPTER, ServerClient
+from blockmgr.registry.url import absolute
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import seconds
 from blockmgr.runtime.signals import interruptible
@@ -68,7 +69,7 @@ def refit(
         info["skip"] = [skip] if isinstance(skip, str) else list(skip)
     directory = ModelDirectory(registry, model)
     # The server has another working directory.
-    info["registry"] = os.fspath(registry) if "://" in os.fspath(registry) else os.path.abspath(registry)
+    info["registry"] = absolute(registry)
 
     def fetch(client: ServerClient) -> tickets.FetchStatus:
         ticket = secrets.token_hex(8)

@@ -7,7 +7,7 @@ loaders expect what is saved. Undoing it here, where only descriptions are cut, 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, repeat
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from blockmgr.errors import RefitError
 from blockmgr.runtime.entry import shortage
-from blockmgr.weights.receive.mapping import Source
+from blockmgr.weights.receive.mapping import Source, recipe_of
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,32 @@ def checkpoint_sources(config: Mapping[str, Any], published: Shapes) -> dict[str
 
     `config` is the model's config.json. Tensors that are in a checkpoint's form already keep their names.
     """
+    return _sources(skeleton(config), published)
+
+
+def as_checkpoint(model: Any, shapes: Shapes, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The same for whole tensors as they arrive. Each is held only until those that it is joined with have come."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    renamed, groups, waiting = {}, dict[str, set[str]](), {}
+    for name, source in _sources(model, shapes).items():
+        if isinstance(source, str):
+            renamed[source] = name
+        else:
+            group = set(names := recipe_of(source).names).union(*(groups.get(each, ()) for each in names))
+            groups.update(dict.fromkeys(group, group))
+    for name, tensor in tensors:
+        if name in renamed:
+            yield renamed[name], tensor
+            continue
+        waiting[name] = tensor
+        if groups[name] <= waiting.keys():
+            yield from revert_weight_conversion(model, {each: waiting.pop(each) for each in groups[name]}).items()
+
+
+def _sources(model: Any, published: Shapes) -> dict[str, str | Source]:
     unchanged: dict[str, str | Source] = {name: name for name in published}
-    if (model := skeleton(config)) is None:
+    if model is None:
         return unchanged
     held = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     saved = saved_form(model, {name: shape for name, shape in published.items() if name in held})

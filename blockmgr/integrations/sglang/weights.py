@@ -1,0 +1,104 @@
+"""A refit of SGLang, through its custom weight loader."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from blockmgr.errors import BlockmgrError, RefitError
+from blockmgr.registry.url import absolute
+from blockmgr.runtime.handle import seconds
+from blockmgr.weights import Receiver
+from blockmgr.weights.discovery import checked_version
+from blockmgr.weights.receive.conversions import as_checkpoint, saved_form, skeleton
+
+_LOADER = "blockmgr.integrations.sglang.load_weights"
+
+
+def refit(
+    engine: Any,
+    registry: str | os.PathLike[str],
+    *,
+    model: str,
+    version: int | str,
+    staging: Literal["host", "in_place"] = "host",
+    timeout: float = 600,
+) -> None:
+    """Make an SGLang `Engine` load `version` of `model`. After a RefitError it has its old weights.
+
+    With "host" `staging` each rank holds the whole version during the refit. "in_place" holds a few tensors, but
+    reads the version twice, and the engine stops if the trainer dies during the second read.
+    """
+    if _LOADER not in (engine.server_args.custom_weight_loader or ()):
+        raise RefitError(f"the engine does not have our loader; make it with custom_weight_loader=[{_LOADER!r}]")
+    if engine.server_args.speculative_algorithm:
+        raise RefitError("SGLang would give these weights to its drafter too; start it without speculative decoding")
+    request = [absolute(registry), model, checked_version(version), staging, seconds(timeout)]
+    _check(engine.begin_weight_update())
+    try:
+        # A loader is given only named tensors. A name reaches every machine, and a tensor's memory would not.
+        _check(engine.update_weights_from_tensor([(json.dumps(request), torch.empty(0))], load_format=_LOADER))
+    finally:
+        ended = engine.end_weight_update()
+    _check(ended)
+
+
+def load_weights(model: Any, named_tensors: Sequence[tuple[str, Tensor]]) -> None:
+    """The function to name in SGLang's `custom_weight_loader`. SGLang calls it on each rank, for `refit`."""
+    try:
+        ((request, _),) = named_tensors
+        registry, name, version, staging, timeout = json.loads(request)
+    except (ValueError, TypeError):
+        raise RefitError("this loader takes no tensors; call blockmgr.integrations.sglang.refit") from None
+    if getattr(model, "quant_config", None) is not None:
+        raise RefitError("a quantised SGLang engine cannot be refitted; restart it on the new weights")
+    if (reference := skeleton(model.config.to_dict())) is None:
+        raise RefitError(f"transformers has no {model.config.model_type!r} to check the weights by; restart the engine")
+    has_written = False
+
+    def load(tensors: Iterable[tuple[str, Tensor]]) -> None:
+        nonlocal has_written
+        shapes = _checked_shapes(reference, tensors)
+        has_written = True
+        model.load_weights(as_checkpoint(reference, shapes, tensors))
+
+    try:
+        with Receiver(registry, model=name, loader=load, staging=staging, timeout=timeout) as receiver:
+            receiver.update(version=version)
+    except BlockmgrError as error:
+        if has_written:  # SGLang stops at any error that is not ours, and so serves nothing from these weights.
+            raise RuntimeError(f"the weights are half written: {error}") from error
+        raise
+
+
+def _checked_shapes(reference: Any, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, tuple[int, ...]]:
+    """SGLang's loaders pass over unknown, missing and oversized tensors, so compare with transformers' own model."""
+    held = {name: tuple(tensor.shape) for name, tensor in reference.state_dict().items()}
+    tied = dict(reference.all_tied_weights_keys)
+    shapes, kept = {}, {}
+    for name, tensor in tensors:
+        if tensor.itemsize == 1 and tensor.dtype != torch.bool:
+            raise RefitError(f"{name!r} is {tensor.dtype}; publish unquantised weights")
+        shapes[name] = tuple(tensor.shape)
+        if name in tied or name in tied.values():
+            kept[name] = tensor
+    for name, original in tied.items():
+        if name in kept and original in kept and not torch.equal(kept[name], kept[original]):
+            raise RefitError(f"the engine ties {name!r} to {original!r}, but they were published with different values")
+    saved = {name: tuple(tensor.shape) for name, tensor in saved_form(reference, held).items()}
+    wanted = min(held, saved, key=lambda form: len(form.keys() ^ shapes.keys()))
+    for name in sorted(wanted.keys() | shapes.keys()):
+        if shapes.get(name) != wanted.get(name) and (name in shapes or name not in tied):
+            found, needed = shapes.get(name, "nothing"), wanted.get(name, "nothing")
+            raise RefitError(f"as {name!r}, {found} was published and the engine has {needed}; publish the same model")
+    return shapes
+
+
+def _check(reply: Sequence[Any]) -> None:
+    if not reply[0]:
+        raise RefitError(f"SGLang refused the weights: {reply[1]}")
