@@ -21,7 +21,7 @@ MODULES = (
     "blockmgr.integrations.transformers",
 )
 # An engine loads these by name. Their methods are the engine's interface, and must be free to follow it.
-PLUGINS = {"BlockmgrConnector", "BlockmgrStorage"}
+PLUGINS = {"BlockmgrConnector", "BlockmgrStorage", "BlockmgrTrainerInitInfo", "load_weights"}
 # Users get these from blockmgr and never make one, so their constructors are not public.
 RETURNED = {
     *("BlockDigests", "CacheEvent", "PhysicalLayout", "Route", "TransferHandle", "TransferResult", "Digest"),

@@ -28,7 +28,12 @@ def build(tmp_path_factory, llama):
         for name in ("model_overrides", "pipeline"):  # They import packages that this environment lacks.
             patch.setitem(sys.modules, f"sglang.srt.arg_groups.{name}", MagicMock())
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        with srt("runtime_context").get_context().override_server_args(model_path=llama, device="cpu"):
+        context = srt("runtime_context")
+        ranks = {
+            f"{kind}_rank": 0 for kind in ("tp", "pp", "attn_tp", "attn_dp", "attn_cp", "moe_tp", "moe_ep", "moe_dp")
+        }
+        settings = context.get_context().override_server_args(model_path=llama, device="cpu", boundary_reduction="ar")
+        with settings, context.get_parallel().override(**ranks):
             parallel.init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
             parallel.initialize_model_parallel(backend="gloo")
 

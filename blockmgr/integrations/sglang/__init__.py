@@ -55,5 +55,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}; it has {', '.join(__all__)}")
-        _check_version()
+        if name != "refit":
+            _check_version()
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

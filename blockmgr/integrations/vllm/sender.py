@@ -21,16 +21,17 @@ from blockmgr.weights.state import StateDict, chunk_bounds, own_rows
 
 @dataclass
 class BlockmgrTrainerInitInfo(TrainerInitInfo):
-    """What `WeightTransferTrainerFactory.trainer_init` takes to send weights through blockmgr. Also give it `rank`."""
+    """What `WeightTransferTrainerFactory.trainer_init` takes to send weights through blockmgr.
+
+    Its fields are the `registry`, this trainer's `rank`, the `model` name ("policy" by default), and `publisher`, a
+    dict of further arguments of the Publisher.
+    """
 
     backend: ClassVar[str] = "blockmgr"
 
     registry: str | os.PathLike[str]
-    """Where the trainer and the servers meet."""
     model: str = "policy"
-    """The name that the weights are published under."""
     publisher: dict[str, Any] = field(default_factory=dict)
-    """Further arguments of the Publisher, such as `staging` or `dtype`."""
 
 
 class WeightSender(TrainerWeightTransferEngine):
