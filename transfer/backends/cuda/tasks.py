@@ -12,12 +12,13 @@ from blockmgr.runtime.forks import cached_property
 from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.plan import AXES, AXIS, BOX, COUNT, DST, PART, POS, SRC, Mode, Parts, Plan, split, with_run
 
-_FIELDS = ("src", "dst", "src_step", "dst_step", "pos", "bytes", "run", "run_inverse", "offsets", "depth")
+_FIELDS = ("src", "dst", "src_step", "dst_step", "pos", "bytes", "run", "run_inverse", "offsets", "lined", "depth")
 _AXIS = np.dtype([(name, np.int64) for name in ("count", "inverse", "src", "dst", "pos")])
-TASK = np.dtype([*((name, np.int64) for name in _FIELDS), ("unused", np.int64, 2), ("axes", _AXIS, AXES)])
+TASK = np.dtype([*((name, np.int64) for name in _FIELDS), ("unused", np.int64), ("axes", _AXIS, AXES)])
 
 _MIN_TASK_BYTES = 32 << 10
 _MAX_TASK_BYTES = 1 << 20  # The kernel's division is exact up to here.
+_LINE_BYTES, _ROUND_BYTES = 128, 4096  # As in the kernel.
 _WANTED_TASKS = 4096
 _SHORTEST_LISTED_RUN = 4096  # A plan of shorter runs is not even spelt out to see whether they merge.
 
@@ -48,7 +49,7 @@ class Lowered:
             origins, axes = split(origins, axes, axis, np.where(axes[:, axis, PART], 1, axes[:, axis, COUNT]))
         for axis in range(AXES):
             origins, axes = split(origins, axes, axis, np.maximum(limit // axes[:, axis + 1 :, COUNT].prod(axis=1), 1))
-        origins, axes = split(origins, axes, AXES, np.full(len(axes), limit - limit % 512))
+        origins, axes = split(origins, axes, AXES, np.full(len(axes), limit - limit % _ROUND_BYTES))
         order = np.argsort(origins[:, PART], kind="stable")
         origins, axes = origins[order], axes[order]
 
@@ -64,10 +65,11 @@ class Lowered:
             tasks["axes"][name] = outer[:, :, column]
         tasks["axes"]["inverse"] = _inverse(outer[:, :, COUNT])
         tasks["depth"] = (outer[:, :, COUNT] > 1).sum(axis=1)
-        offsets = outer[:, :, SRC] | outer[:, :, DST] | tasks["run"][:, None]
+        runs = tasks["run"].copy()
         if self._mode is not Mode.COPY:
-            offsets |= outer[:, :, POS] | tasks["pos"][:, None]
-        tasks["offsets"] = np.bitwise_or.reduce(offsets, axis=1)
+            runs |= np.bitwise_or.reduce(outer[:, :, POS], axis=1) | tasks["pos"]
+        tasks["offsets"] = np.bitwise_or.reduce(outer[:, :, SRC] | outer[:, :, DST], axis=1) | runs
+        tasks["lined"] = (runs % _LINE_BYTES == 0) * (tasks["bytes"] - tasks["bytes"] % _ROUND_BYTES)
         return tasks.view(np.int64).reshape(-1, TASK.itemsize // 8), origins[:, PART]
 
     @property
