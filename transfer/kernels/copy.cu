@@ -53,8 +53,9 @@ struct Pair {
 struct alignas(16) Work {
     Task task;
     Pair pairs[WARP];
-    /* The lines that it is moving, which are the same for each of its pairs. */
-    int64_t src[WARP], dst[WARP];
+    /* The lines that it is moving, which are the same for each of its pairs. Were these places not volatile, they
+     * would be kept in registers over all pairs, and spill. */
+    volatile int64_t src[WARP], dst[WARP];
     uint64_t multipliers[WARP][2];
     uint32_t in_row[WARP];
 };
@@ -120,7 +121,9 @@ static __forceinline__ void move_lines(Work &work, int pairs, int mode, const Ke
         Place place;
         locate<1>(task, first + me * LINE_BYTES, 0, &place);
         __syncwarp();
-        work.src[me] = place.src, work.dst[me] = place.dst, work.in_row[me] = (uint64_t)place.pos % ROW_BYTES;
+        work.src[me] = place.src;
+        work.dst[me] = place.dst;
+        work.in_row[me] = (uint64_t)place.pos % ROW_BYTES;
         for (int lane = 0; lane < 2; lane++)
             work.multipliers[me][lane] = row_multiplier(lane, (uint64_t)place.pos / ROW_BYTES);
         __syncwarp();

@@ -7,20 +7,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
 
 from blockmgr import driver
+from blockmgr.bench.gpu_workload import GpuWorkload, pinned
 from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.results import Measurement, Target
 from blockmgr.bench.shapes import Shape
-from blockmgr.errors import IntegrityError, UnavailableError
-from blockmgr.layouts import PhysicalLayout
 from blockmgr.layouts.device import allocate, synchronize, usable
-from blockmgr.layouts.memory import allocate_host
-from blockmgr.runtime.handle import TransferHandle
 from blockmgr.transfer.engine import TransferEngine
-from blockmgr.transfer.job import TransferResult
 from blockmgr.transfer.testing.sleep import CudaSleep, measure_tick
 
 PAYLOAD = 512 << 20
@@ -31,7 +26,7 @@ def run(bench: Bench) -> None:
     device = usable(None)
     with TransferEngine() as engine:
         for shape in bench.shapes:
-            job = _GpuWorkload(engine, device, shape, shape.blocks_in(bench.size(PAYLOAD)))
+            job = GpuWorkload(engine, device, shape, shape.blocks_in(bench.size(PAYLOAD)))
             for offload in (True, False):
                 _one_way(bench, f"{'offload' if offload else 'onboard'}, {shape.name}", job, offload)
             _both_ways(bench, shape, job)
@@ -39,71 +34,7 @@ def run(bench: Bench) -> None:
     _sleeps(bench, device)
 
 
-def _pinned(nbytes: int, device: int) -> torch.Tensor:
-    memory = allocate_host(nbytes, pinned=True, near=device)
-    if memory.unlocked is not None:
-        raise UnavailableError(f"host memory cannot be page-locked: {memory.unlocked}")
-    return memory.tensor
-
-
-class _GpuWorkload:
-    """Random blocks at random places in `scattered` [layer, outer, block, word] on the GPU, and in pinned `packed`."""
-
-    def __init__(self, engine: TransferEngine, device: int, shape: Shape, count: int) -> None:
-        self.engine, self.device, self.shape, self.nbytes = engine, device, shape, count * shape.block_bytes
-        self.gpu = driver.active().gpu(device)
-        self.idle = self.gpu.stream("benchmark")
-        random, words = np.random.default_rng(0), shape.piece_bytes // 8
-        self.ids: list[int] = random.permutation(2 * count)[:count].tolist()
-        self.slots = list(range(count))
-        self.scattered = allocate(2 * self.nbytes, device).view(torch.int64).view(shape.layers, 2, 2 * count, words)
-        self.packed = _pinned(self.nbytes, device).view(torch.int64).view(count, shape.layers, 2, words)
-        self.index = torch.tensor(self.ids, device=self.scattered.device)
-        self.packed.copy_(torch.from_numpy(random.bit_generator.random_raw(self.packed.shape).view(np.int64)))
-        self._truth = self.packed.to(self.scattered.device, copy=True)
-
-        config, page = shape.config(2 * count), (-1, shape.heads, shape.head_dim)
-        layers = self.scattered.view(config.dtype).unflatten(-1, page).unbind()
-        self.kv = PhysicalLayout.builder(config).layer_separate("outer block page head dim").wrap(layers).build()
-        blocks = self.packed.view(config.dtype).unflatten(-1, page)
-        self.host = PhysicalLayout.builder(shape.config(count)).fully_contiguous().wrap(blocks).build()
-        engine.warmup(self.kv, self.host)
-        self._digests = engine.copy(self.host, self.slots, self.kv, self.ids).wait().digests
-
-    def start(self, offload: bool) -> TransferHandle[TransferResult]:
-        ends = [(self.host, self.slots), (self.kv, self.ids)]
-        stream = int(self.idle.handle)
-        return self.engine.copy(*ends[offload], *ends[not offload], expect=self._digests, stream=stream)
-
-    def copy(self, offload: bool) -> None:
-        if not self.start(offload).wait().verified:
-            raise IntegrityError("a copy that was timed as verified compared no digests")
-
-    def wipe(self, offload: bool) -> None:
-        """So that no contender passes on another's work."""
-        (self.packed if offload else self.scattered).zero_()
-        synchronize(self.device)
-
-    def check(self) -> None:
-        on_gpu = self.scattered[:, :, self.index].permute(2, 0, 1, 3)
-        if not (torch.equal(on_gpu, self._truth) and torch.equal(self.packed.to(on_gpu.device), self._truth)):
-            raise IntegrityError("a contender left other bytes than those that it was asked to move")
-
-    def pieces(self, host: list[int], gpu: list[int], size: int, offload: bool) -> Callable[[], None]:
-        """One cuMemcpyAsync for each, which is the call behind cudaMemcpyAsync."""
-        cu, stream = self.gpu.driver.cu, self.idle.handle
-        dsts, srcs = (list(map(cu.CUdeviceptr, side)) for side in ((host, gpu) if offload else (gpu, host)))
-
-        def run() -> None:
-            with self.gpu.current():
-                for dst, src in zip(dsts, srcs, strict=True):
-                    cu.cuMemcpyAsync(dst, src, size, stream)
-            self.gpu.call("cuStreamSynchronize", stream)
-
-        return run
-
-
-def _one_way(bench: Bench, case: str, job: _GpuWorkload, offload: bool) -> None:
+def _one_way(bench: Bench, case: str, job: GpuWorkload, offload: bool) -> None:
     layers, outer, capacity, words = job.scattered.shape
     rows = (torch.tensor(job.ids)[:, None] + torch.arange(layers * outer) * capacity).flatten()
     size, on_gpu = 8 * words, rows.to(job.scattered.device)
@@ -135,7 +66,7 @@ def _one_way(bench: Bench, case: str, job: _GpuWorkload, offload: bool) -> None:
         Contender(name, "ours" if name == OURS else "peer", way, before=lambda: job.wipe(offload), check=job.check)
         for name, way in ways.items()
     ]
-    spare = _pinned(job.nbytes, job.device), allocate(job.nbytes, job.device)
+    spare = pinned(job.nbytes, job.device), allocate(job.nbytes, job.device)
     limit = job.pieces([spare[0].data_ptr()], [spare[1].data_ptr()], job.nbytes, offload)
     contenders.append(Contender("one flat cudaMemcpyAsync", "limit", limit))
     found = bench.compare(case, contenders, nbytes=job.nbytes, target=Target(0.9, "limit"))
@@ -143,8 +74,8 @@ def _one_way(bench: Bench, case: str, job: _GpuWorkload, offload: bool) -> None:
     bench.record(f"{case}, against indexing", two, unit="GB/s", higher_is_better=True, target=Target(2, INDEXING))
 
 
-def _both_ways(bench: Bench, shape: Shape, job: _GpuWorkload) -> None:
-    other = _GpuWorkload(job.engine, job.device, shape, len(job.ids))
+def _both_ways(bench: Bench, shape: Shape, job: GpuWorkload) -> None:
+    other = GpuWorkload(job.engine, job.device, shape, len(job.ids))
 
     def together() -> None:
         for handle in (job.start(offload=True), other.start(offload=False)):
@@ -161,7 +92,7 @@ def _both_ways(bench: Bench, shape: Shape, job: _GpuWorkload) -> None:
     bench.compare(f"both ways, {shape.name}", contenders, nbytes=2 * job.nbytes)
 
 
-def _beside_a_matmul(bench: Bench, shape: Shape, job: _GpuWorkload) -> None:
+def _beside_a_matmul(bench: Bench, shape: Shape, job: GpuWorkload) -> None:
     size, count = (64, 2) if bench.quick else (8192, 100)
     left, right, out = torch.randn(3, size, size, dtype=torch.bfloat16, device=job.scattered.device)
 

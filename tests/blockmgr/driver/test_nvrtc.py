@@ -1,5 +1,9 @@
 """Every kernel compiles for the GPUs that engines run on. NVRTC needs no GPU."""
 
+import importlib.metadata
+import re
+import subprocess
+
 import pytest
 import torch
 from cuda.bindings import nvrtc
@@ -20,6 +24,25 @@ def test_every_kernel_compiles_once_for_each_architecture(arch):
         assert image.startswith(b"\x7fELF")
         assert all(b".text." + name + b"\0" in image for name in names)
         assert compile_for(program, arch) is image
+
+
+def test_the_copy_kernels_machine_code_spends_little_on_each_16_bytes_of_whole_lines(tmp_path):
+    (image := tmp_path / "copy.cubin").write_bytes(compile_for(COPY_PROGRAM, 90))
+    tool = next(file for file in importlib.metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm").locate()
+    code, labels, loops = [], {}, []
+    for line in subprocess.check_output([tool, "--print-code", image], text=True).splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = len(code)
+        elif instruction := re.search(r"\*/\s+(.*);", line):
+            code.append(instruction[1])
+            if (jump := re.search(r"BRA.*(\.L\w+)", line)) and jump[1] in labels:
+                loops.append(code[labels[jump[1]] :])
+
+    loop = min((one for one in loops if sum(bool(re.match(r"LDG\S*\.128", step)) for step in one) == 8), key=len)
+    assert len(loop) / 8 <= 45
+    assert sum(step.startswith("IMAD.WIDE") for step in loop) >= 8 * 8, "this loop does not digest"
+    assert not [step for step in loop if "LDL" in step or "STL" in step]
+    assert max(map(int, re.findall(r"\bR(\d+)", " ".join(code)))) < 64
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_with_wide_loads_and_no_local_arrays():

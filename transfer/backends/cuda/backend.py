@@ -17,11 +17,12 @@ from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.layouts.storage import Kind
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.base import Backend
-from blockmgr.transfer.backends.cuda import launch, scratch
+from blockmgr.transfer.backends.cuda import calibration, launch, scratch
 from blockmgr.transfer.backends.cuda.blocking import BOUNCE_BYTES, is_direct, run_between
 from blockmgr.transfer.backends.cuda.gates import EventGate, FlagGates
 from blockmgr.transfer.backends.cuda.launch import Direction, End, Launch, Queue, direction_between
 from blockmgr.transfer.backends.cuda.tasks import lowered
+from blockmgr.transfer.backends.cuda.tuning import tuning_of
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.plan import Mode, Parts, Plan, plan_blocks
 from blockmgr.transfer.region import Region
@@ -32,8 +33,6 @@ from blockmgr.transfer.sides import Image
 _log = logging.getLogger(__name__)
 
 _MAX_LAUNCHES = 128  # For one copy. A full queue would block the thread that launches.
-_BATCH_BYTES = 64 << 20  # The host checks one batch's digests while the GPU copies the next.
-_LAYER_GROUP_BYTES = 8 << 20  # Less crosses the bus before the host has queued the next launch.
 _BOUNCE_WORKERS = 3
 
 
@@ -110,9 +109,9 @@ class CudaBackend(Backend):
         queue = Queue(direction_between(src.device, dst.device), bool(request.background))
         pool = self.resources.pool(f"cuda{gpu.index}-{queue.direction.value}{'-background' * queue.background}", 1)
         pool.start()  # Before anything is queued that a thread must collect.
-        layers = request.region.layers
-        width = _layers_a_launch(request) if request.by_layer else len(layers)
-        batches = 1 if request.by_layer else min(-(-request.nbytes // _BATCH_BYTES), _MAX_LAUNCHES)
+        layers, tuning = request.region.layers, tuning_of(gpu)
+        width = _layers_a_launch(request, tuning.layer_group_bytes) if request.by_layer else len(layers)
+        batches = 1 if request.by_layer else min(-(-request.nbytes // tuning.batch_bytes), _MAX_LAUNCHES)
         step = -(-blocks // batches)
         events = []
         with gpu.current():
@@ -124,7 +123,7 @@ class CudaBackend(Backend):
                     if not job.hold():
                         return
                     try:
-                        queued = launch.start(gpu, queue, plan, src.rows(rows), dst.rows(rows))
+                        queued = launch.start(gpu, queue, plan, src.rows(rows), dst.rows(rows), tuning)
                     except BaseException:
                         job.let_go()
                         raise
@@ -181,12 +180,13 @@ class CudaBackend(Backend):
         for index in indexes:
             gpu = self._cuda.gpu(index)
             gpu.function(launch.COPY_PROGRAM, "copy_blocks")
+            calibration.calibrate(gpu)
             for direction, background in itertools.product(Direction, (False, True)):
                 queue = Queue(direction, background)
                 queue.stream(gpu)
                 queue.stream(gpu, second=True)
                 queue._replace(blocking=True).stream(gpu)
-                launch.scratch_if_it_pays(gpu, queue, max(runs, default=0))
+                launch.scratch_if_it_pays(gpu, tuning_of(gpu), queue, max(runs, default=0))
             bounces = len(indexes) > 1 or any(one.device is None and not one.page_locked for one in layouts)
             buffers = [gpu.pinned.take(size) for size in (1, *[BOUNCE_BYTES] * (_BOUNCE_WORKERS * bounces))]
             for buffer in buffers:
@@ -205,10 +205,10 @@ def _longest_run(host: PhysicalLayout) -> int:
     return 0
 
 
-def _layers_a_launch(request: Request) -> int:
+def _layers_a_launch(request: Request, group_bytes: int) -> int:
     """A power of two, so that copies of different sizes share their plans."""
     layers = len(request.region.layers)
-    least = max(-(-layers // _MAX_LAUNCHES), -(-_LAYER_GROUP_BYTES * layers // request.nbytes))
+    least = max(-(-layers // _MAX_LAUNCHES), -(-group_bytes * layers // request.nbytes))
     return 1 << (least - 1).bit_length()
 
 

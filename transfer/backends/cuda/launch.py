@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmgr import env
 from blockmgr.driver import Event, Gpu, Program, Stream
-from blockmgr.errors import BlockmgrError, ConfigError, DeviceError, TransferCancelledError, UnavailableError
+from blockmgr.errors import BlockmgrError, DeviceError, TransferCancelledError, UnavailableError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer import kernels
 from blockmgr.transfer.backends.cuda import scratch
 from blockmgr.transfer.backends.cuda.scratch import Scratch
 from blockmgr.transfer.backends.cuda.tasks import Packed, lowered
+from blockmgr.transfer.backends.cuda.tuning import Tuning, tuning_of
 from blockmgr.transfer.plan import Mode, Parts, Plan
 
 KERNELS = Path(kernels.__file__).parent
@@ -30,11 +30,7 @@ _log = logging.getLogger(__name__)
 
 _WARP, _THREADS = 32, 512
 _LINE_WORDS = 16  # Each array in a mailbox starts on a cache line of the GPU.
-# A piece must be this large to pay for what the copy engines spend on each: in a batch, and as a call of its own.
-BATCHED_PIECE_BYTES, SINGLE_PIECE_BYTES = 256 << 10, 1 << 20
-_SEGMENT_BYTES = 16 << 20  # What the engines have copied is digested while they copy more.
 _MAX_SEGMENTS = 16
-_MIN_PACKED_BYTES = 4 << 20  # A kernel takes less over the bus before two steps would have paid.
 _ROUNDS_OVER_BUS = 16  # The turns that each warp takes. A short kernel, within the GPU, takes one.
 
 
@@ -73,53 +69,44 @@ def direction_between(src: int | None, dst: int | None) -> Direction:
     return Direction.ONBOARD if src is None else Direction.OFFLOAD if dst is None else Direction.LOCAL
 
 
-def sms_for(gpu: Gpu, *, over_bus: bool) -> int:
-    """A few SMs keep the bus full. Within the GPU, more cost the same in sum, and hold the model up for less long."""
-    if (text := env.COPY_SMS.text()) is None:
-        return max(gpu.sms // (24 if over_bus else 2), 2)
-    if not text.isdecimal() or not int(text):
-        raise ConfigError(f"{env.COPY_SMS.name} is {text!r}; set it to a whole number, 1 or more")
-    return min(int(text), gpu.sms)
-
-
-def _uses_engines(gpu: Gpu, plan: Plan, direction: Direction) -> bool:
+def _uses_engines(gpu: Gpu, tuning: Tuning, plan: Plan, direction: Direction) -> bool:
     # What an engine copied is digested where it landed. For an offload, that would cross the bus a second time.
     if plan.mode is Mode.DIGEST or (direction is Direction.OFFLOAD and plan.mode is not Mode.COPY):
         return False
     least, mean = lowered(plan).piece_sizes
-    return mean >= BATCHED_PIECE_BYTES if gpu.driver.batches_copies else least >= SINGLE_PIECE_BYTES
+    return (mean if gpu.driver.batches_copies else least) >= tuning.piece_bytes
 
 
-def scratch_if_it_pays(gpu: Gpu, queue: Queue, run_bytes: int) -> Scratch | None:
-    least = BATCHED_PIECE_BYTES if gpu.driver.batches_copies else SINGLE_PIECE_BYTES
-    if queue.direction is Direction.LOCAL or not least <= run_bytes <= scratch.HALF_BYTES:
+def scratch_if_it_pays(gpu: Gpu, tuning: Tuning, queue: Queue, run_bytes: int) -> Scratch | None:
+    if queue.direction is Direction.LOCAL or not tuning.piece_bytes <= run_bytes <= scratch.HALF_BYTES:
         return None
     return scratch.scratch_for(gpu, queue)
 
 
-def start(gpu: Gpu, queue: Queue, plan: Plan, src: End, dst: End) -> Launch:
+def start(gpu: Gpu, queue: Queue, plan: Plan, src: End, dst: End, tuning: Tuning | None = None) -> Launch:
     """On the copy engines if runs are long at both ends, through scratch if only at the host's, or else as a kernel."""
+    tuning = tuning or tuning_of(gpu)
     try:
-        if _uses_engines(gpu, plan, queue.direction):
-            return _on_engines(gpu, queue, plan, src, dst)
-        if not queue.blocking and plan.nbytes * len(src.ids) >= _MIN_PACKED_BYTES:
+        if _uses_engines(gpu, tuning, plan, queue.direction):
+            return _on_engines(gpu, tuning, queue, plan, src, dst)
+        if not queue.blocking and plan.nbytes * len(src.ids) >= tuning.packed_bytes:
             packed = lowered(plan).packed("src" if queue.direction is Direction.ONBOARD else "dst")
-            if packed is not None and (buffer := scratch_if_it_pays(gpu, queue, plan.nbytes)) is not None:
+            if packed is not None and (buffer := scratch_if_it_pays(gpu, tuning, queue, plan.nbytes)) is not None:
                 with buffer.lock:
-                    return _through_scratch(gpu, queue, packed, buffer.address, src, dst)
+                    return _through_scratch(gpu, tuning, queue, packed, buffer.address, src, dst)
     except (DeviceError, UnavailableError) as error:
         # The engines refuse a run that spans two allocations, which happen to be neighbours. The kernel does not.
         _log.info("using the kernel in place of the copy engines: %s", error)
-    launch = Launch(gpu, plan, src, dst, over_bus=queue.direction is not Direction.LOCAL)
+    launch = Launch(gpu, tuning, plan, src, dst, over_bus=queue.direction is not Direction.LOCAL)
     with launch.queueing(queue, 1) as (stream, _):
         launch.kernel(range(len(src.ids)), stream)
     return launch
 
 
-def _on_engines(gpu: Gpu, queue: Queue, plan: Plan, src: End, dst: End) -> Launch:
+def _on_engines(gpu: Gpu, tuning: Tuning, queue: Queue, plan: Plan, src: End, dst: End) -> Launch:
     pairs, digests = range(len(src.ids)), plan.mode is not Mode.COPY
-    step = max(_SEGMENT_BYTES // plan.nbytes, -(-len(pairs) // _MAX_SEGMENTS)) if digests else len(pairs)
-    launch = Launch(gpu, lowered(plan).landed if digests else None, dst, dst, over_bus=False)
+    step = max(tuning.segment_bytes // plan.nbytes, -(-len(pairs) // _MAX_SEGMENTS)) if digests else len(pairs)
+    launch = Launch(gpu, tuning, lowered(plan).landed if digests else None, dst, dst, over_bus=False)
     with launch.queueing(queue, -(-len(pairs) // step)) as (first, second):
         for rows in (pairs[start : start + step] for start in pairs[::step]):
             _copy_runs(gpu, lowered(plan).folded, src, dst, rows, first)
@@ -129,14 +116,16 @@ def _on_engines(gpu: Gpu, queue: Queue, plan: Plan, src: End, dst: End) -> Launc
     return launch
 
 
-def _through_scratch(gpu: Gpu, queue: Queue, packed: Packed, address: int, src: End, dst: End) -> Launch:
+def _through_scratch(
+    gpu: Gpu, tuning: Tuning, queue: Queue, packed: Packed, address: int, src: End, dst: End
+) -> Launch:
     """One stream fills a half of the scratch while the other drains the other half."""
     pairs, onboard = range(len(src.ids)), queue.direction is Direction.ONBOARD
     segments = -(-len(pairs) // (scratch.HALF_BYTES // packed.run.nbytes))
     step = -(-len(pairs) // segments)
     between = End(np.arange(len(pairs)) % (2 * step), address, gpu.index)
     over_bus, within = ((src, between), (between, dst)) if onboard else ((between, dst), (src, between))
-    launch = Launch(gpu, packed.kernel, *within, over_bus=False)
+    launch = Launch(gpu, tuning, packed.kernel, *within, over_bus=False)
     cross = partial(_copy_runs, gpu, packed.run, *over_bus)
     fill, drain = (cross, launch.kernel) if onboard else (launch.kernel, cross)
     drained: list[Event] = []
@@ -168,9 +157,9 @@ class Launch:
     memory at both ends must stay alive.
     """
 
-    def __init__(self, gpu: Gpu, plan: Plan | None, src: End, dst: End, *, over_bus: bool) -> None:
+    def __init__(self, gpu: Gpu, tuning: Tuning, plan: Plan | None, src: End, dst: End, *, over_bus: bool) -> None:
         self._gpu, self._plan, self._bases, self._pairs = gpu, plan, (src.base, dst.base), len(src.ids)
-        self._sms = sms_for(gpu, over_bus=over_bus)
+        self._sms = tuning.bus_sms if over_bus else tuning.local_sms
         self._rounds = _ROUNDS_OVER_BUS if over_bus else 1
         self._function = gpu.function(COPY_PROGRAM, "copy_blocks")
         tasks = np.zeros(0, np.int64) if plan is None else lowered(plan).tasks

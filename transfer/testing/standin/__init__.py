@@ -11,6 +11,7 @@ import torch
 from blockmgr import driver
 from blockmgr.driver.runtime import TorchRuntime
 from blockmgr.transfer import capabilities
+from blockmgr.transfer.backends.cuda import calibration
 from blockmgr.transfer.capabilities.machine import Machine
 from blockmgr.transfer.testing.standin import kernels
 from blockmgr.transfer.testing.standin.bindings import Bindings
@@ -41,6 +42,8 @@ class StandIn(TorchRuntime):
         # The kernels are compiled for the host already.
         self._exits.enter_context(mock.patch("blockmgr.driver.gpu.compile_for", lambda *_: b"\0"))
         self._exits.enter_context(mock.patch(f"{_UCX}.transport.registration.bindings", lambda: self.nixl))
+        # It has no speed worth measuring.
+        self._exits.enter_context(mock.patch.object(calibration, "calibrate", lambda _: None))
         return self
 
     def __exit__(self, *_: object) -> None:

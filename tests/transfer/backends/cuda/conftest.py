@@ -1,14 +1,14 @@
 import pytest
 
 from blockmgr import TransferEngine
-from blockmgr.transfer.backends.cuda import launch, scratch
+from blockmgr.transfer.backends.cuda import launch, scratch, tuning
 from tests.gpus import gpu, standin  # noqa: F401
 
 
 @pytest.fixture
 def engine(gpu, monkeypatch):  # noqa: F811
     # The layers of these tests are so thin that they would all go in one launch.
-    monkeypatch.setattr("blockmgr.transfer.backends.cuda.backend._LAYER_GROUP_BYTES", 1)
+    monkeypatch.setitem(tuning.forced, "layer_group_bytes", 1)
     with TransferEngine(staging_bytes=32 << 20) as engine:
         yield engine
 
@@ -20,9 +20,8 @@ def small_scratch(monkeypatch):
     def shrink(half_bytes):
         monkeypatch.setattr(scratch, "_made", {})
         monkeypatch.setattr(scratch, "HALF_BYTES", half_bytes)
-        monkeypatch.setattr(launch, "_MIN_PACKED_BYTES", 0)
-        monkeypatch.setattr(launch, "BATCHED_PIECE_BYTES", 0)
-        monkeypatch.setattr(launch, "SINGLE_PIECE_BYTES", 0)
+        monkeypatch.setitem(tuning.forced, "packed_bytes", 0)
+        monkeypatch.setitem(tuning.forced, "piece_bytes", 0)
         monkeypatch.setattr(launch, "_uses_engines", lambda *_: False)
 
     return shrink

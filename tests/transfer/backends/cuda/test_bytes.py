@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from blockmgr import IntegrityError, LayoutConfig, LayoutError, PhysicalLayout, digest
 from blockmgr.layouts.memory import allocate_host
-from blockmgr.transfer.backends.cuda import blocking, run_now
+from blockmgr.transfer.backends.cuda import blocking, run_now, tuning
 from blockmgr.transfer.plan import Mode, Moves, logical_strides, plan_tensors
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.strategies import DTYPES, LayoutSpec, block_moves, layout_pairs
@@ -111,13 +111,41 @@ def test_wrapped_tensors_may_have_any_alignment(gpu, engine, shift):
 )
 def test_large_parts_and_many_blocks(engine, monkeypatch, config, storage):
     monkeypatch.setattr(blocking, "BOUNCE_BYTES", 100_000)
-    monkeypatch.setattr("blockmgr.transfer.backends.cuda.backend._BATCH_BYTES", 100_000)
+    monkeypatch.setitem(tuning.forced, "batch_bytes", 100_000)
     kv, host = LayoutSpec(config, KV_FIRST, "device").build(), LayoutSpec(config, WHOLE, storage).build()
     for layer in config.layers:
         as_bytes(host.view(layer)).random_()
     ids = np.random.default_rng(0).permutation(config.num_blocks).tolist()
     copies_exactly(engine, host, sorted(ids), kv, ids)
     copies_exactly(engine, kv, ids, host, ids[::-1])
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize(
+    ("config", "order"),
+    [
+        (LayoutConfig(5, 2, 2, 16, 1024, torch.bfloat16, 8), KV_FIRST),
+        (LayoutConfig(40, 2, 2, 16, 192, torch.bfloat16, 3), HND),
+        (LayoutConfig(3, 3, 1, 16, 576, torch.bfloat16, 1), NHD),
+        (LayoutConfig(3, 2, 2, 32, 192, torch.bfloat16, 2), NHD),
+    ],
+    ids=["heads of two lines", "heads of one", "half a round left over", "heads of a line and a half"],
+)
+def test_the_shapes_of_real_models_in_whole_lines(engine, monkeypatch, config, order, verify):
+    monkeypatch.setitem(tuning.forced, "local_sms", 1)  # So that a warp takes several pairs.
+    kv, other = filled(LayoutSpec(config, order, "device"), 1), filled(LayoutSpec(config, WHOLE, "device"), 2)
+    ids = np.random.default_rng(0).permutation(config.num_blocks).tolist()
+    copies_exactly(engine, kv, ids, other, sorted(ids), verify=verify, layers=range(1, config.num_layers))
+
+
+def test_separately_allocated_layers_that_touch(gpu, engine, monkeypatch):
+    monkeypatch.setitem(tuning.forced, "piece_bytes", 0)
+    config = LayoutConfig(2, 2, 2, 16, 16384, torch.bfloat16, 1)
+    layers = gpu.neighbours(torch.zeros(2, 2, 2, 16, 1, 16384, dtype=torch.bfloat16))
+    kv = PhysicalLayout.builder(config).layer_separate().wrap(layers).build()
+    host = filled(LayoutSpec(config, "layer block outer page head dim", "pinned"), 1)
+    copies_exactly(engine, host, [0, 1], kv, [0, 1])
+    copies_exactly(engine, kv, [1, 0], host, [0, 1], verify=False)
 
 
 def test_head_shards_on_the_gpu_verify_against_the_whole(engine):
@@ -220,7 +248,7 @@ def test_a_side_that_mixes_gpu_and_pageable_memory_is_refused_before_it_can_faul
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize(("source", "target"), [("pinned", "device"), ("device", "pinned"), ("device", "device")])
 def test_blocks_that_are_contiguous_at_both_ends(engine, monkeypatch, source, target, verify):
-    monkeypatch.setattr("blockmgr.transfer.backends.cuda.launch._SEGMENT_BYTES", 1 << 20)
+    monkeypatch.setitem(tuning.forced, "segment_bytes", 1 << 20)
     config = LayoutConfig(7, 4, 2, 16, 2048, torch.bfloat16, 2)
     src, dst = filled(LayoutSpec(config, WHOLE, source), 1), LayoutSpec(config, WHOLE, target).build()
     copies_exactly(engine, src, [0, 1, 5, 3, 3], dst, [2, 3, 0, 6, 4], verify=verify)

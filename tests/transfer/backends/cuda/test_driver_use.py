@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from blockmgr import ConfigError, DeviceError, LayoutConfig, TransferCancelledError, TransferEngine
+from blockmgr.transfer.backends.cuda import tuning
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.strategies import LayoutSpec
 
@@ -73,7 +74,7 @@ def test_long_runs_go_to_the_copy_engines_merged_and_batched(engine, driver, sou
 
 @pytest.mark.parametrize(("group_bytes", "launches"), [(1, 8), (3000, 2), (8 << 20, 1)])
 def test_thin_layers_share_a_launch_and_its_event(standin, engine, driver, monkeypatch, group_bytes, launches):
-    monkeypatch.setattr("blockmgr.transfer.backends.cuda.backend._LAYER_GROUP_BYTES", group_bytes)
+    monkeypatch.setitem(tuning.forced, "layer_group_bytes", group_bytes)
     host, kv = pair(SMALL, "pinned", "device")
     handle, model = engine.copy(host, [0], kv, [0], by_layer=True), standin.stream()
     for layer in SMALL.layers:
