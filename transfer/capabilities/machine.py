@@ -45,6 +45,7 @@ class Machine:
     torch_build: str = "cpu"
     packages: frozenset[str] = _USUAL_PACKAGES
     nvidia_fs: bool = False
+    p2pdma: bool = False
     trials: Mapping[str, str | None] = field(default_factory=dict)
 
     @classmethod

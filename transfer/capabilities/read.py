@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import platform
 import re
 from pathlib import Path
@@ -40,7 +41,16 @@ def read_machine(root: Path = Path("/"), *, ask_driver: bool = False) -> Machine
         torch_build=_torch_build(),
         packages=frozenset(name for name in _PACKAGES if _origin(name) is not None),
         nvidia_fs=(root / "sys/module/nvidia_fs").exists() or (root / "proc/driver/nvidia-fs").exists(),
+        p2pdma=_uses_p2pdma(root),
     )
+
+
+def _uses_p2pdma(root: Path) -> bool:
+    """Whether cuFile is set to reach NVMe through the kernel's own P2PDMA, which needs no nvidia-fs."""
+    if (switch := os.environ.get("CUFILE_USE_PCIP2PDMA")) is not None:
+        return switch.lower() == "true"
+    settings = text(Path(os.environ.get("CUFILE_ENV_PATH_JSON", root / "etc/cufile.json")))
+    return bool(re.search(r'(?m)^[^/\n]*"use_pci_p2pdma"\s*:\s*true', settings))  # It has comments, so it is not JSON.
 
 
 def _pci_accelerator(device: PciDevice, pci: list[PciDevice]) -> Accelerator | None:

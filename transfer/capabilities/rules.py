@@ -188,6 +188,7 @@ def _backend(name: str, machine: Machine, devices: list[Device]) -> _Runnable | 
             return _Blocked(status, f"it needs a runnable GPU, and {gpu.name} is not: {gpu.why}", str(gpu.fix))
     if "nixl" in needs and "nixl" not in machine.packages:
         return _missing("NIXL is not installed", "install it with `pip install nixl`")
-    if "nvidia-fs" in needs and not machine.nvidia_fs:
-        return _missing("the nvidia-fs module is not loaded", "install nvidia-gds and run `modprobe nvidia-fs`")
+    if "nvidia-fs" in needs and not (machine.nvidia_fs or machine.p2pdma):
+        fix = "install nvidia-gds and run `modprobe nvidia-fs`, or for NVMe set CUFILE_USE_PCIP2PDMA=true"
+        return _missing("the nvidia-fs module is not loaded", fix)
     return _Runnable(f"NIXL's {name} plugin" if "nixl" in needs else name, str(BACKENDS[name].connects))

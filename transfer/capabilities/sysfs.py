@@ -12,7 +12,7 @@ from pathlib import Path
 from blockmgr.runtime.entry import shortage
 
 # /proc/cpuinfo is generated a processor at a time, and only the first is wanted.
-_MAX_CHARACTERS = 4096
+_MAX_CHARACTERS = 16384
 
 
 @dataclass(frozen=True)

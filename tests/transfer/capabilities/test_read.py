@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from blockmgr.transfer.capabilities import nvidia
+from blockmgr.transfer.capabilities.machine import Machine
 from blockmgr.transfer.capabilities.read import read_machine
 from blockmgr.transfer.capabilities.rules import judge
 
@@ -161,3 +163,20 @@ def test_reading_learns_the_torch_build_and_imports_nothing_heavy(tree, version,
     path = os.pathsep.join([str(tree.root / "site"), *sys.path])
     output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}, text=True)
     assert output == f"{build} []\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "variable", "used"),
+    [
+        ('"use_pci_p2pdma": true,', None, True),
+        ('// "use_pci_p2pdma": true,', None, False),
+        ('"use_pci_p2pdma": false,', "true", True),
+        ('"use_pci_p2pdma": true,', "false", False),
+    ],
+)
+def test_p2pdma_is_read_from_cufiles_settings(tmp_path, monkeypatch, line, variable, used):
+    Tree(tmp_path).write("etc/cufile.json", f'{{\n  // Comments.\n  "properties": {{\n    {line}\n  }}\n}}')
+    if variable is not None:
+        monkeypatch.setenv("CUFILE_USE_PCIP2PDMA", variable)
+    assert read_machine(tmp_path).p2pdma == used
+    assert (judge(replace(Machine.with_cuda(), p2pdma=used)).why_not("GDS") is None) == used

@@ -1,4 +1,4 @@
-"""Reads and writes between a file and a buffer on a GPU, through NIXL's GDS backend."""
+"""Reads and writes between a file and a buffer on a GPU, through NIXL's GDS_MT backend."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from blockmgr.errors import StorageError
 from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.backends.nixl import Agent, bindings
 
-BACKEND, SEGMENT = "GDS", "VRAM_SEG"
-MAX_REQUESTS = 1024  # The backend has 16 batches of 128.
-REQUEST_BYTES = 16 << 20  # It cuts a longer request into pieces of this size.
+# NIXL's other GDS backend uses cuFile's batches, which report a failed request as done, are limited to the bounce
+# buffer's size in older releases, and can hang in compatibility mode. This one makes plain calls on a few threads.
+BACKEND, SEGMENT = "GDS_MT", "VRAM_SEG"
+_THREADS = 2  # For each disk thread. The default is half of the machine's cores.
 _SPIN_SECONDS = 200e-6
 
 # Dropping an agent closes the cuFile driver, which all of them share, so none is ever dropped.
@@ -29,7 +30,7 @@ _local = threading.local()
 
 
 def new_agent() -> Agent:
-    _all.append(agent := Agent(BACKEND))
+    _all.append(agent := Agent(BACKEND, {"thread_count": str(_THREADS)}))
     return agent
 
 
@@ -55,7 +56,7 @@ class GdsChannel:
             try:
                 self._exchange(fd, at + self.address, offsets, sizes, write)
             except Exception as error:  # NIXL's exception classes share no base of their own.
-                self.broken = True  # Other requests of the batch may still land in the buffer.
+                self.broken = True  # Other requests may still land in the buffer.
                 raise StorageError(f"NIXL's {BACKEND} backend failed: {error}") from error
         os.close(fd)
 
@@ -65,10 +66,10 @@ class GdsChannel:
         in_file = np.stack([offsets, sizes, np.full_like(sizes, fd)], axis=1).astype(np.uint64)
         file = nixl.nixlRegDList(nixl.FILE_SEG, [(0, int((offsets + sizes).max()), fd, "")])
         agent.raw.registerMem(file, [])
-        for rows in (slice(first, first + MAX_REQUESTS) for first in range(0, len(sizes), MAX_REQUESTS)):
-            ends = (getattr(nixl, SEGMENT), in_memory[rows]), (nixl.FILE_SEG, in_file[rows])
-            operation, lists = nixl.NIXL_WRITE if write else nixl.NIXL_READ, [nixl.nixlXferDList(*end) for end in ends]
-            complete(agent, agent.raw.createXferReq(operation, *lists, agent.name, "", []))
+        lists = nixl.nixlXferDList(getattr(nixl, SEGMENT), in_memory), nixl.nixlXferDList(nixl.FILE_SEG, in_file)
+        complete(
+            agent, agent.raw.createXferReq(nixl.NIXL_WRITE if write else nixl.NIXL_READ, *lists, agent.name, "", [])
+        )
         agent.raw.deregisterMem(file, [])
 
 

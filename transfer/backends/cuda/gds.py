@@ -1,4 +1,4 @@
-"""GPU ↔ disk through NIXL's GDS backend: slots are staged on the GPU, and only a few of their pages visit the host."""
+"""GPU ↔ disk through NIXL's GDS backend: slots are staged on the GPU, and only their seals visit the host."""
 
 from __future__ import annotations
 
@@ -22,9 +22,8 @@ from blockmgr.layouts.layout import NeedsMemory, PhysicalLayout
 from blockmgr.runtime.handle import Completion, TransferHandle
 from blockmgr.runtime.signals import locked
 from blockmgr.runtime.threads import start_thread
-from blockmgr.transfer.backends import posix
 from blockmgr.transfer.backends.base import Backend
-from blockmgr.transfer.backends.cuda import cufile
+from blockmgr.transfer.backends.cuda import compatibility, cufile
 from blockmgr.transfer.backends.cuda.blocking import run_between
 from blockmgr.transfer.backends.cuda.cufile import GdsChannel, thread_channel
 from blockmgr.transfer.backends.cuda.launch import End
@@ -41,7 +40,7 @@ from blockmgr.transfer.sides import Image
 from blockmgr.transfer.staging import Buffer
 
 TRIAL_SECONDS = 15.0
-_PAGES = plan_run(ALIGNMENT, src_step=ALIGNMENT, dst_step=ALIGNMENT)
+_TRIAL_BYTES = CHUNK_BYTES - ALIGNMENT  # A request as long as a copy's.
 
 _verdicts: weakref.WeakKeyDictionary[Gpu, dict[tuple[int, bool], str | None]] = weakref.WeakKeyDictionary()
 _trying = threading.Lock()
@@ -101,11 +100,7 @@ def _copy(gpu: Gpu, plan: Plan, ids: Ints, host: int, device: int, *, to_host: b
 
 
 class GdsSide(DiskSide):
-    """The GPU's buffer is laid out as the host's, of which only a few pages a slot are used.
-
-    NIXL 1.5.2 counts a GDS request that failed as done. A slot, or the buffer, would then keep an older block with its
-    valid seals. So each request must show that it reached its last page, and each slot its tail: its seals and padding.
-    """
+    """The GPU's buffer is laid out as the host's, of which only each slot's tail is used: its seals and padding."""
 
     def __init__(self, gpu: Gpu, file: BlockFile, request: Request, slots: Ints) -> None:
         super().__init__(file, slots, request.tags)
@@ -127,45 +122,21 @@ class GdsSide(DiskSide):
         return super().image(chunk, buffer)._replace(base=self._buffer_for(chunk).address, device=self._gpu.index)
 
     def move(self, chunk: Chunk, buffer: Buffer, *, write: bool) -> None:
-        config, channel = self.file.config, self._buffer_for(chunk)
-        staged, requests = window(config, chunk.region.layers), self.requests(chunk)
-        tail = staged.data_end
-        pages, offsets = _witnesses(*requests, staged.room, tail)
-        on_host = buffer.array[: chunk.blocks * staged.room].view(np.uint64).reshape(-1, ALIGNMENT // 8)
-        buffers, unread = (buffer.address, channel.address), np.frombuffer(os.urandom(16), np.uint64)
+        channel, staged = self._buffer_for(chunk), window(self.file.config, chunk.region.layers)
+        tail, room = staged.data_end, staged.room
+        tails = plan_run(room - tail, src=tail, dst=tail, src_step=room, dst_step=room), np.arange(chunk.blocks)
         if write:
-            tails = plan_run(staged.room - tail, src=tail, dst=tail, src_step=staged.room, dst_step=staged.room)
-            _copy(self._gpu, tails, np.arange(chunk.blocks), *buffers, to_host=False)
-        else:
-            on_host[pages, -2:] = unread
-            _copy(self._gpu, _PAGES, pages, *buffers, to_host=False)
+            _copy(self._gpu, *tails, buffer.address, channel.address, to_host=False)
         try:
             with self.file.descriptor() as fd:
                 self.file.check_size(fd)
-                channel.transfer(fd, *requests, write=write)
-            _copy(self._gpu, _PAGES, pages, *buffers, to_host=True)
-            if write:
-                sent, sizes = on_host[pages], np.full_like(pages, ALIGNMENT)
-                posix.transfer(self.file, buffer, pages * ALIGNMENT, offsets, sizes, write=False)
-                missed = not np.array_equal(on_host[pages], sent)
-            else:
-                missed = bool((on_host[pages, -2:] == unread).all(axis=1).any())
-            if missed:
-                channel.broken = True
-                raise StorageError(f"GDS left a request on {self.file.path!r} undone; try again, which will not use it")
+                channel.transfer(fd, *self.requests(chunk), write=write)
         except OSError as error:
             if channel.broken:  # Or each retry would cost another buffer. Staging also tells the cause.
                 self._give_up(f"an earlier request failed: {error}")
             raise storage_error(error, f"{'write' if write else 'read'} {self.file.path!r}") from error.__cause__
-
-
-def _witnesses(at: Ints, offsets: Ints, sizes: Ints, room: int, tail: int) -> tuple[Ints, Ints]:
-    """The buffer's pages that end one of NIXL's requests or hold a slot's tail, and their offsets in the file."""
-    starts = np.arange(0, at[-1] + sizes[-1], ALIGNMENT)
-    piece = np.repeat(np.arange(len(at)), sizes // ALIGNMENT)
-    end = starts + ALIGNMENT - at[piece]
-    chosen = (end == sizes[piece]) | (end % cufile.REQUEST_BYTES == 0) | (starts % room + ALIGNMENT > tail)
-    return np.flatnonzero(chosen), (offsets[piece] + end - ALIGNMENT)[chosen]
+        if not write:
+            _copy(self._gpu, *tails, buffer.address, channel.address, to_host=True)
 
 
 def trial(gpu: Gpu, file: BlockFile, *, write: bool) -> str | None:
@@ -189,25 +160,26 @@ def trial(gpu: Gpu, file: BlockFile, *, write: bool) -> str | None:
 
 
 def _attempt(gpu: Gpu, file: BlockFile, write: bool) -> str | None:
-    """Read the file's header into the GPU, or write a page from the GPU to a nameless file beside it."""
-    # Not at the buffer's start: cuFile takes any other address for unregistered memory, and goes another way.
-    page = (np.array([ALIGNMENT]), ONE_PAIR, np.array([ALIGNMENT]))
-    sent = np.frombuffer(os.urandom(ALIGNMENT), np.uint8).copy()
+    """Read the file's start into the GPU, or write from the GPU to a nameless file beside it."""
     try:
-        channel = thread_channel(gpu, CHUNK_BYTES)
-        _copy(gpu, _PAGES, ONE_PAIR, sent.ctypes.data, channel.address + ALIGNMENT, to_host=False)
         with contextlib.ExitStack() as stack:
             if write:
-                scratch = stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(file.path)))
-                fd = scratch.fileno()
-                os.ftruncate(fd, ALIGNMENT)
+                fd = stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(file.path))).fileno()
+                os.posix_fallocate(fd, 0, _TRIAL_BYTES)
                 fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_DIRECT)
             else:
                 fd = stack.enter_context(file.descriptor())
-            channel.transfer(fd, *page, write=write)
-            _copy(gpu, _PAGES, ONE_PAIR, sent.ctypes.data, channel.address + ALIGNMENT, to_host=True)
-            on_disk = stack.enter_context(mmap.mmap(-1, ALIGNMENT))
+            size = min(os.fstat(fd).st_size // ALIGNMENT * ALIGNMENT, _TRIAL_BYTES)
+            channel, sent = thread_channel(gpu, CHUNK_BYTES), np.frombuffer(os.urandom(size), np.uint8).copy()
+            # Not at the buffer's start: cuFile takes any other address for unregistered memory, and goes another way.
+            whole = plan_run(size), ONE_PAIR, sent.ctypes.data, channel.address + ALIGNMENT
+            _copy(gpu, *whole, to_host=False)
+            with compatibility.ruled_out():
+                channel.transfer(fd, np.array([ALIGNMENT]), ONE_PAIR, np.array([size]), write=write)
+            _copy(gpu, *whole, to_host=True)
+            # Of a file in use, only the header stays as it is.
+            on_disk = stack.enter_context(mmap.mmap(-1, size if write else ALIGNMENT))
             os.preadv(fd, [on_disk], 0)
-            return None if on_disk[:] == sent.tobytes() else "its trial moved other bytes than it was asked to"
+            return None if on_disk[:] == sent[: len(on_disk)].tobytes() else "its trial moved other bytes than asked"
     except Exception as error:  # Whatever went wrong is the finding.
         return f"its trial failed: {error}"

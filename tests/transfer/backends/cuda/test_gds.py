@@ -1,18 +1,21 @@
 """GPU ↔ disk. The stand-in's memory is the host's, so NIXL's POSIX backend can play the part of GDS there."""
 
+import ctypes
 import os
 import threading
 import types
-from collections import defaultdict
+from collections import Counter, defaultdict
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from cuda.bindings import cufile as bindings
 
 from blockmgr import IntegrityError, LayoutConfig, StorageError, TransferEngine, driver
 from blockmgr.layouts.file import HEADER_BYTES, slot_bytes
 from blockmgr.transfer import trial
-from blockmgr.transfer.backends.cuda import cufile, gds
+from blockmgr.transfer.backends.cuda import compatibility, cufile, gds
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.standin import StandIn
 from blockmgr.transfer.testing.strategies import LayoutSpec
@@ -30,13 +33,51 @@ def disk(tmp_path):
     return LayoutSpec(CONFIG, "block outer page head dim", "disk").build(tmp_path)
 
 
+class Counters:
+    """What we ask of cuFile, in its real structures. `path` is the one that its requests take."""
+
+    def __init__(self):
+        self.stats_level3_dtype = bindings.stats_level3_dtype
+        self.path, self.level, self.allows_compatibility, self.requests = "nvfs", 0, True, Counter()
+
+    def counting(self, complete):
+        def counted(*request):
+            complete(*request)
+            self.requests.update(["total", self.path] if self.level == 3 else [])
+
+        return counted
+
+    def get_stats_level(self):
+        return self.level
+
+    def set_stats_level(self, level):
+        self.level = level
+
+    def stats_start(self):
+        assert self.level
+
+    def get_stats_l3(self, address):
+        raw = (ctypes.c_char * self.stats_level3_dtype.itemsize).from_address(address)
+        for path, count in self.requests.items():
+            np.frombuffer(raw, self.stats_level3_dtype)["per_gpu_stats"][f"n_{path}_reads"][0, 1] = count
+
+    def driver_get_properties(self, address):
+        ctypes.c_uint32.from_address(address + 28).value = 2 * self.allows_compatibility
+
+
 @pytest.fixture
-def with_gds(disk, monkeypatch):
+def counters():
+    return Counters()
+
+
+@pytest.fixture
+def with_gds(disk, counters, monkeypatch):
     if not disk._storage.direct:
         pytest.skip("needs a file system with O_DIRECT")
     monkeypatch.setattr(cufile, "BACKEND", "POSIX")
     monkeypatch.setattr(cufile, "SEGMENT", "DRAM_SEG")
-    monkeypatch.setattr(cufile, "MAX_REQUESTS", 3)
+    monkeypatch.setattr(compatibility, "library", lambda: counters)
+    monkeypatch.setattr(cufile, "complete", counters.counting(cufile.complete))
     with StandIn(gds=True), TransferEngine(staging_bytes=512 << 10) as engine:
         yield engine
 
@@ -95,64 +136,45 @@ def test_a_failed_gds_request_fails_its_copy_and_the_next_is_staged(with_gds, di
     assert "an earlier request failed" in why
 
 
-@pytest.mark.parametrize("write", [True, False])
-def test_a_request_that_nixl_counts_as_done_though_it_failed_leaves_no_older_block(with_gds, disk, monkeypatch, write):
-    kv, transfer = on_gpu(), cufile.GdsChannel.transfer
-    with_gds.copy(kv, IDS, disk, IDS, background=True).wait()
-    with_gds.copy(disk, IDS, kv, IDS, background=True).wait()  # One thread, whose buffer now holds these slots.
-    fill(kv, Seeded(2))
-    if not write:
-        with_gds.copy(kv, IDS, disk, IDS).wait()
-    monkeypatch.setattr(
-        cufile.GdsChannel, "transfer", lambda self, fd, *ios, **way: transfer(self, fd, *(io[:-1] for io in ios), **way)
-    )
-    src, dst = (kv, disk) if write else (disk, kv)
-    with pytest.raises(StorageError, match="undone"):
-        with_gds.copy(src, IDS, dst, IDS, background=True).wait()
-    assert with_gds.copy(src, IDS, dst, IDS).wait().route.hops == STAGED[not write]
-    assert checksum(kv, IDS) == checksum(disk, IDS)
-
-
-def lose_page(monkeypatch, offset, write):
-    """As NIXL does when it counts as done the request that holds this offset of the file."""
-    transfer = cufile.GdsChannel.transfer
-
-    def lossy(channel, fd, *ios, **way):
-        cut = [
-            (at + start, first + start, min(size - start, cufile.REQUEST_BYTES))
-            for at, first, size in zip(*ios, strict=True)
-            for start in range(0, size, cufile.REQUEST_BYTES)
-        ]
-        kept = [io for io in cut if way["write"] != write or not io[1] <= offset < io[1] + io[2]]
-        transfer(channel, fd, *np.array(kept).T, **way)
-
-    monkeypatch.setattr(cufile.GdsChannel, "transfer", lossy)
-
-
-@pytest.mark.parametrize("write", [True, False])
-@pytest.mark.parametrize(("layers", "request_bytes"), [(range(1), 16 << 20), (range(5), 8192)], ids=["layer", "cut"])
-def test_a_lost_request_that_holds_no_seal_shows_without_verifying(
-    with_gds, disk, monkeypatch, write, layers, request_bytes
-):
-    kv = on_gpu()
-    with_gds.copy(kv, IDS, disk, IDS).wait()
-    fill(kv, Seeded(2))
-    monkeypatch.setattr(cufile, "REQUEST_BYTES", request_bytes)
-    lose_page(monkeypatch, HEADER_BYTES + 2 * slot_bytes(CONFIG), write)
-    src, dst = (kv, disk) if write else (disk, kv)
-    with pytest.raises(StorageError, match="undone"):
-        with_gds.copy(src, IDS, dst, IDS, layers=layers, verify=False).wait()
-    assert with_gds.copy(src, IDS, dst, IDS, layers=layers, verify=False).wait().route.hops == STAGED[not write]
-    assert checksum(kv, IDS, layers) == checksum(disk, IDS, layers)
-
-
 def test_a_write_whose_reading_of_the_slot_fails_is_staged_next_time(with_gds, disk, monkeypatch):
     kv = on_gpu()
     with_gds.copy(kv, IDS, disk, IDS).wait()
-    lose_page(monkeypatch, HEADER_BYTES + slot_bytes(CONFIG) - 1, write=False)
-    with pytest.raises(StorageError, match="undone"):
+    monkeypatch.setattr(cufile, "complete", lambda *_: 1 / 0)
+    with pytest.raises(StorageError, match="backend failed"):
         with_gds.copy(kv, IDS, disk, IDS, layers=range(1)).wait()
     assert with_gds.copy(kv, IDS, disk, IDS, layers=range(1)).wait().route.hops == STAGED[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "counts", "allowed", "hops", "why"),
+    [
+        ("p2p", True, True, DIRECT, "passed"),
+        ("posix", True, True, STAGED, "compatibility mode"),
+        ("posix", False, True, STAGED, "allow_compat_mode"),
+        ("nvfs", False, False, DIRECT, "passed"),
+    ],
+)
+def test_the_route_says_gds_only_if_cufile_skipped_host_memory(
+    with_gds, disk, counters, path, counts, allowed, hops, why
+):
+    counters.path, counters.allows_compatibility = path, allowed
+    if not counts:
+        counters.get_stats_level = mock.Mock(side_effect=RuntimeError("function cuFileGetStatsLevel is not found"))
+    taken, reason = round_trip(with_gds, disk)
+    assert (taken, counters.level) == (hops, 0)
+    assert why in reason
+
+
+def test_a_cufile_that_takes_only_short_requests_leads_to_staging(with_gds, disk, monkeypatch):
+    transfer = cufile.GdsChannel.transfer
+
+    def short_only(channel, fd, at, offsets, sizes, write):
+        if sizes.max() > 16384:
+            raise StorageError("too long")
+        transfer(channel, fd, at, offsets, sizes, write=write)
+
+    monkeypatch.setattr(cufile.GdsChannel, "transfer", short_only)
+    assert round_trip(with_gds, disk)[0] == STAGED
 
 
 def test_a_gpu_that_filled_up_after_the_trial_fails_one_copy_and_the_next_is_staged(with_gds, disk, monkeypatch):
@@ -196,13 +218,14 @@ def test_only_a_descriptor_that_cufile_may_still_use_stays_open(with_gds, disk, 
 def test_a_gds_plugin_that_cannot_start_leads_to_staging(with_gds, disk, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the plugin may start here")
-    monkeypatch.setattr(cufile, "BACKEND", "GDS")
+    monkeypatch.setattr(cufile, "BACKEND", "GDS_MT")
     hops, why = round_trip(with_gds, disk)
     assert hops == STAGED
     assert "GDS is not runnable: its trial failed" in why
 
 
-def test_a_trial_that_moves_nothing_leads_to_staging(with_gds, disk, monkeypatch):
+def test_a_trial_that_moves_nothing_leads_to_staging(with_gds, disk, counters, monkeypatch):
+    counters.allows_compatibility = False
     monkeypatch.setattr(cufile.GdsChannel, "transfer", lambda *_, **__: None)
     hops, why = round_trip(with_gds, disk)
     assert hops == STAGED
