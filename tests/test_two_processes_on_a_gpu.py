@@ -13,13 +13,14 @@ from tests.processes import Child
 
 pytest.importorskip("nixl")
 
-CONFIG = LayoutConfig(4, 3, 2, 16, 8192, torch.bfloat16, 2)  # A layer is 2 MiB, the driver's own unit.
+DIM = 4096 if torch.version.cuda else 64  # On a GPU a layer is 2 MiB, the driver's own unit.
+CONFIG = LayoutConfig(4, 3, 2, 16, 2 * DIM, torch.bfloat16, 2)
 TOKENS, IDS = list(range(64)), [0, 1, 2, 3]
 
 
 def values(seed):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(3, 4, 2, 16, 2, 4096, generator=generator).bfloat16()
+    return torch.randn(3, 4, 2, 16, 2, DIM, generator=generator).bfloat16()
 
 
 def layers(gpus, seed, touching):
