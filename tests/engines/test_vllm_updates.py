@@ -268,3 +268,36 @@ def test_a_first_block_that_spans_a_weight_update_is_not_reused(llama):
         engine.workers[0]._worker.set_weights("new")
         engine.run(tokens(20, 1))
         assert engine.run(spanning.all_token_ids) == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapping steps"])
+@pytest.mark.parametrize("state", ["running", "loading"])
+def test_a_request_starts_over_after_an_update_without_a_pause(llama, state, overlap):
+    with Engine(llama, DENSE, ranks=2, overlap=overlap, extra=HOST) as engine:
+        if state == "loading":
+            engine.run(PROMPT)
+            engine.forget()
+        spanning = engine.admit(PROMPT, 30)
+        while state == "running" and spanning.num_output_tokens < 3:
+            engine.step()
+        before = engine.computed[spanning.request_id]
+        in_a_call_to_the_workers(engine)
+        engine.drain()
+        assert engine.computed[spanning.request_id] - before == len(PROMPT) + 29
+        engine.forget()
+        assert engine.run(spanning.all_token_ids) == 160
+
+
+def test_a_request_that_keeps_its_kv_through_a_pause_stores_nothing_even_if_it_is_preempted(llama):
+    with Engine(llama, DENSE, extra=HOST) as engine:
+        spanning = engine.admit(PROMPT[:40], 60)
+        engine.core.pause_scheduler("keep", clear_cache=False)
+        engine.write_weights()
+        engine.core.resume_scheduler()
+        while spanning.num_output_tokens < 30:
+            engine.step()
+        assert not spanning.num_preemptions
+        assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+        engine.drain()
+        assert not engine.workers[0]._worker.manager.stats()["host_used_bytes"]
+        assert engine.run(spanning.all_token_ids) == 0

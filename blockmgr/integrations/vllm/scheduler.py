@@ -165,12 +165,16 @@ class ConnectorScheduler:
         """vLLM keeps its own prefix cache across a weight update, and would serve it."""
         self._pool.evict_blocks(set(range(len(self._pool.blocks))))
         for tracked in self._tracked.values():
-            if tracked.request.num_computed_tokens:
-                # It goes on over KV of the old weights, so nobody else may find the blocks that it has yet to fill.
-                hashes = tracked.request.block_hashes
-                hashes[:] = [os.urandom(len(own)) for own in hashes]
-                # Later hashes follow from the last one, and the first from the salt.
-                tracked.request.cache_salt = os.urandom(16).hex()
+            if tracked.request.num_computed_tokens:  # It goes on over KV of the old weights.
+                self._isolate(tracked)
+
+    def _isolate(self, tracked: _RequestState) -> None:
+        """Nothing more is cached for a request, and nobody finds its blocks in vLLM's own cache."""
+        self._end_lookup(tracked)
+        tracked.adapter, hashes = None, tracked.request.block_hashes
+        hashes[:] = [os.urandom(len(own)) for own in hashes]
+        # Later hashes follow from the last one, and the first from the salt.
+        tracked.request.cache_salt = os.urandom(16).hex()
 
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
         tracked = self._tracked.get(request.request_id)

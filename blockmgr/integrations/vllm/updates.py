@@ -8,6 +8,7 @@ the workers compare their weights with a snapshot. So a pause that changed nothi
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
+from vllm.v1.request import RequestStatus
 
 from blockmgr.integrations.vllm.identity import private_name
 from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
@@ -43,7 +45,7 @@ class UpdateWatch:
     def __init__(self, core: Any, connector: ConnectorScheduler, addresses: list[str]) -> None:
         self._core, self._connector, self._addresses = core, connector, addresses
         self._own_receiver = getattr(core.vllm_config.weight_transfer_config, "backend", None) == "blockmgr"
-        self._in_doubt = self._just_refitted = False
+        self._in_doubt = self._just_refitted = self._was_paused = False
         parallel = core.vllm_config.parallel_config
         # Whether nobody else can have been given a way to write the weights without a call.
         self._sealed = isinstance(core, EngineCoreProc) and not (
@@ -58,7 +60,7 @@ class UpdateWatch:
         _wrap(core, "add_lora", self._add_lora)
         _wrap(core, "remove_lora", self._remove_lora)
         _wrap(core, "_reset_caches", self._reset_caches)
-        _wrap(core, "_finish_pause", self._doubt)
+        _wrap(core, "_finish_pause", self._finish_pause)
         _wrap(core.scheduler, "reset_prefix_cache", self._reset_prefix_cache)
         _wrap(core.scheduler, "schedule", self._schedule)
         _wrap(core, "set_weight_version", self._set_weight_version)
@@ -117,15 +119,17 @@ class UpdateWatch:
             self._check()
         return done
 
-    def _doubt(self, call: Callable[[], Any], _: object) -> Any:
-        self._in_doubt = True
+    def _finish_pause(self, call: Callable[[], Any], _: object) -> Any:
+        self._in_doubt = self._was_paused = True
         return call()
 
     def _schedule(self, call: Callable[[], Any], _: object) -> Any:
         self._just_refitted = False
         # An empty step may come while the weights are unmapped, or not written yet. Paused requests do not count here.
-        if self._in_doubt and self._core.scheduler.has_unfinished_requests():
-            self._check()
+        if (self._in_doubt or self._was_paused) and self._core.scheduler.has_unfinished_requests():
+            if self._in_doubt:
+                self._check()
+            self._was_paused = False
         return call()
 
     def _check(self) -> None:
@@ -140,6 +144,8 @@ class UpdateWatch:
         self._in_doubt = False
 
     def _end_old_kv(self) -> None:
+        if not self._was_paused:  # Whoever pauses tells vLLM whether requests keep their KV.
+            _recompute_requests(self._core.scheduler)
         self._connector.weights_replaced()
         if self._core.scheduler.running:  # They may still need what the old weights encoded.
             self._connector.distrust_media()
@@ -148,6 +154,17 @@ class UpdateWatch:
 
     def _on_workers(self, function: Callable[..., object], *args: object) -> list[object]:
         return list(self._core.model_executor.collective_rpc(function, args=(self._addresses, *args)))
+
+
+def _recompute_requests(scheduler: Any) -> None:
+    """Those that run or load start over, with the tokens that they have."""
+    for name, request in scheduler.requests.items():
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            request.num_computed_tokens = 0
+            scheduler.failed_recving_kv_req_ids.add(name)
+    if scheduler.running:
+        with contextlib.suppress(RuntimeError):  # It has preempted them, but cannot reset while a copy holds blocks.
+            type(scheduler).reset_prefix_cache(scheduler, reset_running_requests=True)
 
 
 def _weights_changed(worker: Any, addresses: list[str]) -> bool:
