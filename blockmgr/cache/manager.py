@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from blockmgr.cache.chain import TierChain
+from blockmgr.cache.deletions import DeletionLog
 from blockmgr.cache.description import DescribedVersion, Description, describe
 from blockmgr.cache.events import CacheEvent, EventQueue
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.groups import Groups, LayerGroup
-from blockmgr.cache.hashes import HashHistory
 from blockmgr.cache.keys import Field, Keys, Media, Tokens, forgettable, tenant_of
 from blockmgr.cache.labels import NO_TENANT, RecentTenants, Terms, checked_keep, checked_share, checked_ttl, expiry
 from blockmgr.cache.locations import CacheRequest, Locations
@@ -118,7 +119,8 @@ class BlockManager:
         self._labels = {"model": model, "rank": str(rank)}
         self._closed = False
         self._in_use = weight_version is not None  # Whether a request may have begun under the present weights.
-        self._hashes, self._tenants = HashHistory(), RecentTenants()
+        self._updated = self._warned_of_hashes = False
+        self._tenants, self._deletions = RecentTenants(), DeletionLog()
         self._closing = threading.RLock()
         options = TierOptions(
             model=model,
@@ -220,7 +222,7 @@ class BlockManager:
     @entry_point
     def contains(self, keys: AnyKeys) -> list[bool]:
         """For each key alone, whether its blocks are held."""
-        request = self._lookup_request(keys)
+        request = self._request(listed_keys(keys))
         found = np.ones(request.length, np.bool_)
         held = _answer(self._chain.look_up(request, lambda where: where.held, prefix=False))
         for mask, (stride, _) in zip(held, self._context.groups.rules, strict=True):
@@ -250,10 +252,14 @@ class BlockManager:
         request = self._request(keys := listed_keys(keys))
         terms = Terms(request.terms.tenant if tenant is None else tenant_of(tenant), expiry(ttl), keep)
         ids = self._context.groups.offers(block_ids, request.length, "source")
-        if keys and self._naming.are_hashes(keys):
-            with self._chain.lock:
-                if not self._hashes.may_store(keys):
-                    return finished(0)
+        if self._updated and keys and self._naming.are_hashes(keys):
+            if not self._warned_of_hashes:
+                _log.warning(
+                    "after a weight update, blocks are not stored under an engine's own hashes, since their request "
+                    "may be from before it; pass what bind(hashes) returned when the request began"
+                )
+            self._warned_of_hashes = True
+            return finished(0)
         if ttl == 0:
             return finished(0)
         return self._chain.store(request._replace(terms=terms), ids, self._stream(stream))
@@ -274,7 +280,7 @@ class BlockManager:
         A block that is corrupt, gone or later than `timeout` is a miss. `by_layer` finishes earlier layers first, for
         `wait_layer`, which raises if the load falls short. `pin` names what `match` pinned, which is let go.
         """
-        request = self._lookup_request(keys)
+        request = self._request(listed_keys(keys))
         ids = self._context.groups.offers(block_ids, request.length, "destination")
         options = TaskOptions(self._limit(request, timeout), self._stream(stream), by_layer)
         return self._chain.load(request, ids, None if pin is None else checked_pin(pin), options)
@@ -282,7 +288,7 @@ class BlockManager:
     @entry_point(undo=withdraw)
     def prefetch(self, keys: AnyKeys, *, timeout: float | None = None) -> TransferHandle[int]:
         """Bring a hit from a lower tier into the host tier. The result is how many leading keys are there."""
-        request = self._lookup_request(keys)
+        request = self._request(listed_keys(keys))
         return self._chain.prefetch(request, self._limit(request, timeout))
 
     @entry_point
@@ -311,8 +317,7 @@ class BlockManager:
         self._check_open()
         with self._chain.lock:
             if (naming := self._naming.with_weights(version, partial=partial, replaces=replaces)) is not self._naming:
-                if self._in_use:
-                    self._hashes.weights_changed()
+                self._updated = self._in_use
                 self._naming, self._version, self._in_use = naming, version, True
                 self._chain.drop(Selector(keep_tag=naming.own.tag))
 
@@ -370,6 +375,8 @@ class BlockManager:
             pinned=self._chain.pins.keys,
             space=lambda: self._naming.common,
             note_tenant=self._tenants.note,
+            bind=self.bind,
+            deletions=self._deletions.entries,
             delete=self._delete,
             unkeep=self.unkeep,
             stats=self.stats,
@@ -418,6 +425,8 @@ class BlockManager:
 
     def _delete(self, selector: Selector) -> None:
         self._check_open()
+        if selector.tenant is not None or not selector.local:  # A local clear is the engine's own doing.
+            self._deletions.add(selector.tenant)
         self._chain.delete(selector)
 
     def _owned(self, keys: Keys, tenant: int) -> Keys:
@@ -438,13 +447,6 @@ class BlockManager:
         epoch, terms = epoch if current else Epoch(over=True), Terms(tenant, expiry(self._context.options.ttl))
         return CacheRequest(self._context.groups.keys_by_group(own), len(own), epoch, terms)
 
-    def _lookup_request(self, keys: AnyKeys) -> CacheRequest:
-        request = self._request(keys := listed_keys(keys))
-        if self._naming.are_hashes(keys):
-            with self._chain.lock:
-                self._hashes.looked_up(keys)
-        return request
-
     def _match(self, keys: AnyKeys, pin: str | None, counted: bool = True) -> TransferHandle[int]:
         def read(found: Locations) -> int:
             hit = found.hit()
@@ -456,9 +458,6 @@ class BlockManager:
             return hit
 
         request, name = self._request(keys := listed_keys(keys)), None if pin is None else checked_pin(pin)
-        if self._naming.are_hashes(keys):
-            with self._chain.lock:
-                self._hashes.matched(keys)
         if self._recorder is not None and counted and name not in self._chain.pins:
             self._recorder.record(keys)
         return self._chain.look_up(request, read)
@@ -481,6 +480,21 @@ class BlockManager:
                 tier.stats.counts.update(used_bytes=used, capacity_bytes=capacity, available=available)
             tiers = {tier.name: deepcopy(tier.stats) for tier in self._chain.tiers}
             return self._context.counts | {"queued_bytes": self._chain.work.queued_bytes}, tiers
+
+
+class Internals(NamedTuple):
+    """What our own integrations need of a manager. `pin` is a match that neither waits nor counts."""
+
+    deletions: DeletionLog
+    pin: Callable[[list[bytes], str], TransferHandle[int]]
+    disk_directory: str | None
+    keep_share: float
+
+
+def internals_of(manager: BlockManager) -> Internals:
+    disk = next((tier.path for tier in manager._chain.tiers if isinstance(tier, DiskTier)), None)
+    pin = partial(manager._match, counted=False)
+    return Internals(manager._deletions, pin, disk, manager._context.options.keep_share)
 
 
 def _answer(lookup: TransferHandle[T]) -> T:

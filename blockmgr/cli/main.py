@@ -17,6 +17,7 @@ COMMANDS = {
     "soak": "run the cache, peers and refits under faults, and check every byte",
     "inspect": "show what a cache directory holds",
     "verify": "check every block of a cache directory against its digest",
+    "control": "delete a tenant's blocks, or all, from running servers",
     "simulate": "replay a request trace and show the hit rate against capacity",
 }
 

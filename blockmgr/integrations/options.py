@@ -7,6 +7,7 @@ import difflib
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,22 @@ from typing import Any
 import psutil
 
 from blockmgr.cache.eviction import POLICIES
+from blockmgr.cache.labels import checked_share, checked_ttl
 from blockmgr.cache.naming import MAX_VERSION_LENGTH
+from blockmgr.cache.tiers.shared.url import checked_store
 from blockmgr.errors import ConfigError
 from blockmgr.paths import local_path
 from blockmgr.registry import url
 from blockmgr.sizes import parse_size
 
-_SIZES = ("host_bytes", "disk_bytes", "queue_bytes")
-_TEXTS = ("disk_dir", "registry", "eviction")
-CACHE_OPTIONS = (*_SIZES, *_TEXTS, "weight_version")
+_SIZES = ("host_bytes", "disk_bytes", "shared_bytes", "queue_bytes")
+_PATHS = ("disk_dir", "trace", "control")
+_TEXTS = (*_PATHS, "registry", "eviction")
+_SHARES = ("tenant_share", "keep_share")
+CACHE_OPTIONS = (*_SIZES, *_TEXTS, *_SHARES, "shared", "ttl", "weight_version")
 DEFAULT_HOST_BYTES = 2 << 30
 # Other connectors' words for the same things.
-_SYNONYMS = {"size": "bytes", "path": "dir", "cpu": "host", "storage": "disk"}
+_SYNONYMS = {"size": "bytes", "path": "dir", "cpu": "host", "storage": "disk", "remote": "shared"}
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -42,12 +47,14 @@ def check_names(given: object, known: Collection[str], where: str) -> None:
 
 
 def manager_options(given: Mapping[str, Any], where: str, *, others: Collection[str] = ()) -> dict[str, Any]:
-    """Keyword arguments for `BlockManager`. `others` are the engine's own options, which are let through unread."""
+    """Keyword arguments for `open_manager`. `others` are the engine's own options, which are let through unread."""
     check_names(given, (*CACHE_OPTIONS, *others), where)
     options = {name: given[name] for name in CACHE_OPTIONS if given.get(name) is not None}
     for name, value in options.items():
         if name in _SIZES:
             options[name] = parse_size(value, name)
+        elif name in _SHARES:
+            checked_share(value, name)
         elif name in _TEXTS and not (isinstance(value, str | os.PathLike) and value):
             raise ConfigError(f"{name} in {where} is {value!r:.80}; give it as text, or leave it out")
         elif name == "weight_version" and (isinstance(value, bool) or not isinstance(value, int | str)):
@@ -62,9 +69,21 @@ def manager_options(given: Mapping[str, Any], where: str, *, others: Collection[
         raise ConfigError(f"queue_bytes in {where} is 0, which would drop every store; raise it")
     if "registry" in options:
         url.parse(options["registry"])
-    if "disk_dir" in options:
-        options["disk_dir"] = local_path(options["disk_dir"], "disk_dir")
+    checked_store(options.get("shared"), options.get("shared_bytes", 0))
+    checked_ttl(options.get("ttl"))
+    options |= {name: local_path(options[name], name) for name in _PATHS if name in options}
+    if "control" in options:
+        _make_directory(options["control"], where)
     return options
+
+
+def _make_directory(path: str, where: str) -> None:
+    """A server that could not be told to forget must not start."""
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise ConfigError(f"control in {where} is {path!r}: {error.strerror}; give a directory to write in") from None
 
 
 def check_budgets(options: Mapping[str, Any], ranks: int, where: str) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import queue
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,7 @@ import blockmgr.integrations.sglang
 from blockmgr import BlockIdError, BlockManager, ConfigError, LayoutError, UnavailableError
 from blockmgr.cache.tiers.disk.survey import survey
 from blockmgr.cli.inspect import describe
+from blockmgr.cli.main import main
 from blockmgr.integrations.sglang import hooks
 from blockmgr.integrations.sglang import server as backend_server
 from tests.blockmgr.weights.hub import download
@@ -540,3 +542,80 @@ def test_wrong_options_and_indices_are_refused(attach):
         attach(pool, eviction="fifo")
     with pytest.raises(BlockIdError, match="whole pages"):
         attach(pool).batch_get_v1(KEYS[:1], torch.arange(1, PAGE + 1))
+
+
+def after(count, **extra):
+    return storage.HiCacheStorageExtraInfo(prefix_keys=KEYS[:count], extra_info=extra)
+
+
+def test_a_later_server_goes_on_from_the_middle_of_a_request_in_the_shared_store(attach, tmp_path):
+    options = {"disk_dir": None, "disk_bytes": None, "shared": f"file://{tmp_path}", "shared_bytes": "64MiB"}
+    source, states = filled(mha(), 0), filled(mamba(), 1)
+    backend = attach(source, {PoolName.MAMBA: states}, **options)
+    for first in (0, 3):
+        assert all(backend.batch_set_v1(KEYS[first : first + 3], slots(source, range(first, first + 3)), after(first)))
+    backend.batch_set_v2([PoolTransfer(PoolName.MAMBA, slots(states, [4]), keys=[KEYS[4]])], after(4))
+    backend.close()
+    backend = attach(target := mha(), {PoolName.MAMBA: (restored := mamba())}, **options)
+    last = PoolTransfer(
+        PoolName.MAMBA, slots(states, [0]), keys=[KEYS[4]], hit_policy=storage.PoolHitPolicy.TRAILING_PAGES
+    )
+    assert backend.batch_exists(KEYS[2:], after(2)) == 4
+    assert backend.batch_exists_v2(KEYS[2:], [last], after(2)).kv_hit_pages == 3
+    assert backend.batch_get_v1(KEYS[2:], slots(target, range(2, 6)), after(2)) == [True] * 4
+    assert backend.batch_get_v2([last], after(4)) == {"mamba": [True]}
+    assert (contents(target)[2:6], contents(restored)[0]) == (contents(source)[2:6], contents(states)[4])
+
+
+def test_a_tenant_is_known_from_sglangs_tree_and_forgotten(attach, tmp_path):
+    tree_class = srt("mem_cache.unified_radix_cache").UnifiedRadixCache
+    controller = object.__new__(srt("mem_cache.hybrid_cache.hybrid_cache_controller").HybridCacheController)
+    backend = attach(pool := filled(mha(), 0), control=str(tmp_path / "control"))
+    controller.storage_backend, controller.backup_queue = backend, queue.Queue()
+    salts = ["gone", "stays", None, "sglang-mm-v1:anyone's"]
+    for page, salt in enumerate(salts):
+        tree = MagicMock(cache_controller=controller, builds_storage_kv_event_metadata=False)
+        assert tree_class.hicache_storage_pass_prefix_keys.fget(SimpleNamespace(cache_controller=controller))
+        tree.tree_core.prefetch_anchor_info.return_value = None, salt
+        tree.tree_core.build_storage_backup_spec.return_value = SimpleNamespace(
+            host_value=slots(pool, [page]), token_ids=[], hash_value=[KEYS[page]], prefix_keys=[], comp_xfers={}
+        )
+        tree_class.write_backup_storage(tree, page)
+        backup = controller.backup_queue.get_nowait()
+        assert backend.batch_set_v1(backup.hash_value, backup.host_indices) == [True]
+    assert main(["control", str(tmp_path / "control"), "--forget", "gone"]) == 0
+    assert [backend.exists(key) for key in KEYS[:4]] == [False, True, True, False]
+
+
+@pytest.mark.skipif(OLD, reason="SGLang 0.5 takes no events from its storage")
+def test_sglang_publishes_the_pages_that_every_rank_has_on_disk(attach, server):
+    events = srt("disaggregation.kv_events")
+    joining = srt("mem_cache.storage_events")
+    pages = {
+        key: events.BlockStored([at], at - 1 if at else None, [at] * PAGE, PAGE, None) for at, key in enumerate(KEYS)
+    }
+    described, pool = after(0, kv_event_metadata=pages), filled(mha(), 0)
+
+    def published():
+        own, other = (backend.take_kv_events() for backend in ranks)
+        joined = reducer.update({1: joining.page_rows(other)}, local_shard=0, local_events=own)
+        assert {(event.medium, event.ownership) for event in joined} <= {("DISK", "blockmgr")}
+        return [(type(event).__name__, *event.block_hashes) for event in joined]
+
+    assert not attach(mha(), disk_dir=None, disk_bytes=None, host_bytes="1MiB").publishes_kv_events
+    for copy in ("batch_set_v1", "batch_get_v1"):  # The second time, they were found at the start.
+        with server(kv_events_config='{"publisher": "null"}'):
+            ranks = [attach(pool, rank=rank, ranks=2, host_bytes="1MiB") for rank in range(2)]
+        reducer = joining.StorageEventReducer(ranks[0].kv_event_shard_count)
+        for backend in ranks:
+            assert backend.publishes_kv_events
+            assert not published()
+            assert all(getattr(backend, copy)(KEYS, slots(pool, range(6)), described))
+            backend._manager("kv").flush()
+            assert backend.pending_kv_events()
+        assert published() == [("BlockStored", at) for at in range(6)]
+        if copy == "batch_get_v1":
+            ranks[1].clear()
+            assert sorted(published()) == [("BlockRemoved", at) for at in range(6)]
+        for backend in ranks:
+            backend.close()

@@ -113,6 +113,8 @@ class CacheClient:
         self._sources: OrderedDict[str, list[tuple[str, int]]] = OrderedDict()
         self._ranks: list[_RankConnection] = []
         self._closed = False
+        self.deletions = 0
+        """How often the ranks together had begun to forget or clear, when keys were last made."""
         try:
             self._ranks += map(_RankConnection, listed)
             self._space = self._connect(time.monotonic() + limit)
@@ -154,15 +156,16 @@ class CacheClient:
             return self._agree(self._begin(listed_keys(keys), pin), math.inf) or 0
 
     @entry_point
-    def lookup(self, keys: AnyKeys, *, pin: str) -> int | None:
+    def lookup(self, keys: AnyKeys, *, pin: str, after: Sequence[bytes] = ()) -> int | None:
         """`match` for a scheduler that must not wait. None means "not yet": call again with the same arguments.
 
-        A frozen rank or peer then delays this request alone. `unpin` abandons it.
+        A frozen rank or peer then delays this request alone. `unpin` abandons it. If the keys are only the end of a
+        request, the shared store needs those that they come `after`.
         """
         listed, glance = listed_keys(keys), 0.0 if self._lookups else _GLANCE_SECONDS
         with signals.locked(self._lock):
             if checked_pin(pin) not in self._lookups or self._lookups[pin].keys != listed:
-                self._lookups[pin] = self._begin(listed[:], pin)
+                self._lookups[pin] = self._begin(listed[:], pin, after)
             if (hit := self._agree(self._lookups[pin], glance)) is not None:
                 self._lookups.pop(pin, None)
             return hit
@@ -257,15 +260,17 @@ class CacheClient:
     def _ask(self, call: rpc.Call[RankReply], limit: float, *, quiet: bool = False) -> list[RankReply]:
         with signals.locked(self._lock):
             if replies := self._send(call, limit).wait(quiet=quiet):
-                self._space = _agreed(replies)
+                self._space, self.deletions = _agreed(replies), sum(reply.deletions for reply in replies)
             return replies or []
 
-    def _begin(self, keys: list[Any], pin: str | None) -> _PendingMatch:
+    def _begin(self, keys: list[Any], pin: str | None, after: Sequence[bytes] = ()) -> _PendingMatch:
         """A hit is a prefix, so the answer for the keys that fit in a message holds for a longer list too."""
         sent = keys[:MAX_KEYS] if len(keys) > MAX_KEYS else keys
-        if set(map(type, sent)) - {bytes} or set(map(len, sent)) - {KEY_BYTES}:
+        if not _are_keys(sent):
             sent = self.bind(sent)
-        call = Match(b"".join(sent), pin, counted=True)
+        if not _are_keys(after):
+            after = self.bind(after)
+        call = Match(b"".join(sent), pin, counted=True, after=b"".join(after) if len(after) <= MAX_KEYS else b"")
         return _PendingMatch(keys, call, self._send(call, self._timeout))
 
     def _agree(self, match: _PendingMatch, seconds: float) -> int | None:
@@ -293,6 +298,10 @@ class CacheClient:
             if len(self._sources) > _MOST_SOURCES:
                 self._sources.popitem(last=False)
         return hit
+
+
+def _are_keys(keys: Sequence[Any]) -> bool:
+    return set(map(type, keys)) <= {bytes} and set(map(len, keys)) <= {KEY_BYTES}
 
 
 def _trouble(ranks: Sequence[_RankConnection]) -> str:

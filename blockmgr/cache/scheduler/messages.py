@@ -31,6 +31,7 @@ class Weights(NamedTuple):
 class RankReply(NamedTuple):
     hit: int
     weights: Weights
+    deletions: int  # How many the rank has begun.
     sources: list[tuple[str, int]] | None = None  # Of a hit that was pinned.
     stats: list[tuple[str, float]] | None = None
 
@@ -47,11 +48,12 @@ class GetStats(rpc.Call[RankReply]):
 
 
 class Match(rpc.Call[RankReply]):
-    """Only the first round of a match is `counted` in the statistics."""
+    """Only the first round of a match is `counted` in the statistics. `after` has the request's earlier keys."""
 
     keys: Annotated[bytes, rpc.Max(MAX_KEYS * KEY_BYTES)]
     pin: str | None
     counted: bool
+    after: Annotated[bytes, rpc.Max(MAX_KEYS * KEY_BYTES)]
 
 
 class Unpin(rpc.Message):

@@ -27,6 +27,8 @@ class ServedCache(NamedTuple):
     pinned: Callable[[], Collection[object]]
     space: Callable[[], KeySpace]
     note_tenant: Callable[[bytes, int], object]
+    bind: Callable[[list[bytes]], object]
+    deletions: Collection[object]
     delete: Callable[[Selector], object]
     unkeep: Callable[[], object]
     stats: Callable[[], dict[str, float]]
@@ -53,7 +55,8 @@ class CacheServer:
             self.close = parts.pop_all().close
 
     def _reply(self, hit: int, pin: str | None = None) -> RankReply:
-        return RankReply(hit, Weights.of(self._cache.space()), None if pin is None else self._cache.sources(pin))
+        sources = None if pin is None else self._cache.sources(pin)
+        return RankReply(hit, Weights.of(self._cache.space()), len(self._cache.deletions), sources)
 
     def _get_weights(self, message: GetWeights, client: rpc.Connection) -> RankReply:
         if message.first:
@@ -61,8 +64,11 @@ class CacheServer:
         return self._reply(0)
 
     def _match(self, message: Match, client: rpc.Connection) -> RankReply | Awaitable[RankReply]:
-        if len(message.keys) % KEY_BYTES:
-            raise FormatError(f"a key has {KEY_BYTES} bytes, and {len(message.keys)} bytes are no number of keys")
+        for keys in (message.keys, message.after):
+            if len(keys) % KEY_BYTES:
+                raise FormatError(f"a key has {KEY_BYTES} bytes, and {len(keys)} bytes are no number of keys")
+        if message.after:  # The shared store is searched from a request's start.
+            self._cache.bind(unpack_keys(message.after + message.keys))
         pins = self._pins_of(client)
         if message.pin in pins:
             pins[message.pin].cancel()

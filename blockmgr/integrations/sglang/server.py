@@ -60,8 +60,8 @@ def before_loading() -> None:
 
 def checked_options(given: Any) -> dict[str, Any]:
     options = manager_options(given, _WHERE, others=_SGLANG_OPTIONS)
-    if not ("disk_dir" in options or options.get("host_bytes")):
-        raise ConfigError(f"{_WHERE} names no tier; give disk_dir and disk_bytes")
+    if not ("disk_dir" in options or "shared" in options or options.get("host_bytes")):
+        raise ConfigError(f"{_WHERE} names no tier; give disk_dir and disk_bytes, or shared and shared_bytes")
     ranks = math.prod(setting(name) or 1 for name in ("tp_size", "pp_size", "dp_size"))
     # In SGLang 0.5, this flag puts the replicas among the tensor-parallel ranks.
     if metadata.version("sglang").startswith("0.") and setting("enable_dp_attention"):
@@ -84,15 +84,24 @@ def starting_weights(options: dict[str, Any], model_name: str) -> int | str:
         return private_name("the weights come from a daemon; set the option weight_version to share them")
     path = setting("model_path") or model_name
     # Neither the files nor the model need be what they were when a running server loaded the one into the other.
-    attached = any(frame.name == "attach_hicache_storage_wrapped" for frame in traceback.extract_stack())
-    if attached and path not in _before_loading:
+    if _is_being_attached() and path not in _before_loading:
         return private_name("the backend was attached to a running server; set the option weight_version to share them")
-    if not ("disk_dir" in options or "registry" in options):
+    if options.keys().isdisjoint(("disk_dir", "registry", "shared")):
         return secrets.token_hex(16)
     name = _name_of(path, setting("revision"), setting("download_dir"))
     if _before_loading.get(path, stamps := file_stamps(path)) != stamps:
         return private_name(f"{path!r} has changed since SGLang began to load it")
     return name
+
+
+def _is_being_attached() -> bool:
+    return any(frame.name == "attach_hicache_storage_wrapped" for frame in traceback.extract_stack())
+
+
+def takes_events(storage_config: Any) -> bool:
+    """Whether the server publishes KV events, and would not refuse a backend that has some of its own."""
+    whole = storage_config.pp_size == getattr(storage_config, "dcp_size", 1) == 1
+    return bool(setting("kv_events_config") and whole and not _is_being_attached())
 
 
 def private_name(why: str) -> str:

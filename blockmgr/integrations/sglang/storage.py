@@ -15,9 +15,13 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, 
 from torch import Tensor
 
 from blockmgr.cache.description import DescribedVersion
+from blockmgr.cache.keys import Keys, tenant_of
+from blockmgr.cache.labels import RecentTenants
 from blockmgr.cache.manager import BlockManager
 from blockmgr.errors import BlockmgrError, ConfigError, UnavailableError
+from blockmgr.integrations.control import open_manager
 from blockmgr.integrations.sglang import hooks, server
+from blockmgr.integrations.sglang.events import PageEvents
 from blockmgr.integrations.sglang.pages import Pages
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import TransferHandle
@@ -28,10 +32,10 @@ _KV: str = PoolName.KV.value
 
 
 class BlockmgrStorage(HiCacheStorage):
-    """The tier behind SGLang's host pool: a disk and other instances. Each page that it returns is verified.
+    """The tier behind SGLang's host pool: a disk, other instances and a shared store.
 
-    It owns one manager for each host pool. SGLang's scheduler makes and clears it; its prefetch and backup threads
-    make the other calls, at the same time.
+    Each page that it returns is verified. It owns one manager for each host pool. SGLang's scheduler makes and clears
+    it, and takes its events; its prefetch and backup threads make the other calls, at the same time.
     """
 
     # Each rank has tiers of its own, so it must store its pages even where another rank's are the same.
@@ -56,6 +60,21 @@ class BlockmgrStorage(HiCacheStorage):
         self._pages: dict[str, Pages] = {}
         self._managers: dict[str, BlockManager] = {}
         self._lock, self._pid = threading.Lock(), os.getpid()
+        self._tenants = RecentTenants()
+        self._events = PageEvents("disk" if "disk_dir" in self._options else "host")
+        self.publishes_kv_events = hasattr(HiCacheStorage, "take_kv_events") and server.takes_events(config)
+        self.kv_event_shard = config.attn_cp_rank * config.tp_size + config.tp_rank
+        self.kv_event_shard_count = config.attn_cp_size * config.tp_size
+
+    def note_salt(self, first_key: str, salt: str) -> None:
+        """The pages of a request that is not noted go whenever any tenant is forgotten."""
+        self._tenants.note(first_key.encode(), tenant_of(salt))
+
+    def pending_kv_events(self) -> int:
+        return self._events.pending()
+
+    def take_kv_events(self) -> list[Any]:
+        return self._events.take()
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -77,6 +96,7 @@ class BlockmgrStorage(HiCacheStorage):
             if not self._managers:
                 for name in self._pages:
                     self._managers[name] = self._open(name)
+                self._events.follow(self._managers[_KV] if self.publishes_kv_events else None)
             self._follow_updates()
             return self._managers[pool]
 
@@ -100,19 +120,22 @@ class BlockmgrStorage(HiCacheStorage):
             options[budget] = options[budget] * self._pages[pool].nbytes // whole
         if "disk_dir" in options:
             options["disk_dir"] = os.path.join(options["disk_dir"], f"{quote(pool, safe='')}-{server.replica(config)}")
+        if pool != _KV or server.replica(config):  # One trace, of one cache.
+            options.pop("trace", None)
         make = functools.partial(
-            BlockManager,
+            open_manager,
             self._pages[pool].groups,
             model=f"{config.model_name} {pool}",
             weight_version=self._identity(pool),
             rank=(config.pp_rank * config.attn_cp_size + config.attn_cp_rank) * config.tp_size + config.tp_rank,
             world_size=config.pp_size * config.attn_cp_size * config.tp_size,
+            events=self.publishes_kv_events and pool == _KV,
         )
         try:
             return make(**options)
         except BlockmgrError as error:
             _log.warning("the %s pool has no storage, since its tiers did not open: %s", pool, error)
-            return make()
+            return make(control=options.get("control"))
 
     def _identity(self, pool: str) -> str:
         split = [self._config.tp_size, self._config.pp_size, getattr(self._config, "dcp_size", 1)]
@@ -122,33 +145,47 @@ class BlockmgrStorage(HiCacheStorage):
 
     def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
         manager = self._manager(_KV)
-        return manager.match(manager.bind(keys))
+        return manager.match(self._bind(manager, keys, extra_info)[-len(keys) :]) if keys else 0
+
+    def _bind(self, manager: BlockManager, keys: Sequence[str], extra_info: Any) -> list[bytes]:
+        """The request's keys from its start, as far as SGLang tells them, to the end of these."""
+        hashes = [*(getattr(extra_info, "prefix_keys", None) or ()), *keys]
+        chain = manager.bind(hashes)
+        assert isinstance(chain, Keys)
+        chain.tenant = self._tenants.of([first.encode() for first in hashes[:1]])
+        return chain
 
     def batch_get_v1(
         self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None, pool: str = _KV
     ) -> list[bool]:
         manager = self._manager(pool)
-        loaded = _moved(manager.load, manager.bind(keys), self._pages[pool].ids(host_indices, len(keys)))
+        chain = self._bind(manager, keys, extra_info)
+        own = chain[len(chain) - len(keys) :]
+        with self._events.describing(own, keys, extra_info if pool == _KV else None):
+            loaded = _moved(manager.load, own, self._pages[pool].ids(host_indices, len(keys)))
         return [index < loaded for index in range(len(keys))]
 
     def batch_set_v1(
         self, keys: Sequence[str], host_indices: Tensor, extra_info: Any = None, pool: str = _KV
     ) -> list[bool]:
         manager = self._manager(pool)
-        prefix = (getattr(extra_info, "prefix_keys", None) or []) if pool == _KV else []
-        chain = manager.bind([*prefix, *keys])
-        ids = [[None] * len(prefix) + pages for pages in self._pages[pool].ids(host_indices, len(keys))]
-        _moved(manager.store, chain, ids)
-        return manager.contains(chain[len(prefix) :])
+        chain = self._bind(manager, keys, extra_info)
+        own = chain[len(chain) - len(keys) :]
+        chain = chain if pool == _KV else own  # The other pools need not have every page.
+        ids = [[None] * (len(chain) - len(own)) + pages for pages in self._pages[pool].ids(host_indices, len(keys))]
+        with self._events.describing(own, keys, extra_info if pool == _KV else None):
+            _moved(manager.store, chain, ids)
+        return manager.contains(own)
 
     def batch_exists_v2(self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
-        held = self.batch_exists(keys)
+        held = self.batch_exists(keys, extra_info)
         hits, ends = {_KV: held}, set(range(1, held + 1))
         for transfer in pool_transfers or ():
             manager = self._manager(transfer.name)
             window = max(1, len(transfer.keys or ())) if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES else held
             run, possible = 0, set()
-            for end, present in enumerate(manager.contains(manager.bind(keys[:held])), 1):
+            chain = self._bind(manager, keys[:held], extra_info)
+            for end, present in enumerate(manager.contains(chain[len(chain) - held :]), 1):
                 run = run + 1 if present else 0
                 if run >= min(window, end):
                     possible.add(end)
@@ -158,7 +195,8 @@ class BlockmgrStorage(HiCacheStorage):
         return PoolTransferResult(max(ends, default=0), hits, sorted(ends))
 
     def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return {each.name: self.batch_get_v1(each.keys or [], each.host_indices, pool=each.name) for each in transfers}
+        load = functools.partial(self.batch_get_v1, extra_info=extra_info)
+        return {each.name: load(each.keys or [], each.host_indices, pool=each.name) for each in transfers}
 
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
         store = functools.partial(self.batch_set_v1, extra_info=extra_info)
@@ -181,6 +219,7 @@ class BlockmgrStorage(HiCacheStorage):
     @entry_point(closes=True)
     def close(self) -> None:
         with self._lock:
+            self._events.follow(None)
             while self._managers:
                 self._managers.popitem()[1].close()
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from blockmgr.cache.manager import BlockManager
+from blockmgr.cache.labels import checked_keep, checked_ttl
+from blockmgr.cache.manager import BlockManager, internals_of
 from blockmgr.errors import ConfigError
+from blockmgr.integrations.control import open_manager
 from blockmgr.integrations.options import DEFAULT_HOST_BYTES, manager_options
 from blockmgr.integrations.transformers.model import Resumer, furthest, padding
 from blockmgr.integrations.transformers.options import check_call, option, stable_length
@@ -24,18 +26,28 @@ _log = logging.getLogger(__name__)
 _PAGE_SIZE = 16
 
 
-class PrefixCache:
-    """Keeps a model's KV in host memory, on disk or at peers. `generate` stands in for the model's own.
+class _Terms(NamedTuple):
+    """What a call asks of its store, and how many deletions there had been when it began."""
 
-    The options are `host_bytes`, `disk_dir`, `disk_bytes`, `registry`, `eviction`, `queue_bytes` and `weight_version`,
-    as for `BlockManager`. `host_bytes` is 2 GiB unless a disk is the only tier named. Without a `weight_version`, the
-    weights are digested at each call, so a change to them is always noticed. A model or a call that is not known to
-    give the same tokens from a stored prefix runs without the cache. It owns its `manager`; any thread may call it.
+    tenant: str
+    ttl: float | None
+    keep: int
+    deletions: int
+
+
+class PrefixCache:
+    """Keeps a model's KV in host memory, on disk, at peers or in a shared store. `generate` stands in for the model's.
+
+    The options are `BlockManager`'s tiers and controls, `weight_version`, and `control`, a directory through which
+    `blockmgr control` reaches it. `host_bytes` is 2 GiB unless a disk is the only tier named. Without a
+    `weight_version`, the weights are digested at each call, so a change to them is always noticed. A model or a call
+    that is not known to give the same tokens from a stored prefix runs without the cache. It owns its `manager`; any
+    thread may call it.
     """
 
     def __init__(self, model: Any, **options: Any) -> None:
         options = manager_options(options, "PrefixCache")
-        if "disk_dir" not in options or "registry" in options:
+        if "disk_dir" not in options or options.keys() & {"registry", "shared"}:
             options.setdefault("host_bytes", DEFAULT_HOST_BYTES)
         if not (hasattr(model, "generate") and hasattr(model, "config")):
             raise ConfigError(f"PrefixCache needs a model with generate(), not a {type(model).__name__}")
@@ -54,10 +66,11 @@ class PrefixCache:
         self._lock = threading.Lock()  # The pager has one buffer.
         self._proofs: dict[object, list[str] | str] = {}
         self._adopted: set[str] = set()
-        self.manager: BlockManager = BlockManager(
+        self.manager: BlockManager = open_manager(
             self._pager.layouts, model=model.config.model_type or "model", rank=0, world_size=1, **options
         )
-        """Holds the blocks. Use it for `stats`, `flush`, `clear` and `set_weight_version`."""
+        """Holds the blocks. Use it for `stats`, `flush`, `forget`, `clear` and `set_weight_version`."""
+        self._deletions = internals_of(self.manager).deletions
         self.cached_tokens: list[int] = []
         """For each prompt of the last call, how many of its tokens came from the cache."""
 
@@ -67,9 +80,16 @@ class PrefixCache:
         attention_mask: Tensor | None = None,
         *,
         salt: str | None = None,
+        ttl: float | None = None,
+        keep: bool | int = False,
         **kwargs: Any,
     ) -> Any:
-        """As `model.generate`. Calls share blocks only if their `salt` is the same."""
+        """As `model.generate`. Calls share blocks only if their `salt` is the same.
+
+        The blocks expire after `ttl` seconds; with 0, none is stored. `keep` protects the prompts from eviction, or so
+        many of their first tokens.
+        """
+        terms = _Terms(salt or "", checked_ttl(ttl), checked_keep(keep), len(self._deletions.entries))
         if input_ids is None:
             input_ids = kwargs.pop("inputs", None)
         if input_ids is not None and not (isinstance(input_ids, Tensor) and input_ids.ndim == 2):
@@ -87,7 +107,7 @@ class PrefixCache:
             _log.warning("generating without the prefix cache: %s", why)
         else:
             mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-            return self._generate(resumer, input_ids, mask, [config, salt, *changes], state, kwargs)
+            return self._generate(resumer, input_ids, mask, [config, salt, *changes], state, terms, kwargs)
         self.cached_tokens = [] if input_ids is None else [0] * len(input_ids)
         masks = {} if attention_mask is None else {"attention_mask": attention_mask}
         return self._model.generate(input_ids, **masks, **kwargs)
@@ -120,7 +140,7 @@ class PrefixCache:
         return state, proof
 
     def _generate(
-        self, resumer: Resumer, input_ids: Tensor, mask: Tensor, salt: list[Any], state: str, kwargs: dict[str, Any]
+        self, resumer: Resumer, input_ids: Tensor, mask: Tensor, salt: list[Any], state: str, terms: _Terms, kwargs: Any
     ) -> Any:
         pads = padding(mask)
         prompts = [row[pad:] for row, pad in zip(input_ids.cpu(), pads, strict=True)]
@@ -137,7 +157,7 @@ class PrefixCache:
         output, cache = resumer.generate(input_ids, mask, batch, held, kwargs)
 
         batch = batch_of(cache)
-        if not resumer.fits(batch, cache.get_seq_length()):
+        if terms.ttl == 0 or not resumer.fits(batch, cache.get_seq_length()):
             return output
         # The beams that are returned are not those left in the cache, so only their prompts can be kept.
         copies, beams = len(batch[0]) // len(prompts), option(self._model, kwargs, "num_beams") or 1
@@ -148,12 +168,14 @@ class PrefixCache:
             pad, known = pads[row // copies], keys[row // copies]
             tokens = sequence[pad:length]
             chain = self.manager.keys(tokens, salt=salt, known=known[: len(tokens) // _PAGE_SIZE])
-            if len(chain) * _PAGE_SIZE > held[row // copies]:
-                new.append((chain, [tensor[row, :, pad:] for tensor in batch]))
+            if chain:
+                keep = min(terms.keep // _PAGE_SIZE, len(known))
+                new.append((chain, [tensor[row, :, pad:] for tensor in batch], keep))
         if new and self._is_still(state):
-            with self._lock:
-                for chain, tensors in new:
-                    self._pager.store(self.manager, chain, tensors)
+            with self._lock, self._deletions.lock:
+                if not self._deletions.cover(terms.tenant, since=terms.deletions):
+                    for chain, tensors, keep in new:
+                        self._pager.store(self.manager, chain, tensors, ttl=terms.ttl, keep=keep, tenant=terms.tenant)
         return output
 
     def _hit(self, keys: list[bytes], prompt: Tensor) -> list[bytes]:

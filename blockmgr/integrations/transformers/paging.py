@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -58,15 +59,17 @@ class Pager:
                 return start + count
         return len(keys) * self._page
 
-    def store(self, manager: BlockManager, keys: list[bytes], row: Sequence[Tensor]) -> None:
+    def store(self, manager: BlockManager, keys: list[bytes], row: Sequence[Tensor], **terms: Any) -> None:
+        """Blocks that are held already get the `terms` too."""
         self._settle()
-        for first in range(manager.match(keys), len(keys), self._blocks):
+        store, held = partial(manager.store, **terms), [*manager.contains(keys), False].index(False)
+        for first in range(held, len(keys), self._blocks) or [held]:
             blocks = min(self._blocks, len(keys) - first)
             start, count = first * self._page, blocks * self._page
             for tensor, buffer in zip(row, self._buffers, strict=True):
                 buffer[:, :count] = tensor[:, start : start + count]
             ids = [None] * first + list(range(blocks))
-            self._run(manager.store, keys[: first + blocks], ids)
+            self._run(store, keys[: first + blocks], ids)
 
     def _run(self, copy: Callable[..., TransferHandle[int]], keys: list[bytes], ids: Sequence[int | None]) -> int:
         @entry_point

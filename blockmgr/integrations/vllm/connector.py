@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,9 +19,12 @@ from blockmgr.integrations.vllm.startup import checked_options, loads_from_peers
 from blockmgr.integrations.vllm.updates import UpdateWatch, calling_core
 from blockmgr.integrations.vllm.worker import ConnectorWorker
 
+# vLLM calls its own file and object tiers "disk".
+_HIT_SOURCES = {"host": "host", "disk": "disk", "peers": "p2p", "shared": "disk"}
+
 
 class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
-    """Keeps vLLM's KV blocks in host memory, on disk and at other instances, and verifies each one that it loads.
+    """Keeps vLLM's KV blocks in host memory, on disk, at other instances and in a shared store, all verified.
 
     An instance owns either the scheduler's half or one worker's, and vLLM calls it on that process's main thread.
     """
@@ -87,6 +91,14 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+        sources: Counter[Any] = Counter()
+        for tier, tokens in self._scheduler.hit_tokens(request.request_id, num_external_tokens).items():
+            sources[CacheHitSource(_HIT_SOURCES[tier])] += tokens
+        return dict(sources)
 
     def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
         metadata = self._scheduler.build_metadata(scheduler_output)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 
-from blockmgr.cache.events import CacheEvent
+from blockmgr.cache.manager import BlockManager, internals_of
+from blockmgr.integrations.events import Announcements
+from blockmgr.integrations.vllm.journal import Entry, HashJournal
 
 _MEDIA = {"host": MEDIUM_CPU, "disk": MEDIUM_STORAGE}
 
@@ -33,44 +36,46 @@ def describe_blocks(request: Any, hashes: Sequence[bytes], first: int, size: int
 
 
 class EventTranslator:
-    """Owns each block's description for as long as a tier holds the block. The first worker's thread calls it."""
+    """Owns the descriptions of the held blocks, and their journal. The first worker's thread calls it."""
 
-    def __init__(self, groups: Sequence[int]) -> None:
+    def __init__(self, manager: BlockManager, groups: Sequence[int]) -> None:
         # One of vLLM's groups may be several of ours, and the first speaks for it.
-        self._groups = {groups.index(group): group for group in groups}
-        self._described: dict[bytes, Any] = {}
-        self._places: dict[bytes, set[tuple[str, int]]] = {}
+        self._manager, self._groups = manager, {groups.index(group): group for group in groups}
+        self._blocks = Announcements(set(itertools.product(_MEDIA, self._groups)))
+        self.settle = self._blocks.settle
+        self._blocks.follow(manager.events())
+        directory = internals_of(manager).disk_directory
+        self._journal = None if directory is None else HashJournal(directory)
+        if self._journal is not None:
+            # vLLM's own offloading announces a block whose tokens it does not know in this form too.
+            found = {
+                key: BlockStored([own], parent, token_ids=[], block_size=0, lora_id=None, medium=None, lora_name=None)
+                for key, own, parent in self._journal.read()
+            }
+            self._blocks.describe(found)
+            self._blocks.settle(found)
+            self._journal.write(_entries(self._blocks.described), anew=True)
 
     def expect(self, keys: Sequence[bytes], descriptions: Sequence[Any]) -> None:
-        self._described.update(zip(keys, descriptions, strict=True))
+        described = dict(zip(keys, descriptions, strict=True))
+        new = {key: description for key, description in described.items() if key not in self._blocks.described}
+        self._blocks.describe(described)
+        if self._journal is not None and new:
+            anew = self._journal.length + len(new) > 2 * len(self._blocks.described)
+            self._journal.write(_entries(self._blocks.described if anew else new), anew=anew)
 
-    def settle(self, keys: Iterable[bytes]) -> None:
-        """Forget those of a finished store's blocks that no tier took."""
-        for key in keys:
-            if key not in self._places:
-                self._described.pop(key, None)
+    def take(self) -> list[Any]:
+        self._blocks.follow(self._manager.events())
+        events = []
+        for stored, description, tier, group in self._blocks.take():
+            events.append(copy.copy(description) if stored else BlockRemoved(description.block_hashes, None))
+            events[-1].medium, events[-1].group_idx = _MEDIA[tier], self._groups[group]
+        return events
 
-    def translate(self, events: Iterable[CacheEvent]) -> list[Any]:
-        translated = []
-        for event in events:
-            if event.kind == "cleared":
-                # vLLM's event for this would tell routers that the GPU's blocks are gone too.
-                for key, places in list(self._places.items()):
-                    translated += [self._removed(key, place) for place in list(places)]
-            elif event.tier in _MEDIA and event.group in self._groups:
-                place = _MEDIA[event.tier], self._groups[event.group]
-                for key in event.keys:
-                    if event.kind == "stored" and key in self._described:
-                        self._places.setdefault(key, set()).add(place)
-                        translated.append(stored := copy.copy(self._described[key]))
-                        stored.medium, stored.group_idx = place
-                    elif event.kind == "removed" and place in self._places.get(key, ()):
-                        translated.append(self._removed(key, place))
-        return translated
+    def close(self) -> None:
+        if self._journal is not None:
+            self._journal.close()
 
-    def _removed(self, key: bytes, place: tuple[str, int]) -> Any:
-        event = BlockRemoved(block_hashes=self._described[key].block_hashes, medium=place[0], group_idx=place[1])
-        self._places[key].remove(place)
-        if not self._places[key]:
-            del self._places[key], self._described[key]
-        return event
+
+def _entries(described: Mapping[bytes, Any]) -> list[Entry]:
+    return [(key, event.block_hashes[0], event.parent_block_hash) for key, event in described.items()]

@@ -12,6 +12,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from blockmgr.cache.deletions import Deletion
+from blockmgr.integrations.vllm.terms import RequestTerms
+
 
 @dataclass
 class HandshakeMetadata(KVConnectorHandshakeMetadata):
@@ -30,6 +33,8 @@ class LoadJob:
     """For each of vLLM's groups, the blocks that the keys span."""
     zeroed_ids: dict[int, list[int]]
     """Blocks below a window that are not loaded. vLLM zeroes none that it allocates for a load."""
+    after: list[bytes] = field(default_factory=list)
+    """The request's earlier keys, if there is a shared store."""
 
 
 @dataclass
@@ -47,6 +52,7 @@ class StoreJob:
     """For each of vLLM's groups, block ids by their place in the request."""
     descriptions: list[Any]
     """For each hash, the event that says it was stored. Empty when nobody listens."""
+    terms: RequestTerms
 
 
 @dataclass
@@ -55,6 +61,9 @@ class StepMetadata(KVConnectorMetadata):
 
     loads: list[LoadJob] = field(default_factory=list)
     stores: list[StoreJob] = field(default_factory=list)
+    released_leases: list[str] = field(default_factory=list)
+    deletions: dict[str, int] = field(default_factory=dict)
+    """For each worker's address, how many of its deletions the scheduler had followed when it ordered the stores."""
     idle: bool = False
     """The model does not run in this step."""
     awaited: bool = False
@@ -68,6 +77,10 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     released: Counter[int]
     """For each store's number, how many workers have let go of its blocks."""
     events: list[Any]
+    deletions: list[tuple[str, Deletion]]
+    """Each with its worker's address."""
 
     def aggregate(self, other: WorkerMetadata) -> WorkerMetadata:
-        return WorkerMetadata(self.released + other.released, self.events + other.events)
+        return WorkerMetadata(
+            self.released + other.released, self.events + other.events, self.deletions + other.deletions
+        )

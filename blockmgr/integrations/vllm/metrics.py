@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 from blockmgr.cache.metrics import CACHE_COUNTERS, CACHE_GAUGES, TIER_COUNTERS, TIER_GAUGES
+from blockmgr.integrations.vllm.startup import our_configs
 
-_TIERS = ("host", "disk", "peers")
+_TIERS = {"host": "host_bytes", "disk": "disk_dir", "peers": "registry", "shared": "shared"}  # And their options.
 _LEVELS = CACHE_GAUGES | TIER_GAUGES
 _TOTALS = {
     **CACHE_COUNTERS,
@@ -65,6 +67,13 @@ class ConnectorPromMetrics(KVConnectorPromMetrics):
             name: self._gauge_cls(f"vllm:blockmgr_{name}", meaning, labels, multiprocess_mode="sum")
             for name, meaning in _LEVELS.items()
         }
+        # A rate or an alert needs its series before the first change.
+        for transfer in our_configs(vllm_config.kv_transfer_config):
+            given = {"host_bytes": True} | transfer.kv_connector_extra_config
+            tiers = [tier for tier, option in _TIERS.items() if given.get(option)]
+            for (name, metric), engine in itertools.product(self._metrics.items(), engines.values()):
+                for tier in ["all"] if name in CACHE_COUNTERS | CACHE_GAUGES else tiers:
+                    metric.labels(*engine, tier)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, change in transfer_stats_data.items():

@@ -8,18 +8,23 @@ import logging
 import os
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
+from blockmgr.cache.deletions import Deletion
+from blockmgr.cache.keys import tenant_of
 from blockmgr.cache.scheduler.client import CacheClient
+from blockmgr.cache.simulation.recorder import TraceRecorder
 from blockmgr.errors import PeerError
 from blockmgr.integrations.vllm.checkpoints import AdapterNames
 from blockmgr.integrations.vllm.events import describe_blocks
 from blockmgr.integrations.vllm.groups import group_rules
 from blockmgr.integrations.vllm.media import MediaNames
 from blockmgr.integrations.vllm.metadata import LoadJob, StepMetadata, StoreJob, WorkerMetadata
+from blockmgr.integrations.vllm.terms import RequestTerms, terms_of
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +44,7 @@ class _Lookup:
     start: int
     end: int
     keys: list[bytes]
+    after: list[bytes]
     hit: int | None = None
 
 
@@ -47,6 +53,7 @@ class _RequestState:
     """What the scheduler's thread knows of one request."""
 
     request: Any
+    terms: RequestTerms
     adapter: str | None
     """None if the request cannot be cached."""
     media: list[tuple[int, str | None]] = field(default_factory=list)
@@ -95,6 +102,12 @@ class ConnectorScheduler:
         self._numbers = itertools.count()
         self._metadata = StepMetadata()
         self.events: list[Any] = []
+        options = self._role.kv_connector_extra_config
+        self._has_store = options.get("shared") is not None
+        self._recorder = TraceRecorder(options["trace"]) if options.get("trace") else None
+        self._deletions: Counter[str] = Counter()
+        self._deleted_at: dict[int | None, float] = {}  # By tenant, or None for all.
+        self._stepped = False
 
     @property
     def frees_blocks_soon(self) -> bool:
@@ -103,34 +116,71 @@ class ConnectorScheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._pending_stores)
+        """The first step brings vLLM the tiers' figures and the events of the blocks that were found."""
+        return not self._stepped or bool(self._pending_stores)
 
     def match(self, request: Any, computed: int) -> int | None:
         """How many tokens after the first `computed` can be loaded, or None if vLLM must ask again in its next step."""
-        if request.request_id not in self._tracked:
-            adapter, replaced = self.name_adapter(request.lora_request)
-            self._tracked[request.request_id] = _RequestState(request, adapter)
-            if replaced:
-                return None
+        if request.request_id not in self._tracked and not self._track(request):
+            return None
         tracked = self._tracked[request.request_id]
         wanted = self._role.is_kv_consumer and tracked.loads < _LOAD_ATTEMPTS + request.num_preemptions
         wanted = wanted and not getattr(request, "skip_reading_external_kv", False)
+        wanted = wanted and not getattr(request, "skip_reading_prefix_cache", False)
         # The last token is always run, for its logits.
         end = min(max(request.num_tokens - max(self._lookahead, 1), 0), self._nameable(tracked)) if wanted else 0
+        end = min(end, computed + tracked.terms.load)
         end -= end % self._alignment
         lookup = tracked.lookup
         # A request that waits for room keeps its answer, and with it its place in the queue.
         if lookup is None or (lookup.start, lookup.end, tracked.weights) != (computed, end, self._weights):
             self._end_lookup(tracked)
-            keys = self._client.bind([_WEIGHTS, *self._names(tracked, computed, end)])
+            earlier = computed // self._key_tokens if self._has_store and computed < end else 0
+            names = self._names(tracked, computed - earlier * self._key_tokens, end)
+            keys = self._client.bind([_WEIGHTS, *names])
             if keys[0] != self._weights:
                 self.weights_replaced()
                 return None
+            if self._client.deletions > self._deletions.total():  # This step's report says whose blocks must go.
+                return None
             tracked.weights, tracked.tokens_offered, tracked.hashes_sent = self._weights, 0, 0
-            lookup = tracked.lookup = _Lookup(computed, end, keys[1:])
+            lookup = tracked.lookup = _Lookup(computed, end, keys[1 + earlier :], list(keys[1 : 1 + earlier]))
         if lookup.hit is None:
-            lookup.hit = self._client.lookup(lookup.keys, pin=request.request_id) if lookup.keys else 0
+            lookup.hit = self._hit(tracked, lookup)
         return None if lookup.hit is None else lookup.hit * self._key_tokens
+
+    def _track(self, request: Any) -> bool:
+        """Whether the hit that vLLM has just found in its own cache still stands."""
+        adapter, replaced = self.name_adapter(request.lora_request)
+        tracked = self._tracked[request.request_id] = _RequestState(request, terms_of(request), adapter)
+        self._metadata.released_leases += tracked.terms.releases
+        if self._deleted_at and self._is_deleted(tracked):
+            self._isolate(tracked)
+            return False
+        if self._recorder is not None:
+            end = min(request.num_prompt_tokens, self._nameable(tracked), tracked.terms.store)
+            self._recorder.record(self._names(tracked, 0, end - end % self._key_tokens))
+        return not replaced
+
+    def _hit(self, tracked: _RequestState, lookup: _Lookup) -> int | None:
+        name = tracked.request.request_id
+        while lookup.keys and (hit := self._client.lookup(lookup.keys, pin=name, after=lookup.after)) != 0:
+            sources = self._client.hit_tiers(name)
+            runs = itertools.takewhile(lambda run: run[0] in tracked.terms.tiers, sources)
+            if hit is None or len(allowed := list(runs)) == len(sources):
+                return hit
+            # With a window, the start of a hit need not be one.
+            self._client.unpin(name)
+            keys = min(sum(count for _, count in allowed), hit - 1)
+            lookup.keys = lookup.keys[: keys - keys % max(self._alignment // self._key_tokens, 1)]
+        return 0
+
+    def hit_tokens(self, request: str, tokens: int) -> Counter[str]:
+        """How many of the first so many tokens of a request's hit each tier gives."""
+        found: Counter[str] = Counter()
+        for tier, keys in self._client.hit_tiers(request):
+            found[tier] += min(keys * self._key_tokens, tokens - found.total())
+        return +found
 
     def _end_lookup(self, tracked: _RequestState) -> None:
         lookup, tracked.lookup = tracked.lookup, None
@@ -192,7 +242,7 @@ class ConnectorScheduler:
             if rule.window:  # Only a DFlash drafter has a block there.
                 below = ids[group][: -max(-(-(rule.window - 1) // rule.block_tokens), 1)]
                 tracked.zeroed[group] = [block for block in below if block is not None]
-        self._metadata.loads.append(LoadJob(request.request_id, keys, ids, dict(tracked.zeroed)))
+        self._metadata.loads.append(LoadJob(request.request_id, keys, ids, dict(tracked.zeroed), lookup.after))
 
     def build_metadata(self, step: Any) -> StepMetadata:
         if self._role.is_kv_producer:
@@ -205,7 +255,8 @@ class ConnectorScheduler:
                 if tokens > tracked.tokens_offered or name in states:
                     self._store(tracked, tokens, states.get(name, ()))
         metadata, self._metadata = self._metadata, StepMetadata()
-        metadata.idle = not step.total_num_scheduled_tokens
+        metadata.idle, self._stepped = not step.total_num_scheduled_tokens, True
+        metadata.deletions.update(self._deletions)
         return metadata
 
     def _final_tokens(self, tracked: _RequestState, scheduled: int) -> int:
@@ -213,6 +264,7 @@ class ConnectorScheduler:
         request = tracked.request
         tokens: int = min(
             self._nameable(tracked),
+            tracked.terms.store,
             # A drafter with several modules runs its last positions again.
             request.num_computed_tokens + scheduled - max(self._lookahead - 1, 0),
             # Tokens that are speculated, or not sampled yet, have no hash.
@@ -250,7 +302,7 @@ class ConnectorScheduler:
         if self._describes:
             described = describe_blocks(request, self._hashes(request, 0, tokens), first, self._key_tokens)
         self._metadata.stores.append(
-            StoreJob(number, request.request_id, tracked.weights, first, hashes, ids, described)
+            StoreJob(number, request.request_id, tracked.weights, first, hashes, ids, described, tracked.terms)
         )
         if not self._role.is_kv_consumer or (request.kv_transfer_params or {}).get("do_remote_decode"):
             self._metadata.awaited = True
@@ -262,7 +314,7 @@ class ConnectorScheduler:
 
     def _names(self, tracked: _RequestState, start: int, end: int) -> list[bytes]:
         """Each hash with what it leaves out: the content of the adapter and media, and a drafter's lookahead."""
-        adapter = (tracked.adapter or "").encode()
+        adapter = (tracked.adapter or "").encode() + tracked.terms.tags
         names = [own + adapter for own in self._hashes(tracked.request, start, end)]
         chained = b""
         firsts = [max((offset - self._lookahead - start) // self._key_tokens, 0) for offset, _ in tracked.media]
@@ -276,11 +328,30 @@ class ConnectorScheduler:
 
     def reported(self, report: WorkerMetadata) -> None:
         self.events += report.events
+        if report.deletions:
+            self._follow_deletions(report.deletions)
         for number, workers in report.released.items():
             held = self._pending_stores[number]
             held.workers -= workers
             if not held.workers:
                 self._pool.free_blocks(reversed(self._pending_stores.pop(number).blocks))
+
+    def _follow_deletions(self, deletions: list[tuple[str, Deletion]]) -> None:
+        """vLLM's own cache does not say whose a block is, so all of it goes. The others' blocks are in the tiers."""
+        for address, (tenant, began) in deletions:
+            self._deletions[address] += 1
+            self._deleted_at[tenant] = max(began, self._deleted_at.get(tenant, 0))
+        self._pool.evict_blocks(set(range(len(self._pool.blocks))))
+        tenants = {tenant for _, (tenant, _) in deletions}
+        for tracked in self._tracked.values():
+            runs = tracked.request.num_computed_tokens and not tenants.isdisjoint((None, tenant_of(tracked.terms.salt)))
+            if runs or self._is_deleted(tracked):
+                self._isolate(tracked)
+
+    def _is_deleted(self, tracked: _RequestState) -> bool:
+        """Whether the request came before its tenant's blocks were deleted."""
+        began = max(self._deleted_at.get(tenant, 0) for tenant in (None, tenant_of(tracked.terms.salt)))
+        return bool(tracked.request.arrival_time <= began)
 
     def finished(self, request: Any) -> None:
         if (tracked := self._tracked.pop(request.request_id, None)) is not None:
@@ -288,10 +359,12 @@ class ConnectorScheduler:
 
     def clear(self) -> None:
         try:
-            self._client.clear()
+            self._client.clear(local=True)
         except PeerError as error:
             # An error would end the engine. What a restart may find again is right for its weights.
             _log.warning("the cache may not have recorded its reset: %s", error)
 
     def close(self) -> None:
         self._client.close()
+        if self._recorder is not None:
+            self._recorder.close()

@@ -34,19 +34,19 @@ def before_loading(vllm_config: Any, local_rank: int) -> None:
     replicas = max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
     # Ray places the ranks as it likes. The last one on a machine knows how many are there.
     ranks = local_rank + 1 if parallel.distributed_executor_backend == "ray" else parallel.local_world_size * replicas
-    for transfer in _our_configs(vllm_config.kv_transfer_config):
+    for transfer in our_configs(vllm_config.kv_transfer_config):
         check_budgets(checked_options(vllm_config, transfer), ranks, _WHERE)
         vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
         checkpoints.watch_start(vllm_config.model_config)
 
 
-def _our_configs(transfer: Any) -> Iterator[Any]:
+def our_configs(transfer: Any) -> Iterator[Any]:
     """This connector's own config, which may be inside a MultiConnector's."""
     if transfer.kv_connector == "BlockmgrConnector":
         yield transfer
     else:
         for child in transfer.kv_connector_extra_config.get("connectors", ()):
-            yield from _our_configs(KVTransferConfig(**child))
+            yield from our_configs(KVTransferConfig(**child))
 
 
 def log_as_vllm_does() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import secrets
 import time
@@ -16,10 +17,13 @@ from torch import Tensor
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.utils.network_utils import get_ip
 
-from blockmgr.cache.manager import BlockManager
+from blockmgr.cache.manager import BlockManager, internals_of
 from blockmgr.errors import BlockmgrError, TransferTimeoutError
+from blockmgr.integrations.control import open_manager
+from blockmgr.integrations.vllm import journal
 from blockmgr.integrations.vllm.events import EventTranslator
 from blockmgr.integrations.vllm.identity import WeightVersions
+from blockmgr.integrations.vllm.leases import Leases
 from blockmgr.integrations.vllm.metadata import LoadJob, StepMetadata, StoreJob, WorkerMetadata
 from blockmgr.integrations.vllm.metrics import ConnectorStats
 from blockmgr.integrations.vllm.pages import open_groups, zero_blocks
@@ -31,9 +35,8 @@ _log = logging.getLogger(__name__)
 _IDLE_WAIT = 0.005
 _STORE_WAIT = 10.0
 _STATS_INTERVAL = 0.5
-_DISK = ("disk_dir", "disk_bytes")
-# What a rank does without, in turn, if it cannot start with all its tiers.
-_LEFT_OUT = (_DISK, ("registry",), (*_DISK, "registry"), ("host_bytes",), (*_DISK, "registry", "host_bytes"))
+# A rank that cannot start with all these tiers does without as few as it can.
+_TIERS = (("disk_dir", "disk_bytes"), ("registry",), ("shared", "shared_bytes"), ("host_bytes",))
 
 LIVE: weakref.WeakSet[ConnectorWorker] = weakref.WeakSet()
 """The connectors of this process, which the weight receiver tells of an update."""
@@ -60,8 +63,11 @@ class ConnectorWorker:
         self._snapshot: object = None
         self.rank: int = parallel.rank
         listened = getattr(vllm_config.kv_events_config, "enable_kv_cache_events", False) and parallel.rank == 0
-        self._events = EventTranslator(indexes) if listened else None
-        options = options | {"weight_version": self._versions.first}
+        # The scheduler records the trace, since it sees whole prompts.
+        options = options | {"weight_version": self._versions.first, "trace": None}
+        if listened and "disk_dir" in options:  # The budget covers the journal too.
+            blocks = options["disk_bytes"] // min(group.layout.config.block_bytes for group in groups)
+            options["disk_bytes"] -= blocks * journal.BYTES_PER_BLOCK
         self.manager, reduced = _start_manager(
             kv=groups,
             model=vllm_config.model_config.hf_config.model_type,
@@ -73,6 +79,10 @@ class ConnectorWorker:
         path = f"{get_temp_dir()}/blockmgr-{secrets.token_hex(8)}"  # The folder is private, and goes at exit.
         spans_machines = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"
         self.address: str = self.manager.serve(f"tcp://{get_ip()}:0" if spans_machines else path)
+        self._events = EventTranslator(self.manager, indexes) if listened else None
+        internals = internals_of(self.manager)
+        self._deletions, self._deletions_reported, self._deletions_followed = internals.deletions, 0, 0
+        self._leases = Leases(self.manager, internals.keep_share)
         self._chains: dict[str, list[bytes]] = {}
         self._loads: list[tuple[LoadJob, TransferHandle[int]]] = []
         self._stores: dict[int, tuple[TransferHandle[int], list[bytes]]] = {}
@@ -95,9 +105,12 @@ class ConnectorWorker:
     def begin(self, metadata: StepMetadata) -> None:
         # With a drafter, vLLM's first model runner never calls `save` on a pipeline's earlier stages.
         self._start_stores()
-        self._due = metadata.stores
+        self._due, self._deletions_followed = metadata.stores, metadata.deletions.get(self.address, 0)
+        self._leases.begin(metadata.released_leases)
         for load in metadata.loads:
             self._zero(load.zeroed_ids)
+            if load.after:  # The shared store is searched from a request's start.
+                self.manager.bind(load.after + load.keys)
             ids = [load.block_ids[index] for index, _ in self._groups]
             self._loads.append((load, self.manager.load(load.keys, ids, pin=load.request)))
 
@@ -132,11 +145,20 @@ class ConnectorWorker:
             ids.append(table)
         if self._events:
             self._events.expect(keys, store.descriptions)
-        self._stores[store.number] = self.manager.store(chain.copy(), ids), keys
+        terms, keep = store.terms, store.terms.keep // self.manager.block_tokens
+        with self._deletions.lock:
+            if self._deletions.cover(terms.salt, since=self._deletions_followed):
+                handle = finished(0)
+            else:
+                handle = self.manager.store(chain.copy(), ids, ttl=terms.ttl, keep=keep, tenant=terms.salt)
+        self._stores[store.number] = handle, keys
+        if terms.retains:
+            self._leases.ask(store.request, terms.retains, chain, handle)
 
     def results(self, ended: set[str]) -> Any:
         for request in ended:
             self._chains.pop(request, None)
+            self._leases.ended(request)
         results, running = KVConnectorTransferResults(), []
         for load, handle in self._loads:
             if not handle.released():
@@ -176,27 +198,32 @@ class ConnectorWorker:
 
     def report(self) -> WorkerMetadata | None:
         released = [number for number, (handle, _) in self._stores.items() if handle.released()]
-        events = self._events.translate(self.manager.events()) if self._events else []
+        events = self._events.take() if self._events else []
         for number in released:
             _, keys = self._stores.pop(number)
             if self._events:
                 self._events.settle(keys)
-        return WorkerMetadata(Counter(released), events) if released or events else None
+        deletions = [(self.address, deletion) for deletion in self._deletions.entries[self._deletions_reported :]]
+        self._deletions_reported += len(deletions)
+        return WorkerMetadata(Counter(released), events, deletions) if released or events or deletions else None
 
     def close(self) -> None:
         LIVE.discard(self)
+        if self._events:
+            self._events.close()
         self.manager.close()
 
 
 def _start_manager(**options: Any) -> tuple[BlockManager, bool]:
     """A manager, and whether it lacks a tier. The model is loaded by now, and a cache is no reason to end it."""
     try:
-        return BlockManager(**options), False
+        return open_manager(**options), False
     except (BlockmgrError, OSError, MemoryError) as error:
-        for names in _LEFT_OUT:
-            if options.keys() >= set(names) or names is _LEFT_OUT[-1]:
+        tiers = [names for names in _TIERS if names[0] in options]
+        for count in range(1, len(tiers) + 1):
+            for left_out in (sorted(itertools.chain(*some)) for some in itertools.combinations(tiers, count)):
                 with contextlib.suppress(BlockmgrError, OSError, MemoryError):
-                    manager = BlockManager(**{name: value for name, value in options.items() if name not in names})
-                    _log.warning("the cache starts without %s: %s", ", ".join(sorted(options.keys() & names)), error)
+                    manager = open_manager(**{name: value for name, value in options.items() if name not in left_out})
+                    _log.warning("the cache starts without %s: %s", ", ".join(left_out), error)
                     return manager, True
         raise

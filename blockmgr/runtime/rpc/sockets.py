@@ -55,7 +55,7 @@ def listen(where: Where) -> socket.socket:
     try:
         with _opening(where) as (listener, target):
             if isinstance(target, str):
-                _remove_if_dead(target)
+                remove_if_dead(target)
                 os.fchmod(listener.fileno(), 0o600)  # The file that `bind` makes takes this mode.
             else:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -125,7 +125,7 @@ def _opening(where: Where) -> Iterator[tuple[socket.socket, Where]]:
         undo.pop_all()
 
 
-def _remove_if_dead(path: str) -> None:
+def remove_if_dead(path: str) -> None:
     """A killed process leaves its socket's file behind."""
     with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as trial:
         trial.setblocking(False)

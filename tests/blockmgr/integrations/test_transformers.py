@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import transformers
 
 from blockmgr import ClosedError, ConfigError, digest
+from blockmgr.cli.main import main
 from blockmgr.integrations.transformers import PrefixCache, generate, paging
 from tests.damage import block_files, flip_a_bit
 from tests.tiny_models import tiny_model, tokens
@@ -52,12 +54,12 @@ def batch(*prompts):
 def check(cache, model, inputs, cached, **options):
     """The same tokens and logits as without the cache, for no more work than the hits leave."""
     options = GREEDY | LOGITS | options
-    salt = options.pop("salt", None)
+    ours = {name: options.pop(name) for name in ("salt", "ttl", "keep") if name in options}
     torch.manual_seed(0)
     expected = model.generate(**inputs, **options)
     torch.manual_seed(0)
     with mock.patch("torch.embedding", wraps=torch.embedding) as embed:
-        output = cache.generate(**inputs, salt=salt, **options)
+        output = cache.generate(**inputs, **ours, **options)
     table = model.get_input_embeddings().weight
     run = [call.args[1].shape[1] for call in embed.call_args_list if call.args[0] is table]
     assert cache.cached_tokens == cached
@@ -318,3 +320,35 @@ def test_a_forked_child_is_refused_and_leaves_the_parents_cache_whole(model, tmp
                     os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
         check(cache, model, prompt, [32])
+
+
+def test_a_call_can_skip_the_cache_limit_its_life_or_keep_its_prompt(model, monkeypatch):
+    skipped, brief, kept = (batch(tokens(70, seed)) for seed in range(3))
+    with PrefixCache(model, host_bytes="256KiB", eviction="lru", keep_share=0.5) as cache:
+        for _ in range(2):
+            check(cache, model, skipped, [0], ttl=0)
+        check(cache, model, brief, [0], ttl=100)
+        check(cache, model, brief, [64], ttl=100)
+        monkeypatch.setattr(time, "time", lambda real=time.time: real() + 200)
+        check(cache, model, brief, [0])
+        check(cache, model, kept, [0])
+        check(cache, model, kept, [64], keep=40)
+        for seed in range(10, 16):
+            cache.generate(**batch(tokens(200, seed)), max_new_tokens=1)
+        check(cache, model, kept, [32])
+
+
+def test_a_tenant_is_forgotten_in_the_shared_store_and_in_a_call_that_runs(model, tmp_path):
+    def forget(_, scores):
+        assert main(["control", str(tmp_path / "control"), "--forget", "gone"]) == 0
+        return scores
+
+    options, prompt = {"shared": tmp_path / "store", "shared_bytes": "64MiB"}, batch(tokens(70, 0))
+    with PrefixCache(model, **options, control=tmp_path / "control", trace=tmp_path / "trace") as cache:
+        for salt in ("gone", "stays", None):
+            check(cache, model, prompt, [0], salt=salt)
+        cache.generate(**prompt, salt="gone", max_new_tokens=1, logits_processor=[forget])
+    assert len((tmp_path / "trace").read_text().splitlines()) == 4
+    with PrefixCache(model, **options) as cache:
+        for salt, cached in (("gone", 0), ("stays", 64), (None, 64)):
+            check(cache, model, prompt, [cached], salt=salt)

@@ -35,6 +35,8 @@ _log = logging.getLogger(__name__)
 
 EARLIER_SETUPS = 4
 """How many other setups keep their blocks, for a rollback."""
+ENGINE_FILE = "engine-hashes"
+"""An integration may keep this file in a rank's directory."""
 _MOST_DIRECTORIES = 1024
 
 
@@ -129,6 +131,7 @@ def _delete_old_setups(found: Mapping[str, str | None]) -> None:
             _log.info("deleting %r, which %d later setups have followed", path, EARLIER_SETUPS)
             with contextlib.suppress(OSError):
                 files = [file for group in groups_in(path) for file in group_paths(path, group)]
+                files.append(os.path.join(path, ENGINE_FILE))
                 # The first index goes last of these, so that the next start can finish after a crash.
                 unfinished = [file + suffix for file in files for suffix in (NEW, index.UPGRADE)]
                 for file in (*unfinished, *reversed(files), os.path.join(path, "lock")):

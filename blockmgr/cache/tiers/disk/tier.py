@@ -84,6 +84,7 @@ class DiskTier(SlotTier):
                     self._recover(group, self._directory.found.pop(0))
                     recovered += self._announce_found(group, naming.own.tag)
             self._parts = parts.pop_all()
+        self.path = self._directory.path
         self._summary = f" in {self._directory.path!r}, with {recovered:,} blocks of these weights recovered"
 
     def __str__(self) -> str:

@@ -143,7 +143,7 @@ def test_bad_addresses_and_messages_are_refused(ranks, tmp_path):
     raw = rpc.BlockingConnection(addresses[0])
     for keys in (bytes(17), bytes(16 * messages.MAX_KEYS + 16), [1] * (2 << 20)):
         with pytest.raises(FormatError):
-            raw.call(messages.Match(keys, None, True)).wait(60)
+            raw.call(messages.Match(keys, None, True, b"")).wait(60)
     raw.close()
     with CacheClient(addresses, timeout=60) as client:
         with pytest.raises(ConfigError, match="own key"):
