@@ -208,7 +208,8 @@ def test_a_journal_of_hashes_is_read_as_far_as_it_is_whole(tmp_path):
     entries = [(bytes(16), 7, None), (b"k" * 16, b"h" * 32, 7)]
     (journal := HashJournal(str(tmp_path))).write(entries, anew=True)
     journal.close()
-    assert (path := tmp_path / "engine-hashes").read_bytes() == golden
+    path = tmp_path / "engine-hashes"
+    assert path.read_bytes() == golden
     for content, read in [(golden, 2), (golden[:-1], 1), (golden + b"\xc1", 2), (golden + b"\x01", 2), (golden[1:], 0)]:
         path.write_bytes(content)
         assert journal.read() == entries[:read]
