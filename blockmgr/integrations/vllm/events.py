@@ -66,6 +66,8 @@ class EventTranslator:
 
     def take(self) -> list[Any]:
         self._blocks.follow(self._manager.events())
+        if self._journal is not None and self._journal.deleted:
+            self._journal.write(_entries(self._blocks.described), anew=True)
         events = []
         for stored, description, tier, group in self._blocks.take():
             events.append(copy.copy(description) if stored else BlockRemoved(description.block_hashes, None))
@@ -74,6 +76,8 @@ class EventTranslator:
 
     def close(self) -> None:
         if self._journal is not None:
+            self._blocks.follow(self._manager.events())
+            self._journal.write(_entries(self._blocks.described), anew=True)
             self._journal.close()
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import msgpack
 
 from blockmgr.cache.keys import KEY_BYTES
-from blockmgr.cache.tiers.disk.setups import ENGINE_FILE
+from blockmgr.cache.tiers.disk.directory import ENGINE_FILE
 from blockmgr.runtime.handle import RELEASE_SECONDS
 from blockmgr.runtime.threads import WorkerPool
 
@@ -34,6 +34,8 @@ class HashJournal:
     def __init__(self, directory: str) -> None:
         self._path, self._writer = os.path.join(directory, ENGINE_FILE), WorkerPool("vllm-hashes", 1)
         self.length, self._warned = 0, False
+        self.deleted = False
+        """Whether the file was found gone, so that it has to be written anew."""
 
     def read(self) -> list[Entry]:
         entries: list[Entry] = []
@@ -49,6 +51,7 @@ class HashJournal:
         return entries
 
     def write(self, entries: Sequence[Entry], *, anew: bool) -> None:
+        self.deleted &= not anew
         self.length = len(entries) + (0 if anew else self.length)
         self._writer.submit(partial(self._write, entries, anew))
 
@@ -56,6 +59,9 @@ class HashJournal:
         self._writer.close(time.monotonic() + RELEASE_SECONDS)
 
     def _write(self, entries: Sequence[Entry], anew: bool) -> None:
+        if not (anew or os.path.exists(self._path)):
+            self.deleted = True
+            return
         try:
             with open(self._path, "wb" if anew else "ab", opener=partial(os.open, mode=0o600)) as file:
                 file.write(_HEADER * anew + b"".join(map(msgpack.Packer().pack, entries)))

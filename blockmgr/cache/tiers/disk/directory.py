@@ -24,6 +24,9 @@ from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.transfer.packing import packed_shape
 
+ENGINE_FILE = "engine-hashes"
+"""An integration may keep its own names of the blocks in this file. Any deletion takes it."""
+
 
 class Budget(NamedTuple):
     """The shapes that new files get. `split` gives any shapes as many slots as the budget has room for."""

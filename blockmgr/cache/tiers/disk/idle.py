@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+from pathlib import Path
 
 from blockmgr.cache.tiers.base import Selector
 from blockmgr.cache.tiers.disk import blocks, index, migration
-from blockmgr.cache.tiers.disk.directory import group_paths, groups_in, rank_directories, shown_name
+from blockmgr.cache.tiers.disk.directory import ENGINE_FILE, group_paths, groups_in, rank_directories, shown_name
 from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start
 from blockmgr.cache.tiers.disk.survey import holding_of
 from blockmgr.errors import BlockmgrError
@@ -35,6 +36,7 @@ def _model_of(directory: str) -> object:
 
 def _purge(directory: str, selector: Selector) -> None:
     with contextlib.suppress(Occupied), contextlib.closing(WriterLock(directory)):
+        Path(directory, ENGINE_FILE).unlink(missing_ok=True)
         for group in groups_in(directory):
             paths = index_path, blocks_path = group_paths(directory, group)
             if (held := holding_of(directory, group)).owner is not None and held.problems:

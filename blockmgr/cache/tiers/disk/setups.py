@@ -17,6 +17,7 @@ from blockmgr.cache.groups import Groups
 from blockmgr.cache.naming import Naming, Version
 from blockmgr.cache.tiers.disk import index
 from blockmgr.cache.tiers.disk.directory import (
+    ENGINE_FILE,
     Budget,
     CacheDirectory,
     group_paths,
@@ -35,8 +36,6 @@ _log = logging.getLogger(__name__)
 
 EARLIER_SETUPS = 4
 """How many other setups keep their blocks, for a rollback."""
-ENGINE_FILE = "engine-hashes"
-"""An integration may keep this file in a rank's directory."""
 _MOST_DIRECTORIES = 1024
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from blockmgr.cache.labels import expiry
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Source, Tier, TierContext, at
-from blockmgr.cache.tiers.disk.directory import Budget, costs, owner_fields
+from blockmgr.cache.tiers.disk.directory import ENGINE_FILE, Budget, costs, owner_fields
 from blockmgr.cache.tiers.disk.idle import purge_idle
 from blockmgr.cache.tiers.disk.index import Change, Entries
 from blockmgr.cache.tiers.disk.overflow import OverflowCells
@@ -107,6 +107,8 @@ class DiskTier(SlotTier):
         self._clearing = False
 
     def purge(self, selector: Selector) -> None:
+        with contextlib.suppress(OSError):  # A disk that fails is reported by the flush that follows.
+            os.unlink(os.path.join(self.path, ENGINE_FILE))
         _purge_idle(self.context, selector)
 
     def flush(self) -> TransferHandle[None]:
