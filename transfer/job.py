@@ -173,10 +173,11 @@ class Job(Work[TransferResult]):
         expect, region = self.request.expect, self.request.region
         if expect is not None and expect.ndim == 4:
             wanted = expect[chunk.rows, within(chunk.region.layers, region.layers)]
-            return np.asarray((chunk.shaped(parts) != wanted).any(axis=(1, 2, 3)))
-        if expect is not None and chunk.region == region:
+            if wanted.tobytes() != parts.tobytes():  # Unlike a comparison of arrays, this keeps the GIL.
+                return np.asarray((chunk.shaped(parts) != wanted).any(axis=(1, 2, 3)))
+        elif expect is not None and chunk.region == region:
             return np.asarray((chunk.shaped(parts).sum(axis=(1, 2)) != expect[chunk.rows]).any(axis=1))
-        return np.zeros(chunk.blocks, np.bool_)
+        return np.frombuffer(bytearray(chunk.blocks), np.bool_)
 
     def deliver(self, chunk: Chunk, parts: Parts, bad: NDArray[np.bool_] | None = None) -> None:
         """The chunk has landed, with these digest parts. Call it under a hold.
@@ -191,12 +192,12 @@ class Job(Work[TransferResult]):
                 if not len(self._parts):
                     self._parts = np.zeros((self.whole.blocks, *self._parts.shape[1:]), np.uint64)
             self._parts[chunk.rows, layers] = chunk.shaped(parts)
-        if request.verify and bad is not None:
+        if request.verify and bad is not None and 1 in bad.tobytes():
             wrong |= bad
         with self._lock:
             self._all_checked &= bad is not None
             self._missing[layers] -= chunk.blocks
-            if wrong.any():
+            if 1 in wrong.tobytes():
                 self._bad[chunk.rows] |= wrong
                 self._first_bad_layer = min(self._first_bad_layer, layers.start)
             waiting = np.flatnonzero(self._missing)
