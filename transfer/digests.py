@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import overload
+
+import numpy as np
 
 from blockmgr.errors import ConfigError
 from blockmgr.transfer.plan import Parts
 from blockmgr.transfer.region import Region
 
 _LANE = (1 << 64) - 1
+
+_memcmp = ctypes.PyDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+def same_parts(one: Parts, other: Parts) -> bool:
+    """Unlike a comparison of arrays this keeps the GIL, which a busy thread would not give back for 5 ms."""
+    one, other = np.ascontiguousarray(one), np.ascontiguousarray(other)
+    return one.nbytes == other.nbytes and not _memcmp(one.ctypes.data, other.ctypes.data, one.nbytes)
 
 
 class Digest:

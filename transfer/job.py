@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from blockmgr.errors import BlockmgrError, IntegrityError, TransferCancelledError, TransferError
 from blockmgr.runtime.entry import shortage
 from blockmgr.runtime.handle import Completion
-from blockmgr.transfer.digests import BlockDigests
+from blockmgr.transfer.digests import BlockDigests, same_parts
 from blockmgr.transfer.plan import Mode, Parts
 from blockmgr.transfer.region import Region, within
 from blockmgr.transfer.request import Request
@@ -173,7 +173,7 @@ class Job(Work[TransferResult]):
         expect, region = self.request.expect, self.request.region
         if expect is not None and expect.ndim == 4:
             wanted = expect[chunk.rows, within(chunk.region.layers, region.layers)]
-            if wanted.tobytes() != parts.tobytes():  # Unlike a comparison of arrays, this keeps the GIL.
+            if not same_parts(wanted, parts):
                 return np.asarray((chunk.shaped(parts) != wanted).any(axis=(1, 2, 3)))
         elif expect is not None and chunk.region == region:
             return np.asarray((chunk.shaped(parts).sum(axis=(1, 2)) != expect[chunk.rows]).any(axis=1))
@@ -190,8 +190,12 @@ class Job(Work[TransferResult]):
         if self._collects:
             with self._lock:
                 if not len(self._parts):
-                    self._parts = np.zeros((self.whole.blocks, *self._parts.shape[1:]), np.uint64)
-            self._parts[chunk.rows, layers] = chunk.shaped(parts)
+                    self._parts = np.empty((self.whole.blocks, *self._parts.shape[1:]), np.uint64)
+            place, found = self._parts[chunk.rows, layers], chunk.shaped(parts)
+            if place.size and place.flags.c_contiguous and found.flags.c_contiguous:  # This way keeps the GIL.
+                place.data.cast("B")[:] = found.data.cast("B")
+            else:
+                place[:] = found
         if request.verify and bad is not None and 1 in bad.tobytes():
             wrong |= bad
         with self._lock:

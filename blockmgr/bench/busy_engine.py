@@ -57,7 +57,7 @@ def compare_beside_busy_threads(bench: Bench, values: torch.Tensor) -> None:
                 for in_flight, how in ((_REQUESTS, "four at a time"), (1, "one at a time")):
                     work = partial(requests.run, start, in_flight)
                     contenders = [
-                        Contender(name, role, partial(_beside, step, work), check=check, self_timed=True)  # type: ignore[arg-type]
+                        Contender(name, role, partial(beside, step, work), check=check, self_timed=True)  # type: ignore[arg-type]
                         for name, role, step in (("beside Python", "ours", python_step), ("beside C", "limit", _c_step))
                     ]
                     case = f"BlockManager {verb} {tier}, {how}"
@@ -92,7 +92,7 @@ class _Requests:
             raise IntegrityError(f"the manager moved {moved} of {wanted} blocks")
 
 
-def _beside(step: Callable[[], None], work: Callable[[], None]) -> float:
+def beside(step: Callable[[], None], work: Callable[[], None]) -> float:
     stop = threading.Event()
 
     def spin() -> None:

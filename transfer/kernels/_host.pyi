@@ -1,7 +1,8 @@
 def kernels() -> tuple[str, ...]: ...
-def descriptors(
-    sizes: bytes, src: tuple[bytes, bytes, bytes, bytes, int], dst: tuple[bytes, bytes, bytes, bytes, int], /
-) -> bytes: ...
+
+_End = tuple[bytes, bytes, bytes, bytes, int]
+
+def descriptors(rows: bytearray, sizes: bytes, src: _End, dst: _End, /) -> int: ...
 def run(
     boxes: bytes,
     num_parts: int,

@@ -5,7 +5,7 @@ typedef struct {
     Py_ssize_t start_bytes, step_bytes, id_bytes, cut_bytes;
     long long number;
     int64_t low, high, next; /* The cuts around the last address, and where the last descriptor ends. */
-    int64_t *rows;           /* Address, size and number. NULL to only count them. */
+    int64_t *rows;           /* Address, size and number. */
 } DescribedEnd;
 
 static inline int64_t before_cut(DescribedEnd *end, int64_t at) {
@@ -22,8 +22,8 @@ static inline int64_t before_cut(DescribedEnd *end, int64_t at) {
     return end->high - at;
 }
 
-/* Returns how many there are. Those that touch at both ends are joined. */
-static int64_t describe(DescribedEnd src, DescribedEnd dst, const int64_t *sizes) {
+/* Returns how many there are, of which only `room` are written. Those that touch at both ends are joined. */
+static int64_t describe(DescribedEnd src, DescribedEnd dst, const int64_t *sizes, int64_t room) {
     const int64_t runs = src.start_bytes / sizeof(int64_t), pairs = src.id_bytes / sizeof(int64_t);
     int64_t count = 0;
     for (int64_t run = 0; run < runs; run++) {
@@ -35,10 +35,10 @@ static int64_t describe(DescribedEnd src, DescribedEnd dst, const int64_t *sizes
                 size = left < there ? left : there, size = size < here ? size : here;
                 const int joins = count && from == src.next && to == dst.next && from != src.low && to != dst.low;
                 count += !joins, src.next = from + size, dst.next = to + size;
-                if (!src.rows) continue;
+                if (count > room) continue;
                 int64_t *one = src.rows + 3 * (count - 1), *other = dst.rows + 3 * (count - 1);
                 if (!joins) one[0] = from, one[2] = src.number, other[0] = to, other[2] = dst.number;
-                one[1] = other[1] = src.next - one[0];
+                one[1] = other[1] = joins ? one[1] + size : size;
             }
         }
     }
@@ -53,15 +53,13 @@ static PyObject *descriptors(PyObject *module, PyObject *args) {
     DescribedEnd src = {0}, dst = {0};
     const int64_t *sizes;
     Py_ssize_t bytes;
-    if (!PyArg_ParseTuple(args, "y#(y#y#y#y#L)(y#y#y#y#L)", &sizes, &bytes, END_FIELDS(src), END_FIELDS(dst)))
+    PyObject *rows;
+    if (!PyArg_ParseTuple(args, "Yy#(y#y#y#y#L)(y#y#y#y#L)", &rows, &sizes, &bytes, END_FIELDS(src), END_FIELDS(dst)))
         return NULL;
     if (src.start_bytes != bytes || src.step_bytes != bytes || dst.start_bytes != bytes || dst.step_bytes != bytes ||
         src.id_bytes != dst.id_bytes)
         return PyErr_Format(PyExc_ValueError, "malformed runs");
-    const int64_t count = describe(src, dst, sizes);
-    PyObject *rows = PyBytes_FromStringAndSize(NULL, 2 * 3 * count * sizeof(int64_t));
-    if (!rows) return NULL;
-    src.rows = (int64_t *)PyBytes_AsString(rows), dst.rows = src.rows + 3 * count;
-    describe(src, dst, sizes);
-    return rows;
+    const int64_t room = PyByteArray_Size(rows) / (2 * 3 * sizeof(int64_t));
+    src.rows = (int64_t *)PyByteArray_AsString(rows), dst.rows = src.rows + 3 * room;
+    return PyLong_FromLongLong(describe(src, dst, sizes, room));
 }

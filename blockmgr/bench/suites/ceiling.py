@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -15,13 +15,14 @@ from unittest import mock
 import numpy as np
 import torch
 
-from blockmgr.bench.busy_engine import python_step
+from blockmgr.bench.busy_engine import beside, python_step
 from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.results import Role, Target
 from blockmgr.bench.shapes import Shape
 from blockmgr.errors import IntegrityError, UnavailableError
 from blockmgr.layouts import PhysicalLayout
 from blockmgr.layouts.geometry import Ints
+from blockmgr.runtime.handle import TransferHandle
 from blockmgr.transfer.backends.nixl import bindings
 from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
@@ -29,14 +30,17 @@ from blockmgr.transfer.backends.ucx.transport.network import Network
 from blockmgr.transfer.capabilities import probe
 from blockmgr.transfer.digests import BlockDigests
 from blockmgr.transfer.engine import TransferEngine
+from blockmgr.transfer.job import TransferResult
 from blockmgr.transfer.kernels.host import ONE_PAIR, HostKernel
 from blockmgr.transfer.plan import Parts, Plan
 from blockmgr.transfer.region import Region
 
-COPY_BYTES, COPIES = 1 << 30, 8
+COPY_BYTES, COPIES, IN_FLIGHT = 1 << 30, 24, 8
 
 _CASE = "a ceiling, not a transfer speed"
 _SECONDS = 300
+
+_Timer = Callable[[Callable[[], None]], float]
 
 
 class _NoWire:
@@ -114,45 +118,42 @@ def _compare(bench: Bench, engine: TransferEngine, shape: Shape, remote: Physica
     known = BlockDigests(np.full((count, shape.layers, shape.heads, 2), 0, np.uint64), Region.of(kv.config))
 
     def read(copies: int, expect: BlockDigests | None, way: str) -> None:
-        for handle in [engine.copy(remote, sources, kv, targets, expect=expect) for _ in range(copies)]:
+        def end(handle: TransferHandle[TransferResult]) -> None:
             if not (result := handle.wait()).verified or way not in result.route.why:
                 raise IntegrityError(f"a copy that was timed as verified and {way} was {result}")
 
+        handles = deque[TransferHandle[TransferResult]]()
+        with mock.patch.object(ClientConnection, "can_read", lambda *_, **__: way != "packed"):
+            for _ in range(copies):
+                if len(handles) == IN_FLIGHT:
+                    end(handles.popleft())
+                handles.append(engine.copy(remote, sources, kv, targets, expect=expect))
+            while handles:
+                end(handles.popleft())
+
     def contender(
-        clock: Callable[[], float], name: str, role: Role, copies: int, expect: BlockDigests | None, way: str
+        timer: _Timer, name: str, role: Role, copies: int, expect: BlockDigests | None, way: str
     ) -> Contender:
-        def timed() -> float:
-            packing = mock.patch.object(ClientConnection, "can_read", lambda *_, **__: False)
-            with packing if way == "packed" else contextlib.nullcontext():
-                start = clock()
-                read(copies, expect, way)
-                return (clock() - start) / copies
+        return Contender(name, role, lambda: timer(partial(read, copies, expect, way)) / copies, self_timed=True)
 
-        return Contender(name, role, timed, self_timed=True)
-
+    many = 2 if bench.quick else COPIES
     ways: list[tuple[str, Role, int, BlockDigests | None, str]] = [
-        (f"{COPIES} copies at once, with expect=", "ours", COPIES, known, "read in place"),
-        (f"{COPIES} copies at once, with the owner's digests", "ours", COPIES, None, "read in place"),
+        (f"{IN_FLIGHT} copies in flight, with expect=", "ours", many, known, "read in place"),
+        (f"{IN_FLIGHT} copies in flight, with the owner's digests", "ours", many, None, "read in place"),
         ("one copy alone, with expect=", "other", 1, known, "read in place"),
         ("one copy alone, through the window", "other", 1, known, "packed"),
     ]
-    compare = partial(bench.compare, nbytes=count * shape.block_bytes)
-    by_cpu, by_wall = ([contender(clock, *way) for way in ways] for clock in (time.process_time, time.perf_counter))
-    compare(f"{_CASE}: {shape.name}, for each CPU second", by_cpu, target=Target(100, None))
-    with _busy_thread():
-        compare(f"{_CASE}: {shape.name}, beside a busy Python thread", by_wall, target=Target(50, None))
+    timers: list[tuple[str, _Timer, int]] = [
+        ("for each CPU second", _cpu_seconds, 100),
+        ("beside a busy Python thread", partial(beside, python_step), 50),
+    ]
+    for case, timer, bound in timers:
+        contenders = [contender(timer, *way) for way in ways]
+        nbytes = count * shape.block_bytes
+        bench.compare(f"{_CASE}: {shape.name}, {case}", contenders, nbytes=nbytes, target=Target(bound, None))
 
 
-@contextlib.contextmanager
-def _busy_thread() -> Iterator[None]:
-    def spin() -> None:
-        while not done.is_set():
-            python_step()
-
-    done = threading.Event()
-    (thread := threading.Thread(target=spin)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+def _cpu_seconds(work: Callable[[], None]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start

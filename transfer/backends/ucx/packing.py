@@ -23,6 +23,7 @@ from blockmgr.layouts.storage import Kind
 from blockmgr.transfer import pipeline
 from blockmgr.transfer.backends.ucx.protocol import PackedClaim
 from blockmgr.transfer.backends.ucx.transport.window import StagingWindow
+from blockmgr.transfer.digests import same_parts
 from blockmgr.transfer.job import Chunk, Job
 from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.kernels.wire import WireCopy
@@ -75,7 +76,7 @@ class Claim(NamedTuple):
         if not len(self.parts):
             return bad
         claimed = self.parts.reshape(len(self.bad), -1, *parts.shape[2:])[index]
-        if claimed.tobytes() == parts.tobytes():  # Unlike a comparison of arrays, this keeps the GIL.
+        if same_parts(claimed, parts):
             return bad
         return np.asarray(bad | (claimed != parts).any(axis=(1, 2, 3)))
 

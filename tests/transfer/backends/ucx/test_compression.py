@@ -9,7 +9,7 @@ import torch
 from blockmgr import Digest, PhysicalLayout
 from blockmgr.errors import FormatError, IntegrityError
 from blockmgr.transfer.backends.ucx import packing, service_of
-from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns
+from blockmgr.transfer.backends.ucx.transport.registration import DescriptorLists
 from blockmgr.transfer.testing.strategies import LayoutSpec
 from tests.gpus import gpu, standin  # noqa: F401
 from tests.oracle import contents, digest_of
@@ -27,12 +27,12 @@ ORDER = "outer block page head dim"
 def sent(monkeypatch):
     """Returns the bytes that NIXL was asked to move since the last call."""
 
-    def counted(self, *ends, lists=BlockRuns.lists):
-        sizes.append(self.nbytes)
-        return lists(self, *ends)
+    def counted(self, runs, *ends, lists=DescriptorLists.of):
+        sizes.append(runs.nbytes)
+        return lists(self, runs, *ends)
 
     sizes = []
-    monkeypatch.setattr(BlockRuns, "lists", counted)
+    monkeypatch.setattr(DescriptorLists, "of", counted)
     return lambda: sum(sizes.pop() for _ in sizes[:])
 
 

@@ -20,7 +20,12 @@ from blockmgr.transfer.backends.ucx.client.blocks import BlockReader
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.transport import registration
 from blockmgr.transfer.backends.ucx.transport.network import Network
-from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, RegisteredMemory, Registrations
+from blockmgr.transfer.backends.ucx.transport.registration import (
+    BlockRuns,
+    DescriptorLists,
+    RegisteredMemory,
+    Registrations,
+)
 from blockmgr.transfer.plan import Runs
 from blockmgr.transfer.testing import Seeded, fill
 from blockmgr.transfer.testing.standin import StandIn
@@ -91,7 +96,8 @@ places = st.integers(0, 12)
 def test_descriptors_name_each_byte_once_and_cross_no_cut(table, pairs, cuts):
     src, dst, sizes, *steps = np.array(table).T
     ends = [RegisteredMemory(7 + end, None, b"", np.array(cuts[end], np.int64).tobytes()) for end in range(2)]
-    rows = BlockRuns(Runs(src, dst, sizes), *steps, *np.array(pairs).T).rows(*ends).tolist()
+    lists = DescriptorLists().of(BlockRuns(Runs(src, dst, sizes), *steps, *np.array(pairs).T), *ends)
+    rows = [[list(each[at]) for at in range(each.descCount())] for each in lists]
     wanted = [(a + i * p + n, b + j * q + n) for a, b, size, p, q in table for i, j in pairs for n in range(size)]
     assert [(one[0] + n, other[0] + n) for one, other in zip(*rows, strict=True) for n in range(one[1])] == wanted
     for end in range(2):
@@ -174,9 +180,9 @@ def test_a_large_read_takes_two_round_trips_and_few_requests(engines, monkeypatc
         return call(self, message, *args)
 
     monkeypatch.setattr(Connection, "call", call)
-    with mock.patch.object(BlockRuns, "lists", autospec=True, side_effect=BlockRuns.lists) as posted:
+    with mock.patch.object(DescriptorLists, "of", autospec=True, side_effect=DescriptorLists.of) as posted:
         assert in_place(reader.copy(remote, ids, dst, range(512), expect=expect))
-    assert calls == {"Expose": 1, "ConfirmRead": 1} and posted.call_count == 8
+    assert calls == {"Expose": 1, "ConfirmRead": 1} and posted.call_count == 4
 
 
 @pytest.mark.parametrize("by_layer", [False, True])

@@ -30,7 +30,7 @@ from blockmgr.transfer.backends.ucx.client.scope import CancelScope, failing
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim, on_host
 from blockmgr.transfer.backends.ucx.protocol import MAX_BLOCKS, MAX_PIECE_PARTS, PART_BYTES, BlockSelection
-from blockmgr.transfer.backends.ucx.transport.context import BATCHES_IN_FLIGHT, PeerContext
+from blockmgr.transfer.backends.ucx.transport.context import PeerContext
 from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, HeldMemory
 from blockmgr.transfer.backends.ucx.transport.window import MAX_NETWORK_WINDOW_BYTES
 from blockmgr.transfer.job import Chunk, Job
@@ -224,12 +224,13 @@ class BlockReader(RemoteReader[_BlockPiece]):
 
     def batches(self) -> tuple[list[_BlockPiece], int]:
         request = self._request
-        target = self.batch_bytes(0 if request.background else request.nbytes, self.longest_runs)
+        target, width = self.batching(0 if request.background else request.nbytes)
+        block = request.nbytes // len(request.src_ids)
         if len(request.region.heads) * request.src.config.part_bytes <= protocol.MAX_BATCH_BYTES:
-            batches = _cut(self._job, protocol.MAX_BATCH_BYTES, target)
+            batches = _cut(self._job, protocol.MAX_BATCH_BYTES, target + block - 1)
             # Some layers alone can have shorter runs than all of them, and would then have to fit the window.
             if all(self.connection.reads_in_place(batch.run_bytes) for batch in batches):
-                return batches, 2 if request.background else BATCHES_IN_FLIGHT
+                return batches, 2 if request.background else width
         return self.pieces()
 
     def await_stream(self) -> None:

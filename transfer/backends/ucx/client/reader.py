@@ -15,12 +15,12 @@ from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim
-from blockmgr.transfer.backends.ucx.transport.context import BATCHES_IN_FLIGHT
 from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, HeldMemory, RegisteredMemory
 from blockmgr.transfer.plan import Parts
 
 PIECES_IN_FLIGHT = 4  # Through a window.
 
+_BATCHES, _BATCHES_IN_FLIGHT = 4, 16  # A read is cut into this many, or more if it is very large.
 _MIN_BATCH_BYTES = 8 << 20
 _MAX_BATCH_RUNS = 1 << 16
 _NO_PARTS = np.zeros(0, np.uint64)
@@ -77,7 +77,7 @@ class RemoteReader(abc.ABC, Generic[P]):
 
     @abc.abstractmethod
     def batches(self) -> tuple[Sequence[P], int]:
-        """As `pieces`, but what the connection `reads_in_place` comes in batches of about `batch_bytes`."""
+        """As `pieces`, but what the connection `reads_in_place` comes in the batches of `batching`."""
 
     @abc.abstractmethod
     def await_stream(self) -> None:
@@ -95,12 +95,12 @@ class RemoteReader(abc.ABC, Generic[P]):
     def confirm(self, piece: P, parts: Parts, claimed: Parts) -> None:
         """A piece was read in place under a live lease. `claimed` has the owner's digests, if it was asked."""
 
-    def batch_bytes(self, nbytes: int, run_bytes: float) -> int:
-        """Batches overlap their digests with the wire. What a core copies itself is digested from its cache."""
+    def batching(self, nbytes: int) -> tuple[int, int]:
+        """The bytes of a batch, and how many are in flight. What a core copies itself is digested from its cache."""
         if self.connection.reach == "CMA":
-            return _MIN_BATCH_BYTES
-        share = max(-(-nbytes // BATCHES_IN_FLIGHT), _MIN_BATCH_BYTES)
-        return int(min(share, _MAX_BATCH_RUNS * run_bytes, protocol.MAX_BATCH_BYTES))
+            return _MIN_BATCH_BYTES, PIECES_IN_FLIGHT
+        share = max(-(-nbytes // _BATCHES), _MIN_BATCH_BYTES)
+        return int(min(share, _MAX_BATCH_RUNS * self.longest_runs, protocol.MAX_BATCH_BYTES)), _BATCHES_IN_FLIGHT
 
     async def run(self) -> None:
         possible = self.connection.can_read(on_gpu=Kind.DEVICE in self.kinds, owner_digests=self.asks_owner)

@@ -18,7 +18,6 @@ from blockmgr.transfer.backends.ucx.client.reader import PIECES_IN_FLIGHT, Piece
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.client.windows import LentSlot
 from blockmgr.transfer.backends.ucx.packing import Claim, extents, run_slices, slices_in_slot, slot_places
-from blockmgr.transfer.backends.ucx.transport.context import BATCHES_IN_FLIGHT
 from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, HeldMemory, merged
 from blockmgr.transfer.backends.ucx.transport.window import MIN_WINDOW_BYTES
 from blockmgr.transfer.kernels.host import ONE_PAIR
@@ -149,8 +148,8 @@ class SliceReader(RemoteReader[_SlicePiece]):
         return self._slices._pieces, PIECES_IN_FLIGHT
 
     def batches(self) -> tuple[list[_SlicePiece], int]:
-        read = self._slices
-        return read._batched(self.connection, self.batch_bytes(read.nbytes, read._longest_runs)), BATCHES_IN_FLIGHT
+        nbytes, width = self.batching(self._slices.nbytes)
+        return self._slices._batched(self.connection, nbytes), width
 
     def await_stream(self) -> None:
         if not self._free and self._target.free is not None:

@@ -24,12 +24,17 @@ from blockmgr.runtime.rpc.loop import resolve
 from blockmgr.runtime.threads import WorkerPool, join, start_thread
 from blockmgr.transfer.backends.nixl import Agent, bindings, variable
 from blockmgr.transfer.backends.ucx.transport.network import Network
-from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, RegisteredMemory, Registrations
+from blockmgr.transfer.backends.ucx.transport.registration import (
+    BlockRuns,
+    DescriptorLists,
+    RegisteredMemory,
+    Registrations,
+)
 
 _log = logging.getLogger(__name__)
 _MAX_PARKED = 64
 _START_DESCRIPTORS, _START_THREADS = 48, 3
-_SHORTEST_PAUSE = 50e-6
+_SHORTEST_PAUSE, _WATCH_SECONDS = 50e-6, 0.1
 
 
 @dataclass(eq=False)
@@ -92,6 +97,7 @@ class UcxTransport:
         self._reader = reader
         self._serials = itertools.count(1)
         self.registrations = Registrations(self._agent, loop, registrar)
+        self._lists = DescriptorLists()
         self._endpoints: dict[str, UcxEndpoint] = {}
         self._parked: deque[str] = deque()
         self._pending: dict[UcxEndpoint, deque[UcxRequest]] = {}
@@ -174,20 +180,30 @@ class UcxTransport:
 
         def post() -> Any:
             nixl, start = bindings(), time.thread_time()
-            src, dst = runs.lists(request.src, request.dst)
+            src, dst = self._lists.of(runs, request.src, request.dst)
             how = (nixl.NIXL_WRITE, src, dst) if request.pool else (nixl.NIXL_READ, dst, src)
             request.handle = self._agent.raw.createXferReq(*how, endpoint.alias)
+            del src, dst, how
             status = self._agent.raw.postXferReq(request.handle, "")
             request.cpu_seconds = time.thread_time() - start
             return status
 
-        if not self._ended(request, post):
+        if not self._ended(request, post) and not (request.then and self._watch(request)):
             request.nbytes = runs.nbytes
             with self._changed:
                 if endpoint not in self._pending:
                     self._pending[endpoint], endpoint.since = deque(), time.monotonic()
                     self._changed.notify()
                 self._pending[endpoint].append(request)
+
+    def _watch(self, request: UcxRequest) -> bool:
+        """Whether it ends soon. Beside a busy thread each look waits for the GIL, so one poller would be too slow."""
+        start = time.monotonic()
+        while not self._closed and (waited := time.monotonic() - start) < _WATCH_SECONDS:
+            time.sleep(max(waited / 4, _SHORTEST_PAUSE))
+            if self._ended(request):
+                return True
+        return False
 
     def _ended(self, request: UcxRequest, post: Callable[[], Any] | None = None) -> bool:
         """Post the request, or ask about it. One that has ended is freed, and its caller told."""
@@ -202,7 +218,7 @@ class UcxTransport:
                 self._agent.raw.releaseXferReq(request.handle)
         if failure or request.then is None:
             self.loop.soon(resolve, request.ended, request.result, failure)
-        elif post:
+        elif threading.current_thread() is not self._poller:
             self._follow(request.ended, request.then)
         else:
             self._reader.submit(partial(self._follow, request.ended, request.then))

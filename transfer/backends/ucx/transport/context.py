@@ -10,8 +10,7 @@ from blockmgr.transfer.backends.ucx.transport.network import Locality, Network
 from blockmgr.transfer.backends.ucx.transport.window import WindowPool
 from blockmgr.transfer.resources import Resources
 
-BATCHES_IN_FLIGHT = 8  # Each has a thread, so that they wait for the GIL side by side.
-
+_READERS = 32  # A batch in flight has a thread, so that batches wait for the GIL side by side.
 _WORKERS = 4
 
 
@@ -29,7 +28,7 @@ class PeerContext:
         self.handlers = resources.pool("peer-handlers", _WORKERS)
         self._host = resources.pool("peer-host", max(min(resources.host.threads, _WORKERS), 2))
         self._blocking = {kind: resources.pool(f"peer-{kind}", _WORKERS) for kind in (Kind.DISK, Kind.DEVICE)}
-        readers, registrar = resources.pool("peer-reads", BATCHES_IN_FLIGHT), resources.pool("peer-memory", 1)
+        readers, registrar = resources.pool("peer-reads", _READERS), resources.pool("peer-memory", 1)
         self.transport = UcxTransport(network, loop, readers, registrar)
         self.client_windows, self.server_windows = (WindowPool(self.transport, network.rdma) for _ in range(2))
 

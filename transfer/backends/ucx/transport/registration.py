@@ -29,6 +29,8 @@ from blockmgr.transfer.plan import Runs
 HOST_REGION_BYTES = 1 << 30  # Every other call of NIXL waits while one region is pinned.
 
 _log = logging.getLogger(__name__)
+_KEPT_BYTES = 8 << 20
+_PAIR_BYTES = 2 * 3 * 8
 
 
 class RegisteredMemory(NamedTuple):
@@ -73,18 +75,25 @@ class BlockRuns(NamedTuple):
     def nbytes(self) -> int:
         return int(self.first.nbytes.sum()) * len(self.src_ids)
 
-    def rows(self, src: RegisteredMemory, dst: RegisteredMemory) -> Ints:
-        """[end, descriptor, 3]. Each lies within one region at both ends."""
-        rows = _host.descriptors(
-            self.first.nbytes.tobytes(),
-            (self.first.src.tobytes(), self.src_steps.tobytes(), self.src_ids.tobytes(), src.cuts, src.serial),
-            (self.first.dst.tobytes(), self.dst_steps.tobytes(), self.dst_ids.tobytes(), dst.cuts, dst.serial),
-        )
-        return np.frombuffer(rows, np.int64).reshape(2, -1, 3)
 
-    def lists(self, src: RegisteredMemory, dst: RegisteredMemory) -> list[Any]:
-        ends = zip((src, dst), self.rows(src, dst), strict=True)
-        return [bindings().nixlXferDList(_segment(end.device), rows) for end, rows in ends]
+class DescriptorLists:
+    """Owns the one buffer that NIXL's lists are copied from, which so stays in the cache. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._rows, self._lock = bytearray(), threading.Lock()
+        # malloc keeps freed blocks only up to the largest that it has seen. Else each batch's lists take new pages.
+        bytes(_KEPT_BYTES)
+
+    def of(self, runs: BlockRuns, src: RegisteredMemory, dst: RegisteredMemory) -> list[Any]:
+        """The source's and the destination's. Each descriptor lies within one region at both ends."""
+        sizes = runs.first.nbytes.tobytes()
+        one = runs.first.src.tobytes(), runs.src_steps.tobytes(), runs.src_ids.tobytes(), src.cuts, src.serial
+        other = runs.first.dst.tobytes(), runs.dst_steps.tobytes(), runs.dst_ids.tobytes(), dst.cuts, dst.serial
+        with self._lock:
+            while (count := _host.descriptors(self._rows, sizes, one, other)) * _PAIR_BYTES > len(self._rows):
+                self._rows = bytearray(count * _PAIR_BYTES)
+            ends = zip((src, dst), np.frombuffer(self._rows, np.int64).reshape(2, -1, 3), strict=True)
+            return [bindings().nixlXferDList(_segment(end.device), rows[:count]) for end, rows in ends]
 
 
 def _segment(device: int | None) -> Any:
