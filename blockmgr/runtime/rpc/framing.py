@@ -11,6 +11,7 @@ import itertools
 import logging
 import socket
 import struct
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -27,6 +28,7 @@ FOREIGN = "does not speak this release's protocol"
 _log = logging.getLogger(__name__)
 _PREFIX = b"bmkv" + struct.pack("<I", VERSION)
 _HEADER = struct.Struct("<8sQHI")  # The prefix, the id, and the sizes of the name and of the message.
+_TURN_SECONDS = 0.002  # Then other sockets are read. Each turn costs a wait for the GIL.
 _GONE = "died or closed its engine"
 _ERRORS = {
     name.encode(): kind
@@ -113,9 +115,11 @@ class FramedSocket:
 
     def _receive(self) -> None:
         try:
-            while count := sockets.receive(self._socket, data := bytearray(_READ_BYTES)):
+            data, turn = bytearray(_READ_BYTES), time.monotonic() + _TURN_SECONDS
+            while count := sockets.receive(self._socket, data):
                 self._received += memoryview(data)[:count]
-                if self._take_frames() or count < _READ_BYTES:
+                any_taken = self._take_frames()
+                if count < _READ_BYTES or self.why_closed is not None or (any_taken and time.monotonic() > turn):
                     return
             self.close(self._why_unwritable or _GONE)
         except BlockingIOError:

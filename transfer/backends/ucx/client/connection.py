@@ -89,6 +89,10 @@ class ClientConnection(UcxConnection):
         finally:
             self._scopes.pop(scope, None)
 
+    @property
+    def transfers(self) -> int:
+        return len(self._scopes)
+
     def _look(self) -> None:
         for scope, (pieces, idle) in list(self._scopes.items()):
             idle = 0 if self._moving or scope.patient or scope.pieces_done != pieces else idle + 1

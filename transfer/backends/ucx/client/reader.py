@@ -20,9 +20,9 @@ from blockmgr.transfer.plan import Parts
 
 PIECES_IN_FLIGHT = 4  # Through a window.
 
-_BATCHES, _BATCHES_IN_FLIGHT = 4, 16  # A read is cut into this many, or more if it is very large.
+_BATCHES, _BATCHES_IN_FLIGHT = 4, 16  # A peer's reads are cut into this many, or more if they are large.
 _MIN_BATCH_BYTES = 8 << 20
-_MAX_BATCH_RUNS = 1 << 16
+_MAX_BATCH_RUNS = 1 << 16  # Longer lists fall out of the cache.
 _NO_PARTS = np.zeros(0, np.uint64)
 
 
@@ -99,7 +99,7 @@ class RemoteReader(abc.ABC, Generic[P]):
         """The bytes of a batch, and how many are in flight. What a core copies itself is digested from its cache."""
         if self.connection.reach == "CMA":
             return _MIN_BATCH_BYTES, PIECES_IN_FLIGHT
-        share = max(-(-nbytes // _BATCHES), _MIN_BATCH_BYTES)
+        share = max(-(-nbytes * self.connection.transfers // _BATCHES), _MIN_BATCH_BYTES)
         return int(min(share, _MAX_BATCH_RUNS * self.longest_runs, protocol.MAX_BATCH_BYTES)), _BATCHES_IN_FLIGHT
 
     async def run(self) -> None:
