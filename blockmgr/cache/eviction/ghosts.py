@@ -9,16 +9,16 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from blockmgr.cache.eviction.kinds import paces_after
+from blockmgr.cache.eviction.kinds import histories_after
 from blockmgr.cache.eviction.reuse import ReuseModel
 
 _PER_BLOCK = 4
 _FEWEST = 1 << 16
 _MANY = 128  # From so many keys on, NumPy is faster than a loop.
-# A cell holds, from the top, the tick, the pace, the kind and a mark of the key, which is never 0.
-_PACE_BITS, _KIND_BITS, _MARK_BITS = 6, 7, 17
-_PACE_MASK, _KIND_MASK, _MARK_MASK = (1 << _PACE_BITS) - 1, (1 << _KIND_BITS) - 1, (1 << _MARK_BITS) - 1
-_TICK_SHIFT = _PACE_BITS + _KIND_BITS
+# A cell holds, from the top, the tick, the history, the kind and a mark of the key, which is never 0.
+_HISTORY_BITS, _KIND_BITS, _MARK_BITS = 8, 8, 17
+_HISTORY_MASK, _KIND_MASK, _MARK_MASK = (1 << _HISTORY_BITS) - 1, (1 << _KIND_BITS) - 1, (1 << _MARK_BITS) - 1
+_TICK_SHIFT = _HISTORY_BITS + _KIND_BITS
 
 
 class Ghosts:
@@ -35,9 +35,9 @@ class Ghosts:
         weights = [[pow(2, bit, modulus) for modulus in (self._size, _MARK_MASK)] for bit in range(0, 128, 16)]
         self._weights = np.array(weights, np.uint64)
 
-    def add(self, keys: Sequence[bytes], kind: int, pace: int, tick: int) -> None:
+    def add(self, keys: Sequence[bytes], kind: int, history: int, tick: int) -> None:
         """Take over the model's watch of evicted blocks."""
-        cells, size, watch = self._cells, self._size, (tick << _TICK_SHIFT | pace << _KIND_BITS | kind) << _MARK_BITS
+        cells, size, watch = self._cells, self._size, (tick << _TICK_SHIFT | history << _KIND_BITS | kind) << _MARK_BITS
         if (located := self._locate(keys)) is not None:
             table, (places, marks) = np.frombuffer(cells, np.uint64), located
             ordered = np.sort(places)
@@ -57,7 +57,7 @@ class Ghosts:
         self._end(lost, reused=False)
 
     def pop(self, keys: Sequence[bytes]) -> dict[int, int]:
-        """The positions of the keys that are found, which count as reused, and their paces after this pause."""
+        """The positions of the keys that are found, which count as reused, and their histories after this pause."""
         cells, size = self._cells, self._size
         rows: Sequence[int] = range(len(keys))
         if (located := self._locate(keys)) is not None:
@@ -71,11 +71,11 @@ class Ghosts:
                 cells[at] = 0
                 found[row] = cell >> _MARK_BITS
         self._end(found.values(), reused=True)
-        paces = {
-            watch: paces_after(self._model.now - (watch >> _TICK_SHIFT)).item(watch >> _KIND_BITS & _PACE_MASK)
+        histories = {
+            watch: histories_after(self._model.now - (watch >> _TICK_SHIFT)).item(watch >> _KIND_BITS & _HISTORY_MASK)
             for watch in set(found.values())
         }
-        return {row: paces[watch] for row, watch in found.items()}
+        return {row: histories[watch] for row, watch in found.items()}
 
     def clear(self) -> None:
         np.frombuffer(self._cells, np.uint64).fill(0)

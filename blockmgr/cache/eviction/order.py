@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.cache.eviction.ghosts import Ghosts
-from blockmgr.cache.eviction.kinds import FIRST_KIND_OF_PACE, KINDS, SHAPES, SIZES, paces_after, size_of
+from blockmgr.cache.eviction.kinds import FIRST_KIND, KINDS, LAST_BLOCK, SHAPES, histories_after, size_of
 from blockmgr.cache.eviction.queues import OUT, Queues
 from blockmgr.cache.eviction.reuse import ReuseModel
 from blockmgr.cache.eviction.slots import NO_SLOT, Slots, batch, column, runs
@@ -20,7 +20,7 @@ from blockmgr.cache.eviction.tree import PrefixTree
 # A stamp is the model's tick and, in the low bits, the number of the call within that tick.
 _CALL_BITS = 28
 _IN_USE = -1
-_HISTORY = 4  # A request with over so many known blocks for each new one continues a conversation.
+_KNOWN = 4  # A request with over so many known blocks for each new one continues a conversation.
 
 # Worth, stamp, whether the blocks can have children in their own request, whether it is the new end, and the queue.
 _End = tuple[float, int, bool, bool, int]
@@ -43,7 +43,8 @@ class EvictionOrder:
         self._model = ReuseModel(capacity, clock)
         self._ghosts = Ghosts(capacity, self._model) if learn else None
         self._kinds, self._all_kinds = column("B", 0, capacity)
-        self._paces, self._all_paces = column("B", 0, capacity)
+        self._histories, self._all_histories = column("B", 0, capacity)
+        self._sizes = np.zeros(capacity, np.uint8)
         self._counted = np.zeros(capacity, np.bool_)  # touched, so the store that follows is not a second reuse
         self._stamps, self._all_stamps = column("q", _IN_USE, capacity)
         self._stamp = 0
@@ -53,7 +54,7 @@ class EvictionOrder:
     def touch(self, slots: Slots) -> None:
         self._advance(0)
         self._use(slots, reused=True)
-        self._label(slots, self._all_kinds[slots] % SIZES)
+        self._label(slots, self._sizes[slots])
         self._counted[slots] = True
         self.release(slots)
 
@@ -102,7 +103,7 @@ class EvictionOrder:
                 self._model.end(queue, stamp >> _CALL_BITS, len(leaves), reused=False)
             else:
                 keys = [self._keys[slot] for slot in leaves]
-                self._ghosts.add(keys, queue, self._paces[leaves[0]], stamp >> _CALL_BITS)
+                self._ghosts.add(keys, queue, self._histories[leaves[0]], stamp >> _CALL_BITS)
             victims += leaves
         # Nothing leads to the victims any more, so what they say of themselves could wait until now.
         self._all_stamps[gone := batch(victims)] = _IN_USE
@@ -144,7 +145,8 @@ class EvictionOrder:
 
     def load(self, slots: Slots) -> None:
         self._ends.clear()
-        self._all_stamps[slots], self._all_kinds[slots], self._all_paces[slots] = self._next_stamp(), 0, 0
+        self._all_stamps[slots], self._all_kinds[slots], self._all_histories[slots] = self._next_stamp(), 0, 0
+        self._sizes[slots] = 0
         self._queues.string(slots)
         if len(slots):
             self._queues.append(0, slots.item(0), slots.item(-1))
@@ -182,37 +184,40 @@ class EvictionOrder:
         """Take slots out of the queues and end the model's watch of them, a run of equals at a time."""
         if not len(slots):
             return
-        stamps, kinds, paces = self._all_stamps[slots], self._all_kinds[slots], self._all_paces
+        stamps, kinds, histories = self._all_stamps[slots], self._all_kinds[slots], self._all_histories
         for start, stop in runs((stamps[1:] != stamps[:-1]) | (kinds[1:] != kinds[:-1])):
             if (stamp := stamps.item(start)) != _IN_USE:
                 self._model.end(kinds.item(start), tick := stamp >> _CALL_BITS, stop - start, reused=reused)
                 if reused:
-                    paces[slots[start:stop]] = paces_after(self._model.now - tick).item(paces.item(slots.item(start)))
+                    histories[slots[start:stop]] = histories_after(self._model.now - tick).item(
+                        histories.item(slots.item(start))
+                    )
         self._all_stamps[slots] = _IN_USE
         self._queues.discard(slots[stamps != _IN_USE][::-1])
 
     def _classify(self, held: Slots, old: Slots, new: Slots, keys: Sequence[bytes], *, piece: bool) -> None:
-        """Give a request's new blocks their pace, and all its blocks their kind."""
+        """Give a request's new blocks their history, and all its blocks their kind."""
         if self._ghosts is None:
             return
         ghosts = self._ghosts.pop(keys)
         unseen = len(keys) - len(ghosts)
-        size, pace = size_of(unseen), 0
+        size, history = size_of(unseen), 0
         if piece:
-            size = max(size, self._kinds[old.item(-1)] % SIZES)
+            size = max(size, self._sizes.item(old.item(-1)))
         # A long request may come without its beginning.
-        if piece or len(held) - unseen > _HISTORY * unseen or self._tree.parents[held.item(0)] != NO_SLOT:
-            pace = ghosts[max(ghosts)] if ghosts else self._paces[old.item(-1)] if len(old) else 0
-        self._all_paces[new] = pace
+        if piece or len(held) - unseen > _KNOWN * unseen or self._tree.parents[held.item(0)] != NO_SLOT:
+            history = ghosts[max(ghosts)] if ghosts else self._histories[old.item(-1)] if len(old) else 0
+        self._all_histories[new] = history
         if ghosts:
-            self._all_paces[new[batch(ghosts)]] = list(ghosts.values())
+            self._all_histories[new[batch(ghosts)]] = list(ghosts.values())
+        self._sizes[held] = size
         self._label(held, size)
-        if keys and new.item(-1) == held.item(-1) and len(keys) - 1 not in ghosts:
-            self._kinds[new.item(-1)] += SIZES
+        if keys and (last := new.item(-1)) == held.item(-1) and len(keys) - 1 not in ghosts:
+            self._kinds[last] += LAST_BLOCK - self._kinds[last] % SHAPES
 
     def _label(self, slots: Slots, sizes: int | NDArray[np.uint8]) -> None:
         if self._ghosts is not None:
-            self._all_kinds[slots] = FIRST_KIND_OF_PACE.take(self._all_paces[slots]) + sizes
+            self._all_kinds[slots] = FIRST_KIND.take(self._all_histories[slots]) + sizes
 
     def _next_stamp(self) -> int:
         tick = self._model.now << _CALL_BITS
@@ -241,7 +246,7 @@ class EvictionOrder:
 
     def _rate(self, queue: int, newest: bool, slot: int) -> _End:
         stamp = self._stamps[slot]
-        return self._model.worth(queue, stamp >> _CALL_BITS), stamp, queue % SHAPES < SIZES, newest, queue
+        return self._model.worth(queue, stamp >> _CALL_BITS), stamp, queue % SHAPES != LAST_BLOCK, newest, queue
 
     def _offer(self, queue: int, newest: bool) -> None:
         if self._ends and (slot := self._queues.end(queue, newest)) is not None:

@@ -20,6 +20,7 @@ _SHORTEST_TICK = 64
 _TICKS_PER_FIT = 8
 _HALF_LIFE = 512  # ticks in which evidence loses half its weight
 _EVIDENCE = 20.0  # reused runs of blocks at which a kind's own record counts as much as its group's
+_CELL_EVIDENCE = 4  # times that, for one age of one kind: there are thousands, so some are off by chance
 _SURPRISE = 1.5  # Chance alone makes a surprise of about 0.5. Above this one, the traffic has changed.
 # Blocks worth less than this share of the average are equal, and leave by age: between them is only noise.
 _NEGLIGIBLE = 0.5
@@ -142,16 +143,16 @@ def _chances(hits: Table, trials: Table, weight: float) -> Table:
     # A shared prefix is hit all the time while young, which says nothing of other blocks.
     overall = np.minimum(hits.sum(0) / np.maximum(trials.sum(0), 1), 2 * hits.sum() / trials.sum())
     hits, trials = hits.reshape(OCTAVES, SHAPES, -1), trials.reshape(OCTAVES, SHAPES, -1)
-    paces = _refine(overall, hits.sum(1) @ _NEIGHBOURS, trials.sum(1) @ _NEIGHBOURS, weight)[:, None]
+    paces = _refine(overall, hits.sum(1) @ _NEIGHBOURS, trials.sum(1) @ _NEIGHBOURS, weight, weight)[:, None]
     shapes = (hits.sum((0, 2)) + weight) / ((paces * trials).sum((0, 2)) + weight)
-    return _refine(paces * shapes[:, None], hits, trials, weight).reshape(KINDS, -1)
+    return _refine(paces * shapes[:, None], hits, trials, weight, _CELL_EVIDENCE * weight).reshape(KINDS, -1)
 
 
-def _refine(prior: Table, hits: Table, trials: Table, weight: float) -> Table:
+def _refine(prior: Table, hits: Table, trials: Table, weight: float, cell_weight: float) -> Table:
     """The chance of reuse in a tick: the prior, moved as far as the evidence goes, first by row and then by cell."""
     expected = prior * trials
     scale = (hits.sum(-1, keepdims=True) + weight) / (expected.sum(-1, keepdims=True) + weight)
-    chance: Table = prior * scale * (hits + weight) / (expected * scale + weight)
+    chance: Table = prior * scale * (hits + cell_weight) / (expected * scale + cell_weight)
     return chance.clip(0, 0.999)
 
 

@@ -50,7 +50,7 @@ class Shield:
         sample = np.append(self._tenants[::step][keyed[::step]], np.full(min(count, capacity) // step, tenant, "u8"))
         largest = np.sort(sample)[len(sample) // 2] if len(sample) else tenant
         wanted = np.zeros(capacity, np.bool_)
-        if 2 * step * np.count_nonzero(sample == largest) > capacity:
+        if largest != UNKNOWN_TENANT and 2 * step * np.count_nonzero(sample == largest) > capacity:
             others = keyed & (self._tenants != largest) & (self._tenants != UNKNOWN_TENANT)
             slots = np.flatnonzero(others & (self._reused > self._now - _TURNOVERS * capacity))
             if (over := len(slots) - capacity // _SHARE) > 0:

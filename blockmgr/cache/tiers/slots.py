@@ -80,7 +80,7 @@ class SlotTier(Tier, ABC):
         self._expire(group)
         rows, slots = (pool := self.pools[group]).find(keys)
         blocks = partial(self._blocks, group, at(keys, rows), slots)
-        return Pin(rows, pool.pin(slots), blocks, partial(pool.retention.labels.take, slots))
+        return Pin(rows, pool.pin(slots), blocks, lambda: pool.retention.labels[batch(slots)])
 
     def load(self, task: Task[Any], group: int, keys: list[bytes], into: Blocks) -> Steps[Rows]:
         pool = self.pools[group]

@@ -169,7 +169,7 @@ class IndexFile:
         slots = np.concatenate([np.array(each.slots, np.int64) for each in changes])
         keys = b"".join(bytes(16 * len(each.slots)) if each.keys is None else b"".join(each.keys) for each in changes)
         cells = np.concatenate([np.full(len(each.slots), each.cells) for each in changes])
-        labels = b"".join(_unlabelled(len(own)) if labels is None else labels for own, _, _, labels in changes)
+        labels = b"".join((_unlabelled(len(own)) if given is None else given).tobytes() for own, _, _, given in changes)
         entries = Entries(np.frombuffer(keys, np.uint64).reshape(-1, 2), slots, cells, np.frombuffer(labels, LABEL))
         records, fd, size = self._records(entries), self._file.fileno(), index_bytes(self._capacity, self._packed)
         try:
