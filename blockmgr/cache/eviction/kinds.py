@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 HORIZON = 512  # ticks; an older block is worth nothing
 
-_SIZES = 6  # A request's count of new blocks, by powers of four.
+SIZES = 6  # A request's count of new blocks, by powers of four.
 _CLASS_OF_REUSES = np.array([0, 0, 1, 1, 2])  # By powers of two. More count as the last.
-LAST_BLOCK = 3 * _SIZES  # The shape of a request's last block, whatever else is true of it.
-SHAPES = LAST_BLOCK + 1
+LAST_BLOCK = 3 * SIZES  # The shapes from here on are those of a request's last block, by size alone.
+SHAPES = LAST_BLOCK + SIZES
 OCTAVES = 10  # Of pace, with one for the unknown.
 KINDS = OCTAVES * SHAPES
 
@@ -30,12 +30,12 @@ _PAUSES = np.minimum(1 + _STEPS * np.log2(np.arange(HORIZON + 1) + 1), _SLOWEST)
 _NEXT_PACES = np.where(_PACES, _PACES + _NEWEST * (_PAUSES - _PACES), _PAUSES).round()
 _NEXT_HISTORIES = (_NEXT_PACES + np.minimum(_REUSES, _MOST_REUSES - 1) * _SLOWEST).astype(np.uint8)
 
-FIRST_KIND = ((_PACES + _STEPS - 1) // _STEPS * SHAPES + _CLASS_OF_REUSES[_REUSES] * _SIZES).astype(np.uint8)
+FIRST_KIND = ((_PACES + _STEPS - 1) // _STEPS * SHAPES + _CLASS_OF_REUSES[_REUSES] * SIZES).astype(np.uint8)
 """For each history. A block's kind is that plus its size."""
 
 
 def size_of(new_blocks: int) -> int:
-    return min((new_blocks.bit_length() + 1) // 2, _SIZES - 1)
+    return min((new_blocks.bit_length() + 1) // 2, SIZES - 1)
 
 
 def histories_after(pause: int) -> NDArray[np.uint8]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockmgr.cache.eviction.ghosts import Ghosts
-from blockmgr.cache.eviction.kinds import FIRST_KIND, KINDS, LAST_BLOCK, SHAPES, histories_after, size_of
+from blockmgr.cache.eviction.kinds import FIRST_KIND, KINDS, LAST_BLOCK, SHAPES, SIZES, histories_after, size_of
 from blockmgr.cache.eviction.queues import OUT, Queues
 from blockmgr.cache.eviction.reuse import ReuseModel
 from blockmgr.cache.eviction.slots import NO_SLOT, Slots, batch, column, runs
@@ -44,7 +44,6 @@ class EvictionOrder:
         self._ghosts = Ghosts(capacity, self._model) if learn else None
         self._kinds, self._all_kinds = column("B", 0, capacity)
         self._histories, self._all_histories = column("B", 0, capacity)
-        self._sizes = np.zeros(capacity, np.uint8)
         self._counted = np.zeros(capacity, np.bool_)  # touched, so the store that follows is not a second reuse
         self._stamps, self._all_stamps = column("q", _IN_USE, capacity)
         self._stamp = 0
@@ -54,7 +53,7 @@ class EvictionOrder:
     def touch(self, slots: Slots) -> None:
         self._advance(0)
         self._use(slots, reused=True)
-        self._label(slots, self._sizes[slots])
+        self._label(slots, self._all_kinds[slots] % SIZES)
         self._counted[slots] = True
         self.release(slots)
 
@@ -146,7 +145,6 @@ class EvictionOrder:
     def load(self, slots: Slots) -> None:
         self._ends.clear()
         self._all_stamps[slots], self._all_kinds[slots], self._all_histories[slots] = self._next_stamp(), 0, 0
-        self._sizes[slots] = 0
         self._queues.string(slots)
         if len(slots):
             self._queues.append(0, slots.item(0), slots.item(-1))
@@ -203,17 +201,16 @@ class EvictionOrder:
         unseen = len(keys) - len(ghosts)
         size, history = size_of(unseen), 0
         if piece:
-            size = max(size, self._sizes.item(old.item(-1)))
+            size = max(size, self._kinds[old.item(-1)] % SIZES)
         # A long request may come without its beginning.
         if piece or len(held) - unseen > _KNOWN * unseen or self._tree.parents[held.item(0)] != NO_SLOT:
             history = ghosts[max(ghosts)] if ghosts else self._histories[old.item(-1)] if len(old) else 0
         self._all_histories[new] = history
         if ghosts:
             self._all_histories[new[batch(ghosts)]] = list(ghosts.values())
-        self._sizes[held] = size
         self._label(held, size)
         if keys and (last := new.item(-1)) == held.item(-1) and len(keys) - 1 not in ghosts:
-            self._kinds[last] += LAST_BLOCK - self._kinds[last] % SHAPES
+            self._kinds[last] += LAST_BLOCK + size - self._kinds[last] % SHAPES
 
     def _label(self, slots: Slots, sizes: int | NDArray[np.uint8]) -> None:
         if self._ghosts is not None:
@@ -246,7 +243,7 @@ class EvictionOrder:
 
     def _rate(self, queue: int, newest: bool, slot: int) -> _End:
         stamp = self._stamps[slot]
-        return self._model.worth(queue, stamp >> _CALL_BITS), stamp, queue % SHAPES != LAST_BLOCK, newest, queue
+        return self._model.worth(queue, stamp >> _CALL_BITS), stamp, queue % SHAPES < LAST_BLOCK, newest, queue
 
     def _offer(self, queue: int, newest: bool) -> None:
         if self._ends and (slot := self._queues.end(queue, newest)) is not None:

@@ -19,7 +19,7 @@ _TICKS_PER_CAPACITY = 32
 _SHORTEST_TICK = 64
 _TICKS_PER_FIT = 8
 _HALF_LIFE = 512  # ticks in which evidence loses half its weight
-_EVIDENCE = 20.0  # reused runs of blocks at which a kind's own record counts as much as its group's
+_EVIDENCE = 16.0  # reused runs of blocks at which a kind's own record counts as much as its group's
 _CELL_EVIDENCE = 4  # times that, for one age of one kind: there are thousands, so some are off by chance
 _SURPRISE = 1.5  # Chance alone makes a surprise of about 0.5. Above this one, the traffic has changed.
 # Blocks worth less than this share of the average are equal, and leave by age: between them is only noise.
