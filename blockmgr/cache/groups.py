@@ -134,8 +134,8 @@ class Groups:
         """The most keys for which every group has the blocks it needs. `held` has a mask for each group."""
         most = min(len(mask) * rule.stride for mask, rule in zip(held, self.rules, strict=True))
         for mask, (stride, reach) in zip(held, self.rules, strict=True):
-            if reach is None and not mask.all():
-                most = min(most, int(mask.argmin()) * stride)
+            if reach is None and (gap := mask.tobytes().find(0)) >= 0:
+                most = min(most, gap * stride)
         if all(rule.reach is None for rule in self.rules):
             return most - most % self.unit
         lengths = np.arange(0, most + 1, self.unit)

@@ -158,7 +158,7 @@ class KeySpace:
                 raise ConfigError("known holds keys of another model or of other weights; pass what keys() returned")
             return maker.keys(tokens, salt=salt, lora=lora, media=media, known=known)
         hashed = self.hash_blocks(tokens, salt, lora, media, known)
-        return continuing(known, Keys(unpack_keys(hashed.keys), self, hashed))
+        return continuing(known, Keys(made := unpack_keys(hashed.keys), self, hashed, made))
 
     def hash_blocks(self, tokens: Tokens, salt: Field, lora: Field, media: Media, known: Sequence[bytes]) -> Hashed:
         """All full blocks. Those that `known` came from are not hashed again, if this request starts with them."""
@@ -208,27 +208,31 @@ class KeySpace:
         if isinstance(hashes, str | bytes) or not isinstance(hashes, Iterable):
             raise ConfigError(f"keys is {hashes!r:.80}; give a list with one hash for each block")
         fresh = blake2b(self._root(b"engine", salt, lora), digest_size=_HASH_BYTES, person=b"bound").copy
-        keys, stamp = Keys((), self), self.stamp
+        keys, stamp = list[bytes](), self.stamp
         for own in hashes:
             if not isinstance(own, bytes | str) and not _is_int(own):
                 raise ConfigError(f"key {len(keys)} is {own!r:.80}; an engine's own key is bytes, a str or an int")
             state = fresh()
             state.update(_encode(own, "key"))
             keys.append(state.digest() + stamp)
-        return keys
+        return Keys(keys, self, made=keys)
 
     def owns(self, keys: Sequence[bytes]) -> bool:
         """Whether every key was made in this space, with no weight update since."""
-        maker = keys.space if isinstance(keys, Keys) else None
-        if maker is not None and (maker.identity, maker.returns) != (self.identity, self.returns):
-            return False
+        if isinstance(keys, Keys) and keys.space is not None:
+            if (keys.space.identity, keys.space.returns) != (self.identity, self.returns):
+                return False
+            if keys.made == keys:
+                return True
         try:
             joined = b"".join(keys)
         except TypeError:
             return False
-        return len(joined) == len(keys) * KEY_BYTES and all(
-            joined[at::KEY_BYTES].count(byte) == len(keys) for at, byte in enumerate(self.stamp, _HASH_BYTES)
-        )
+        return len(joined) == len(keys) * KEY_BYTES and self.stamped(joined)
+
+    def stamped(self, packed: bytes) -> bool:
+        first, second, third = (packed[at::KEY_BYTES] for at in range(_HASH_BYTES, KEY_BYTES))
+        return first.count(self.stamp[0]) == second.count(self.stamp[1]) == third.count(self.stamp[2]) == len(first)
 
     def _root(self, kind: bytes, salt: Field, lora: Field) -> bytes:
         return _hash(kind, space=self.identity, salt=salt, lora=lora)

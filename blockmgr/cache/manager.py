@@ -369,7 +369,7 @@ class BlockManager:
 
         self._check_open()
         served = ServedCache(
-            lookup=self._match,
+            lookup=lambda packed, pin, counted: self._match(self._naming.unpacked(packed), pin, counted),
             sources=self._chain.sources,
             unpin=self.unpin,
             pinned=self._chain.pins.keys,

@@ -118,6 +118,12 @@ class Naming:
             return Keys(self._flip(listed), self.own)
         return Keys(listed, void_space(self.own.page_size) if maker in (None, self.own) else maker)
 
+    def unpacked(self, packed: bytes) -> list[bytes]:
+        """A scheduler's keys. Current ones become own keys at once, so that nothing looks at them one by one."""
+        if not self.common.stamped(packed):
+            return unpack_keys(packed)
+        return Keys(made := _masked(packed, self._mask), self.own, made=made)
+
     def resolve(self, keys: AnyKeys) -> tuple[list[bytes], bool]:
         """The keys as the tiers store them, and whether they were made under these weights."""
         if isinstance(keys, Keys) and keys.space is self.own and keys.made == keys:

@@ -40,8 +40,8 @@ class Queues:
     def ends(self) -> list[tuple[int, int, int]]:
         """(queue, oldest slot, newest slot) for each queue that holds any."""
         first = self._capacity
-        pairs = enumerate(zip(self.newer[first:], self.older[first:], strict=True))
-        return [(queue, oldest, newest) for queue, (oldest, newest) in pairs if oldest < first]
+        queues = np.flatnonzero(self._all_newer[first:] < first).tolist()
+        return [(queue, self.newer[first + queue], self.older[first + queue]) for queue in queues]
 
     def string(self, slots: Slots) -> None:
         """Link slots that are in no queue, oldest first. Each of them must then be in a run that is appended."""

@@ -15,7 +15,17 @@ from typing import Any
 
 from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens, forgettable, tenant_of
 from blockmgr.cache.naming import AnyKeys, checked_pin, listed_keys, void_space
-from blockmgr.cache.scheduler.messages import MAX_KEYS, Delete, GetStats, GetWeights, Match, RankReply, Unkeep, Unpin
+from blockmgr.cache.scheduler.messages import (
+    MAX_KEYS,
+    Delete,
+    GetStats,
+    GetWeights,
+    Match,
+    RankReply,
+    Unkeep,
+    Unpin,
+    space_of,
+)
 from blockmgr.errors import BlockmgrError, ClosedError, ConfigError, PeerError, TransferTimeoutError
 from blockmgr.runtime import rpc, signals
 from blockmgr.runtime.entry import entry_point
@@ -197,7 +207,7 @@ class CacheClient:
 
     def stats(self) -> list[dict[str, float]]:
         """Each rank's `BlockManager.stats`, or none while a rank does not answer."""
-        return [dict(reply.stats or ()) for reply in self._ask(GetStats(), self._timeout)]
+        return [dict(reply.stats) for reply in self._ask(GetStats(), self._timeout)]
 
     @entry_point(closes=True)
     def close(self) -> None:
@@ -252,7 +262,8 @@ class CacheClient:
             signals.interruptible(time.sleep, 0.02)
             for rank in self._ranks:
                 rank.retry_at = 0.0
-        if len(kinds := {(reply.weights.model, reply.weights.page_size) for reply in replies}) > 1:
+        spaces = [space_of(reply.weights) for reply in replies]
+        if len(kinds := {(space.model, space.page_size) for space in spaces}) > 1:
             raise ConfigError(f"the ranks differ in model or block size: {sorted(kinds)}; pass those of one engine")
         return _agreed(replies)
 
@@ -291,7 +302,7 @@ class CacheClient:
         if not hit and match.call.pin is not None:
             self.unpin(match.call.pin)
         elif match.call.pin is not None:
-            runs = [reply.sources or [] for reply in replies]
+            runs = [reply.sources for reply in replies]
             self._sources[match.call.pin] = min(
                 runs, key=lambda own: sum(count for tier, count in own if tier == "host")
             )
@@ -301,6 +312,8 @@ class CacheClient:
 
 
 def _are_keys(keys: Sequence[Any]) -> bool:
+    if not keys or (isinstance(keys, Keys) and keys.made == keys):
+        return True
     return set(map(type, keys)) <= {bytes} and set(map(len, keys)) <= {KEY_BYTES}
 
 
@@ -311,6 +324,5 @@ def _trouble(ranks: Sequence[_RankConnection]) -> str:
 
 def _agreed(replies: Sequence[RankReply]) -> KeySpace:
     """A request that begins while the ranks have different weights must be stored by none of them."""
-    first = replies[0].weights
-    same = all((reply.weights.name, reply.weights.returns) == (first.name, first.returns) for reply in replies)
-    return first.space() if same else void_space(first.page_size)
+    space = space_of(replies[0].weights)
+    return space if len({reply.weights for reply in replies}) == 1 else void_space(space.page_size)

@@ -19,21 +19,23 @@ class Weights(NamedTuple):
     name: str
     returns: int
 
-    @classmethod
-    def of(cls, space: KeySpace) -> Weights:
-        return cls(space.model, space.page_size, str(space.weights), space.returns)
 
-    @lru_cache(maxsize=64)  # noqa: B019 - Making one costs a third of a round trip.
-    def space(self) -> KeySpace:
-        return KeySpace(model=self.model, dtype="", page_size=self.page_size, weights=self.name, returns=self.returns)
+def packed_space(space: KeySpace) -> bytes:
+    return rpc.encode(Weights(space.model, space.page_size, str(space.weights), space.returns))
+
+
+@lru_cache(maxsize=64)  # It seldom changes, and reading it costs a third of a round trip.
+def space_of(packed: bytes) -> KeySpace:
+    model, page_size, name, returns = rpc.decode(Weights, packed)
+    return KeySpace(model=model, dtype="", page_size=page_size, weights=name, returns=returns)
 
 
 class RankReply(NamedTuple):
     hit: int
-    weights: Weights
+    weights: bytes  # From `packed_space`.
     deletions: int  # How many the rank has begun.
-    sources: list[tuple[str, int]] | None = None  # Of a hit that was pinned.
-    stats: list[tuple[str, float]] | None = None
+    sources: list[tuple[str, int]]  # Of a hit that was pinned.
+    stats: list[tuple[str, float]]
 
 
 class GetWeights(rpc.Call[RankReply]):

@@ -10,7 +10,16 @@ from functools import partial
 from typing import NamedTuple
 
 from blockmgr.cache.keys import KEY_BYTES, KeySpace, unpack_keys
-from blockmgr.cache.scheduler.messages import Delete, GetStats, GetWeights, Match, RankReply, Unkeep, Unpin, Weights
+from blockmgr.cache.scheduler.messages import (
+    Delete,
+    GetStats,
+    GetWeights,
+    Match,
+    RankReply,
+    Unkeep,
+    Unpin,
+    packed_space,
+)
 from blockmgr.cache.tiers.base import Selector
 from blockmgr.errors import FormatError
 from blockmgr.runtime import rpc
@@ -21,7 +30,7 @@ from blockmgr.runtime.threads import WorkerPool
 class ServedCache(NamedTuple):
     """What the server calls in its manager. Only `delete` may block."""
 
-    lookup: Callable[[list[bytes], str | None, bool], TransferHandle[int]]  # As the fields of a `Match`.
+    lookup: Callable[[bytes, str | None, bool], TransferHandle[int]]  # As the fields of a `Match`.
     sources: Callable[[str], list[tuple[str, int]]]
     unpin: Callable[[str], object]
     pinned: Callable[[], Collection[object]]
@@ -40,6 +49,7 @@ class CacheServer:
     def __init__(self, cache: ServedCache, address: str | os.PathLike[str]) -> None:
         self._cache = cache
         self._pins: dict[rpc.Connection, dict[str, TransferHandle[int]]] = {}
+        self._weights: tuple[KeySpace | None, bytes] = None, b""
         self._clearing = WorkerPool("cache-clear", 1)
         with contextlib.ExitStack() as parts:
             parts.callback(lambda: self._clearing.close(time.monotonic() + RELEASE_SECONDS))
@@ -55,8 +65,10 @@ class CacheServer:
             self.close = parts.pop_all().close
 
     def _reply(self, hit: int, pin: str | None = None) -> RankReply:
-        sources = None if pin is None else self._cache.sources(pin)
-        return RankReply(hit, Weights.of(self._cache.space()), len(self._cache.deletions), sources)
+        if (space := self._cache.space()) is not self._weights[0]:
+            self._weights = space, packed_space(space)
+        sources = [] if pin is None else self._cache.sources(pin)
+        return RankReply(hit, self._weights[1], len(self._cache.deletions), sources, [])
 
     def _get_weights(self, message: GetWeights, client: rpc.Connection) -> RankReply:
         if message.first:
@@ -72,7 +84,7 @@ class CacheServer:
         pins = self._pins_of(client)
         if message.pin in pins:
             pins[message.pin].cancel()
-        lookup = self._cache.lookup(unpack_keys(message.keys), message.pin, message.counted)
+        lookup = self._cache.lookup(message.keys, message.pin, message.counted)
         if message.pin is not None:
             pins[message.pin] = lookup
 

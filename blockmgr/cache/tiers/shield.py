@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,10 +13,11 @@ _SHARE = 4  # At most one slot in so many is shielded.
 _TURNOVERS = 32  # A reuse counts until the tier's capacity has been stored so many times.
 _REVIEWS = 16  # In one turnover. Each visits every slot.
 _SAMPLE = 1024
+_NEVER, _ONCE = -(1 << 62), -(1 << 61)  # In place of the time of a block's last reuse.
 
 
 class Shield:
-    """Owns a pin on the blocks that others reused last, while one tenant holds most of a tier.
+    """Owns a pin on the blocks that others keep reusing, while one tenant holds most of a tier.
 
     It is called under the cache's lock. Unlike a cap, it leaves no room idle. Time is counted in stored blocks.
     """
@@ -26,7 +25,7 @@ class Shield:
     def __init__(self, index: BlockIndex, tenants: NDArray[np.uint64]) -> None:
         self._index, self._tenants = index, tenants
         self._pinned = np.zeros(index.capacity, np.bool_)
-        self._reused = np.full(index.capacity, -math.inf)
+        self._reused = np.full(index.capacity, _NEVER)
         self._count = self._now = self._due = 0
 
     @property
@@ -34,11 +33,11 @@ class Shield:
         return np.flatnonzero(self._pinned)
 
     def stored(self, slots: Slots) -> None:
-        self._reused[slots] = -math.inf
+        self._reused[slots] = _NEVER
         self._now += len(slots)
 
     def reused(self, slots: Slots) -> None:
-        self._reused[slots] = self._now
+        self._reused[slots] = np.where(self._reused[slots] == _NEVER, _ONCE, self._now)
 
     def review(self, tenant: int, count: int) -> None:
         """Before a tenant stores so many blocks."""
