@@ -207,6 +207,10 @@ class NativeRunner:
                 if not threads:
                     raise
 
+    def has_files(self) -> bool:
+        """Whether a copy with a file is in flight, other than in the background."""
+        return bool(self._unfinished["disk-read"] or self._unfinished["disk-write"])
+
     def urge(self, change: int) -> None:
         """Count, or stop counting, a copy that does not run here among those that background ones give way to."""
         _host.urge(self._runner, change)

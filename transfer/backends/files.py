@@ -50,7 +50,7 @@ class PosixBackend(StagedBackend):
         copy = slot_copy(
             *(resources.host, file, slots, request.tags, Image.of(memory, ids), region),
             write=write,
-            budget=budget // 2,
+            budget=budget // (8 if resources.native.has_files() else 4),  # So that stores leave room for a load.
             stop=job.stop,
             group_layers=width,
             verify=request.verify,

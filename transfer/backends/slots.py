@@ -18,7 +18,7 @@ from blockmgr.transfer.seal import salts
 from blockmgr.transfer.sides import Image
 
 _STEP_BYTES, _STEP_BLOCKS = 2 << 20, 64
-_RING_BYTES, _MIN_RING, _MAX_RING = 32 << 20, 4, 16
+_RING_BYTES, _MIN_RING, _MAX_RING = 64 << 20, 4, 64
 _BACKGROUND_BYTES = 2 << 20  # All the background work that a load may find ahead of it at the disk.
 _THREAD_BYTES, _MAX_THREADS = 2 << 20, 4
 
@@ -84,7 +84,7 @@ def slot_copy(
     step_blocks = max(min(step_bytes // room, _STEP_BLOCKS, len(slots)), 1)
     step_bytes, steps = step_blocks * room, -(-len(slots) // step_blocks) * -(-len(region.layers) // group_layers)
     ring = _MIN_RING if background else min(max(_RING_BYTES // step_bytes, _MIN_RING), _MAX_RING)
-    depth = max(min(_BACKGROUND_BYTES // step_bytes, ring) if background else ring // 2, 1)
+    depth = max(_BACKGROUND_BYTES // step_bytes, 1) if background else ring
     ring = max(min(ring, steps, budget // step_bytes), 1)
     layers, heads = region.within(Region.of(config))
     descriptor = file.borrow()

@@ -27,8 +27,9 @@ enum {
     AHEAD = 4096,
     SMALL_UNIT = 128 << 10, /* Up to this size, the next unit is prefetched while this one is copied. */
     PAGE = 4096,
-    TOUCH_UNITS = 3,
-    TOUCH_BYTES = 32 << 10,
+    SORT_BYTES = 64 << 10, /* Smaller blocks would take too long to sort. */
+    TOUCH_UNITS = 8,
+    TOUCH_BYTES = 16 << 10,
     /* What a thread takes at a time, and how often it looks at the stop flag. Each batch starts with cold caches. */
     MIN_BATCH_BYTES = 256 << 10,
     MAX_BATCH_BYTES = 2 << 20,
@@ -270,7 +271,12 @@ void copy_init(void) {
 const char *copy_kernel_name(int kernel) { return kernel >= 0 && kernel < 4 ? kernels[kernel].name : NULL; }
 
 typedef struct {
+    int64_t id, pair;
+} Ranked;
+
+typedef struct {
     const Call *call;
+    Ranked *order; /* With it, a box is copied for all pairs before the next box. */
     int64_t units, batch, widest;
     atomic_llong next, done;
 } Work;
@@ -286,24 +292,37 @@ INLINE Unit place(const Call *call, int64_t pair, int64_t index) {
     };
 }
 
-/* Starts the page walks for a unit well before its bytes are wanted: scattered pieces miss the TLB every time.
- * It gains a tenth on pieces that straddle pages, and loses as much on those that are whole pages. */
-INLINE void touch(const Unit *unit) {
-    const Axis *outer = unit->box->axes;
-    while (outer->count == 1 && outer < unit->box->axes + AXES - 1) outer++;
-    const int64_t reach = MIN(bytes_of(unit->box) / outer->count, TOUCH_BYTES);
-    if (reach % PAGE == 0) return;
-    for (int64_t piece = 0; piece < MIN(outer->count, 2); piece++)
-        for (int64_t at = 0; at < reach; at += PAGE) {
-            __builtin_prefetch((const void *)((uintptr_t)unit->src + piece * outer->src + at), 0, 1);
-            __builtin_prefetch((const void *)((uintptr_t)unit->dst + piece * outer->dst + at), 0, 1);
-        }
+INLINE Unit unit_at(const Work *shared, int64_t at) {
+    const Call *call = shared->call;
+    return shared->order ? place(call, shared->order[at % call->num_pairs].pair, at / call->num_pairs)
+                         : place(call, at / call->num_boxes, at % call->num_boxes);
+}
+
+/* Starts the page walks for a unit of small pieces, which miss the TLB every time. A miss stalls the core, but several
+ * cost little more than one, so a few units are touched together. */
+INLINE void touch(const Box *box, const uint8_t *start, int in_src) {
+    const Axis *outer = box->axes;
+    while (outer->count == 1 && outer < box->axes + AXES - 1) outer++;
+    int64_t reach = box->run;
+    for (const Axis *inner = outer + 1; inner < box->axes + AXES; inner++) reach *= inner->count;
+    for (int64_t piece = 0; reach <= TOUCH_BYTES && piece < MIN(outer->count, 2); piece++) {
+        const uintptr_t first = (uintptr_t)start + piece * (in_src ? outer->src : outer->dst);
+        for (uintptr_t page = first; page < first + reach; page = (page | (PAGE - 1)) + 1)
+            __builtin_prefetch((const void *)page, 0, 1);
+    }
 }
 
 /* The packed side of a plan is one block in logical order. A layer of it passes through `layer`, which stays in the
  * cache. So the walk digests the logical bytes, on the engine's side of the codec. */
 
 INLINE int64_t body_bytes(int64_t layer_bytes) { return layer_bytes / GROUP * PACKED_GROUP + layer_bytes % GROUP; }
+
+INLINE void touch_layers(const Call *call, int64_t pair, int64_t index, int in_src) {
+    for (int64_t at = index; index % TOUCH_UNITS == 0 && at < MIN(index + TOUCH_UNITS + 2, call->num_boxes); at++) {
+        const Unit unit = place(call, pair, at);
+        touch(unit.box, in_src ? unit.src : unit.dst, in_src);
+    }
+}
 
 static int64_t pack_block(const Call *call, int64_t pair, void *scratch, uint8_t *layer) {
     const Packing *form = call->packing;
@@ -312,11 +331,13 @@ static int64_t pack_block(const Call *call, int64_t pair, void *scratch, uint8_t
     for (int64_t index = 0; index < call->num_boxes; index++) {
         Unit unit = place(call, pair, index);
         unit.dst = layer;
+        touch_layers(call, pair, index, 1);
         if (index + 1 < call->num_boxes && form->layer_bytes <= SMALL_UNIT)
             unit.ahead = (intptr_t)place(call, pair, index + 1).src - (intptr_t)unit.src;
         kernels[call->kernel].walk(&unit, scratch, call->flags & (COPY | DIGEST));
         uint8_t *body = block + form->body + index * body_bytes(form->layer_bytes);
-        notes = kernels[call->kernel].pack(layer, form->layer_bytes, body, notes, end, call->flags & STREAM);
+        const uint8_t *soon = index + 2 < call->num_boxes ? place(call, pair, index + 2).src : layer;
+        notes = kernels[call->kernel].pack(layer, form->layer_bytes, body, notes, end, call->flags & STREAM, soon);
         if (!notes) return -1;
         memcpy(table + 4 * index, &(uint32_t){notes - table}, 4);
     }
@@ -330,6 +351,7 @@ static int64_t unpack_block(const Call *call, int64_t pair, void *scratch, uint8
     uint32_t start, end = 0;
     for (int64_t index = 0; index < call->num_boxes; index++) {
         Unit unit = place(call, pair, index);
+        touch_layers(call, pair, index, 0);
         const int64_t number = unit.box->src / form->layer_bytes;
         start = 4 * form->layers;
         if (number) memcpy(&start, table + 4 * (number - 1), 4);
@@ -348,20 +370,39 @@ static void give_way(void) {
         nanosleep(&(struct timespec){.tv_nsec = YIELD_NS}, NULL);
 }
 
-static void copy_units(const Call *call, int64_t first, int64_t end, void *scratch) {
-    int64_t pair = first / call->num_boxes, index = first % call->num_boxes;
-    for (int64_t at = first; at < end; at++) {
-        Unit unit = place(call, pair, index);
-        if (++index == call->num_boxes) index = 0, pair++;
-        /* The hardware prefetcher cannot guess where the next scattered piece is. */
-        if (at + 1 < end && bytes_of(unit.box) <= SMALL_UNIT)
-            unit.ahead = (intptr_t)place(call, pair, index).src - (intptr_t)unit.src;
-        if ((call->flags & STREAM) && at + TOUCH_UNITS < end) {
-            Unit later = place(call, (at + TOUCH_UNITS) / call->num_boxes, (at + TOUCH_UNITS) % call->num_boxes);
-            touch(&later);
+static void copy_units(const Work *shared, int64_t first, int64_t end, void *scratch) {
+    const Call *call = shared->call;
+    Unit units[TOUCH_UNITS + 1];
+    units[TOUCH_UNITS] = unit_at(shared, first);
+    for (int64_t at = first; at < end; at += TOUCH_UNITS) {
+        units[0] = units[TOUCH_UNITS];
+        for (int later = 1; later <= TOUCH_UNITS; later++) {
+            const Unit unit = units[later] = unit_at(shared, MIN(at + later, end - 1));
+            if (!(call->flags & STREAM)) continue;
+            touch(unit.box, unit.src, 1), touch(unit.box, unit.dst, 0);
+            __builtin_prefetch(unit.parts, 1, PREFETCH_LOCALITY);
         }
-        kernels[call->kernel].walk(&unit, scratch, call->flags & ~BACKGROUND);
+        for (Unit *unit = units; unit < units + MIN(TOUCH_UNITS, end - at); unit++) {
+            /* The hardware prefetcher cannot guess where the next scattered piece is. */
+            if (unit[1].src != unit->src && bytes_of(unit->box) <= SMALL_UNIT)
+                unit->ahead = (intptr_t)unit[1].src - (intptr_t)unit->src;
+            kernels[call->kernel].walk(unit, scratch, call->flags & ~BACKGROUND);
+        }
     }
+}
+
+static int by_id(const void *one, const void *other) {
+    const Ranked *first = one, *second = other;
+    return (first->id > second->id) - (first->id < second->id);
+}
+
+/* Where a layer's blocks lie close together, going through them by address finds more in the TLB and the prefetcher. */
+static Ranked *order_by_address(const Call *call) {
+    const int64_t *ids = call->boxes->src_step <= call->boxes->dst_step ? call->src_ids : call->dst_ids;
+    Ranked *order = malloc(call->num_pairs * sizeof *order);
+    for (int64_t pair = 0; order && pair < call->num_pairs; pair++) order[pair] = (Ranked){ids[pair], pair};
+    if (order) qsort(order, call->num_pairs, sizeof *order, by_id);
+    return order;
 }
 
 static void *work(void *argument) {
@@ -374,7 +415,7 @@ static void *work(void *argument) {
         int64_t first = atomic_fetch_add(&shared->next, shared->batch);
         int64_t end = MIN(first + shared->batch, shared->units);
         if (first >= end) break;
-        if (!call->packing) copy_units(call, first, end, scratch);
+        if (!call->packing) copy_units(shared, first, end, scratch);
         for (int64_t pair = first / call->num_boxes; call->packing && pair < end / call->num_boxes; pair++)
             call->notes_used[pair] =
                 (call->flags & PACK ? pack_block : unpack_block)(call, pair, scratch, scratch + LINE * shared->widest);
@@ -436,10 +477,13 @@ int copy_run(const Call *call) {
     const int64_t share = urgent ? pair_bytes * call->num_pairs / (16 * MAX(call->threads, 1)) : 0;
     shared.batch = MAX(1, MIN(MAX(share, MIN_BATCH_BYTES), MAX_BATCH_BYTES) * call->num_boxes / pair_bytes);
     if (call->packing) shared.batch += call->num_boxes - 1 - (shared.batch - 1) % call->num_boxes; /* Whole blocks. */
+    else if ((call->flags & STREAM) && call->num_pairs > 1 && call->num_boxes > 1 && pair_bytes >= SORT_BYTES)
+        shared.order = order_by_address(call);
 
     urgent_calls += urgent;
     run_on_threads(work, &shared, call->threads);
     urgent_calls -= urgent;
+    free(shared.order);
 
     if (shared.done == shared.units) return 0;
     return __atomic_load_n(call->stop, __ATOMIC_RELAXED) ? ECANCELED : ENOMEM;

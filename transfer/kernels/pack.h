@@ -14,19 +14,10 @@ enum {
 
 /* Where the value whose exponent is byte `bit` of half `half` of a group lies in that group. */
 INLINE int value_at(int half, int bit) { return (2 * half + bit % 2) * LINE + bit / 2 * 2; }
-
-/* The exponent that a row counts down from: its largest, unless that lies far above any which two lanes reach. */
-INLINE uint8_t row_top(const uint16_t largest[LINE / 2]) {
-    uint16_t top = 0, twice = 0;
-    for (int lane = 0; lane < LINE / 4; lane++) {
-        const uint16_t one = largest[lane] >> 7, other = largest[lane + LINE / 4] >> 7;
-        top = MAX(top, MAX(one, other)), twice = MAX(twice, MIN(one, other));
-    }
-    return twice ? MIN(top, twice + HEADROOM) : top;
-}
 #endif
 
 typedef uint8_t NAME(Bytes) __attribute__((vector_size(sizeof(V))));
+typedef int8_t NAME(Signed) __attribute__((vector_size(sizeof(V))));
 typedef uint16_t NAME(Words) __attribute__((vector_size(sizeof(V))));
 #define Bytes NAME(Bytes)
 #define Words NAME(Words)
@@ -38,12 +29,34 @@ TARGET INLINE void NAME(put)(uint8_t *to, Words words, const int stream) {
     else V_STORE(to, value);
 }
 
+/* The exponent that a row counts down from: its largest, unless that lies far above any which two lanes reach. */
+TARGET INLINE uint8_t NAME(row_top)(const uint8_t *values, int64_t groups) {
+    V most[LINE / sizeof(V)];
+    EACH_VECTOR(at) most[at / sizeof(V)] = V_ZERO;
+    for (const uint8_t *from = values; from < values + groups * GROUP; from += GROUP) EACH_VECTOR(at) {
+#define SIZE(line) (V)((Words)V_LOAD(from + line * LINE + at) & 0x7FFF)
+        const V group = B_MAX16(B_MAX16(SIZE(0), SIZE(1)), B_MAX16(SIZE(2), SIZE(3)));
+        most[at / sizeof(V)] = B_MAX16(most[at / sizeof(V)], group);
+#undef SIZE
+    }
+    int16_t largest[LINE / 2], top = 0, twice = 0;
+    memcpy(largest, most, LINE);
+#pragma GCC unroll 1 /* Or it is unrolled before it can be vectorised. */
+    for (int lane = 0; lane < LINE / 4; lane++) {
+        const int16_t one = largest[lane], other = largest[lane + LINE / 4];
+        const int16_t greater = MAX(one, other), lesser = MIN(one, other);
+        top = MAX(top, greater), twice = MAX(twice, lesser);
+    }
+    return twice >> 7 ? MIN(top >> 7, (twice >> 7) + HEADROOM) : top >> 7;
+}
+
 /* Two lines of values give one of signs and mantissas, and one of codes. */
 TARGET INLINE Bytes NAME(split)(const uint8_t *values, uint8_t *body, uint8_t top, const int stream) {
     const Words a = (Words)V_LOAD(values), b = (Words)V_LOAD(values + LINE);
-    const Words x = a << 1 | a >> 15, y = b << 1 | b >> 15;
-    NAME(put)(body, (x & 0xFF) | y << 8, stream);
-    const Bytes exponents = (Bytes)(x >> 8 | (y & 0xFF00)), none = {0};
+    const Bytes low = (Bytes)((a & 0xFF) | b << 8), high = (Bytes)(a >> 8 | (b & 0xFF00)), none = {0};
+    /* Each value is rotated left by a bit. */
+    NAME(put)(body, (Words)(low + low - (Bytes)((NAME(Signed))high < 0)), stream);
+    const Bytes exponents = high + high - (Bytes)((NAME(Signed))low < 0);
     return (Bytes)B_MIN((V)(top - exponents), (V)(none + ESCAPE)) | ((Bytes)(exponents == none) & ZERO);
 }
 
@@ -55,22 +68,16 @@ TARGET INLINE void NAME(join)(const uint8_t *body, Bytes codes, uint8_t *values,
 }
 
 TARGET INLINE uint8_t *NAME(pack_rows)(const uint8_t *values, int64_t groups, uint8_t *body, uint8_t *notes,
-                                       const uint8_t *end, const int stream) {
+                                       const uint8_t *end, const int stream, uintptr_t soon) {
     for (int64_t count; groups; groups -= count) {
         count = MIN(groups, ROW_GROUPS);
-        uint16_t largest[LINE / 2];
-        EACH_VECTOR(at) {
-            V most = V_ZERO;
-            for (int64_t line = 0; line < count * GROUP; line += LINE)
-                most = B_MAX16(most, (V)((Words)V_LOAD(values + line + at) & 0x7FFF));
-            V_STORE((uint8_t *)largest + at, most);
-        }
-        const uint8_t top = row_top(largest);
+        const uint8_t top = NAME(row_top)(values, count);
         uint64_t escapes[2 * ROW_GROUPS], busy = 0;
-        for (int64_t group = 0; group < count; group++, body += PACKED_GROUP) {
+        for (int64_t group = 0; group < count; group++, body += PACKED_GROUP, soon += 2 * LINE) {
             const uint8_t *from = values + group * GROUP;
             uint64_t first = 0, second = 0;
             Bytes codes[2][LINE / sizeof(V)];
+            __builtin_prefetch((const void *)soon, 0, 2), __builtin_prefetch((const void *)(soon + LINE), 0, 2);
             /* A line at a time, so that streaming stores fill each before they start the next. */
             EACH_VECTOR(at) codes[0][at / sizeof(V)] = NAME(split)(from + at, body + at, top, stream);
             EACH_VECTOR(at) codes[1][at / sizeof(V)] = NAME(split)(from + 2 * LINE + at, body + LINE + at, top, stream);
@@ -97,13 +104,14 @@ TARGET INLINE uint8_t *NAME(pack_rows)(const uint8_t *values, int64_t groups, ui
     return notes;
 }
 
-/* Returns the end of the notes that it wrote, or NULL if they do not fit before `end`. */
+/* Returns the end of the notes that it wrote, or NULL if they do not fit before `end`. Memory would stand idle meanwhile,
+ * so it prefetches half as many bytes from `soon`. */
 TARGET static uint8_t *NAME(pack)(const uint8_t *values, int64_t bytes, uint8_t *body, uint8_t *notes,
-                                  const uint8_t *end, int stream) {
+                                  const uint8_t *end, int stream, const uint8_t *soon) {
     const int64_t groups = bytes / GROUP;
     memcpy(body + groups * PACKED_GROUP, values + groups * GROUP, bytes % GROUP);
-    return stream && (uintptr_t)body % LINE == 0 ? NAME(pack_rows)(values, groups, body, notes, end, 1)
-                                                 : NAME(pack_rows)(values, groups, body, notes, end, 0);
+    return stream && (uintptr_t)body % LINE == 0 ? NAME(pack_rows)(values, groups, body, notes, end, 1, (uintptr_t)soon)
+                                                 : NAME(pack_rows)(values, groups, body, notes, end, 0, (uintptr_t)soon);
 }
 
 /* Takes any bytes, and reads none outside the body and the notes. Returns whether they used up the notes exactly. */

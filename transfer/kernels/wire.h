@@ -30,7 +30,7 @@ static uint32_t encode_box(const Call *call, Unit unit, uint8_t *to, int64_t *sk
     unit.dst = values;
     move_box(call, &unit, scratch, 0);
     uint8_t *notes = to + body_bytes(bytes), *end = notes + notes_room(bytes);
-    if (!(end = kernels[call->kernel].pack(values, bytes, to, notes, end, call->flags & STREAM))) {
+    if (!(end = kernels[call->kernel].pack(values, bytes, to, notes, end, call->flags & STREAM, values))) {
         memcpy(to, values, bytes);
         *skip = SKIP_FACTOR * bytes;
         return 0;

@@ -1,4 +1,4 @@
-"""Scattered blocks to the disk tier and back, in payload bytes, beside fio, raw NIXL and ways to save a tensor."""
+"""Scattered blocks to the disk tier and back, in payload bytes, beside fio, raw NIXL and others' file tiers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 
 from blockmgr.bench.direct_io import FIO_ENGINES, Direction, RawNixl, fio_seconds
+from blockmgr.bench.file_tiers import file_tiers
 from blockmgr.bench.harness import Bench, Contender
 from blockmgr.bench.real_kv import kv_values
 from blockmgr.bench.results import Measurement, Role, Target
@@ -28,7 +29,7 @@ from blockmgr.layouts.file import FileShape
 from blockmgr.transfer.engine import TransferEngine
 
 PAYLOAD = 512 << 20
-_FILES = 6
+_FILES = 8
 _OURS, _PLAIN, _FILE = "blockmgr, verified", "blockmgr, unpacked tier", "blockmgr, unpacked file"
 _TARGET = Target(1.0, "limit")
 
@@ -58,10 +59,10 @@ class DiskOnlyCache:
         size = fixed + self.unpacked_blocks * each
         self._cache = BlockManager([kv], model="bench", weight_version=1, disk_dir=path, disk_bytes=size, engine=engine)
         for _ in range(2):  # The first write to each part of a file is slower, as it is for the baselines.
-            self.store()
+            self.writer(_OURS).seconds()
 
     def writer(self, name: str, role: Role = "ours") -> Contender:
-        return Contender(name, role, self.store)
+        return Contender(name, role, self._store, self._renew)
 
     def reader(self, name: str, role: Role = "ours") -> Contender:
         def load() -> None:
@@ -71,9 +72,11 @@ class DiskOnlyCache:
             name, role, load, partial(_evict, self._path / "rank-0" / "group-0.blocks"), self._job.check_kv
         )
 
-    def store(self) -> None:
-        """Under new keys, which evict the old."""
+    def _renew(self) -> None:
+        """Each store is under new keys, which evict the old."""
         self._keys = self._cache.bind([b"%d" % next(self._salts) for _ in self._job.slots])
+
+    def _store(self) -> None:
         self._require(self._cache.store(self._keys, self._job.kv_ids).wait())
 
     def blocks_held(self) -> float:
@@ -114,6 +117,7 @@ def _write_and_read(bench: Bench, engine: TransferEngine, shape: Shape, job: Wor
         closing(disk),
         closing(RawNixl(bench.directory / "nixl", job.nbytes)) as raw,
         closing(DiskOnlyCache(engine, job, bench.directory / "tier")) as tier,
+        file_tiers(job, bench.directory) as theirs,
     ):
 
         def compare(case: str, direction: Direction, mine: Contender, *others: Contender) -> None:
@@ -131,6 +135,7 @@ def _write_and_read(bench: Bench, engine: TransferEngine, shape: Shape, job: Wor
             Contender(_FILE, "other", VerifiedCopy(engine, job.kv, job.kv_ids, disk, job.slots)),
             _saving("torch.save", saved, lambda: torch.save(job.packed, saved)),
             _saving("safetensors", safe, lambda: safetensors.torch.save_file({"kv": job.packed}, safe)),
+            *(each.writer for each in theirs),
         )
         read = VerifiedCopy(engine, disk, job.slots, job.kv, job.kv_ids)
         job.check_kv()
@@ -142,6 +147,7 @@ def _write_and_read(bench: Bench, engine: TransferEngine, shape: Shape, job: Wor
             Contender(_FILE, "other", read, before=partial(_evict, ours), check=job.check_kv),
             _loading("torch.load", saved, job, lambda: torch.load(saved, mmap=True, weights_only=True)),
             _loading("safetensors", safe, job, lambda: safetensors.torch.load_file(safe)["kv"]),
+            *(each.reader for each in theirs),
         )
         _record_room(bench, f"blocks a budget, {shape.name}", tier, 1.3)
 
