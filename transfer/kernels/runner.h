@@ -38,6 +38,7 @@ typedef struct Copy {
     const uint64_t *salts, *tags;
     int64_t *cells; /* Of each block, when the copy was made. */
     int64_t steps_done;
+    atomic_int unpacked; /* The blocks in a row that a write could not pack. */
     atomic_int touching; /* The threads that are at work on the end in memory. */
 
     /* The runner's lock guards these. */

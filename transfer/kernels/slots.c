@@ -16,6 +16,7 @@ enum {
     SEAL_BYTES = 16,
     TURN_BYTES = 64 << 20,     /* After this much, a copy makes way for those in its queue. */
     GIVE_WAY_BYTES = 4 << 20,  /* What a background copy moves between two waits for urgent ones. */
+    TRY_EVERY = 8,             /* After so many blocks that did not pack, only one in so many is tried. */
     HELPER_PAUSE_NS = 100 * 1000,
 };
 
@@ -111,9 +112,12 @@ static int is_zero(const uint8_t *from, const uint8_t *to) {
 static int encode(Copy *copy, int64_t block, uint8_t *staged) {
     const SlotOptions *file = &copy->file;
     const int64_t seal_bytes = file->layers * file->heads * SEAL_BYTES;
-    int error = file->cell_bytes ? run_kernel(copy, 0, block, staged, 1) : -1;
+    const int skip = !file->cell_bytes ||
+                     (copy->cells[block] != NO_CELL && copy->unpacked >= TRY_EVERY && block % TRY_EVERY);
+    int error = skip ? -1 : run_kernel(copy, 0, block, staged, 1);
     const int packed = error >= 0;
     if (file->cell_bytes) ((uint8_t *)file->overflowed)[slot_of(copy, block)] = !packed;
+    if (!skip) packed ? copy->unpacked = 0 : copy->unpacked++;
     if (!packed) {
         memset(copy->call.parts + 2 * block * copy->call.num_parts, 0, seal_bytes);
         error = run_kernel(copy, 0, block, staged, 0);

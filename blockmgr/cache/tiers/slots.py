@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -35,7 +35,7 @@ class SlotPool:
         self.index = BlockIndex(layout.config.num_blocks, options.eviction)
         self.retention = Retention(self.index, options.tenant_share, options.keep_share)
         self.tags = np.full(layout.config.num_blocks, _NO_TAG, np.int32)  # Of each slot's last key, as a number.
-        self.pins: dict[object, list[int]] = {}
+        self.pins: dict[object, Collection[int]] = {}
 
     def find(self, keys: list[bytes]) -> tuple[Rows, list[int]]:
         """The rows of the keys that are held, and their slots."""
@@ -49,7 +49,7 @@ class SlotPool:
         """Returns what lets go of the slots, and of those `reserved`, which come pinned."""
         self.index.pin(slots)
         self.pins[holder := object()] = [*slots, *reserved]
-        return lambda: self.index.unpin(self.pins.pop(holder))
+        return lambda: self.index.unpin([*self.pins.pop(holder)])
 
     def check_integrity(self) -> None:
         self.index.check_integrity()

@@ -25,15 +25,16 @@ class OverflowCells:
         self._per_slot = file.shape.cells_per_slot
         self._writing = np.zeros(len(file.cells), np.bool_)
         self._free: set[int] = set()
-        self._unpin: dict[int, Callable[[], None]] = {}
+        self._slots: set[int] = set()
 
     def slots_in_use(self) -> list[int]:
         return list(np.unique(self.file.cells[self.file.cells != NO_CELL] // self._per_slot).tolist())
 
     def recover(self) -> None:
         """Take the overflow slots that the file's cells lie in, while the pool holds them under stand-in keys."""
-        for slot in self.slots_in_use():
-            self._adopt(slot, self._pool.pin([slot]))
+        self._pool.pins[self] = self._slots
+        self._pool.index.pin(slots := self.slots_in_use())
+        self._adopt(slots)
         self._free.difference_update(self.file.cells[self.file.cells != NO_CELL].tolist())
 
     def assign(self, slots: list[int], spare: list[int]) -> None:
@@ -45,11 +46,11 @@ class OverflowCells:
         while (short := len(slots) - len(self._free)) > 0:
             # Evicting a block may free a cell as well.
             if taken := self._reserve(-(-short // (self._per_slot + 1))):
-                for slot in taken:
-                    self._adopt(slot, self._pool.pin([], [slot]))
+                self._adopt(taken)
             elif spare:
                 self.settle(taken := [spare.pop()])
-                self._adopt(taken[0], self._pool.pin(taken))
+                self._pool.index.pin(taken)
+                self._adopt(taken)
                 if slots[-1] == taken[0]:
                     slots.pop()
             else:
@@ -76,21 +77,21 @@ class OverflowCells:
 
     def check_integrity(self) -> None:
         slots = np.flatnonzero(self.file.cells != NO_CELL).tolist()
-        every = [cell for slot in sorted(self._unpin) for cell in self._cells_of(slot)]
+        every = [cell for slot in sorted(self._slots) for cell in self._cells_of(slot)]
         assert sorted([*self._free, *self.file.cells[slots].tolist()]) == every, "a cell is lost, or in use twice"
-        assert sorted(self._unpin) == self.slots_in_use(), "an overflow slot is idle"
-        assert not any(map(self._pool.index.key_at, self._unpin)), "an overflow slot has a key"
+        assert sorted(self._slots) == self.slots_in_use(), "an overflow slot is idle"
+        assert not any(map(self._pool.index.key_at, self._slots)), "an overflow slot has a key"
         assert all(self._pool.index.key_at(slot) or self._writing[slot] for slot in slots), "a free slot has a cell"
 
     def _cells_of(self, slot: int) -> range:
         return range(slot * self._per_slot, (slot + 1) * self._per_slot)
 
-    def _adopt(self, slot: int, unpin: Callable[[], None]) -> None:
-        self._unpin[slot] = unpin
-        self._free.update(self._cells_of(slot))
+    def _adopt(self, pinned: list[int]) -> None:
+        self._slots.update(pinned)
+        self._free.update(*map(self._cells_of, pinned))
 
     def _return_idle(self, slots: Iterable[int]) -> None:
-        for slot in slots:
-            if self._free.issuperset(cells := self._cells_of(slot)):
-                self._free.difference_update(cells)
-                self._unpin.pop(slot)()
+        if idle := [slot for slot in dict.fromkeys(slots) if self._free.issuperset(self._cells_of(slot))]:
+            self._free.difference_update(*map(self._cells_of, idle))
+            self._slots.difference_update(idle)
+            self._pool.index.unpin(idle)

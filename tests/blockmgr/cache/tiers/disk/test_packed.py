@@ -111,6 +111,15 @@ def test_one_store_fills_the_budget_with_what_fits_and_so_does_the_next(tmp_path
         assert size_of(tmp_path) <= budget(24)
 
 
+def test_blocks_pack_again_soon_after_a_run_of_those_that_do_not(tmp_path, engine):
+    with start(tmp_path, 200, engine=engine) as cache:
+        file, kinds = tier_of(cache, "disk").pools[0].layout._storage, RANDOM * 20 + NORMAL * 44
+        write(cache, 0, 4, RANDOM)
+        assert write(cache, 1, 64, kinds) == read(cache, 1, 64, kinds) == 64
+        assert 4 + 20 <= (file.cells >= 0).sum() < 4 + 20 + 8
+        cache.check_integrity()
+
+
 def test_any_history_of_stores_clears_and_budgets_keeps_every_block_exact(tmp_path, engine):
     chance, stored = random.Random(0), []
     for _ in range(15):

@@ -1,0 +1,55 @@
+"""Native copies that are cancelled, timed out and closed at random moments, from several threads, on real files."""
+
+import contextlib
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from blockmgr import BlockManager, LayoutConfig, PhysicalLayout, TransferCancelledError, TransferEngine
+from blockmgr.transfer.engine import resources_of
+
+BLOCKS = 24
+CONFIG = LayoutConfig(BLOCKS, 8, 2, 16, 512, torch.bfloat16, 4)  # 256 KiB a block, so that copies have helpers.
+
+
+def serve(engine, path, seed):
+    chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    truth = torch.randn(BLOCKS, 8, 2, 16, 4, 128, generator=generator).bfloat16()
+    truth.view(torch.int16)[::5].random_(generator=generator)  # These do not pack.
+    live = truth.clone()
+    kv = PhysicalLayout.builder(CONFIG).fully_contiguous().wrap(live).build()
+    tiers = {"host_bytes": "4MiB" if seed % 2 else 0, "disk_dir": path / str(seed), "disk_bytes": "16MiB"}
+    with BlockManager(kv, model="m", weight_version=1, engine=engine, **tiers) as cache:
+
+        def outcome(handle):
+            if chance.random() < 0.4:
+                time.sleep(chance.random() / 300)
+                handle.cancel()
+            handle.wait_released(60)
+            with contextlib.suppress(TransferCancelledError):
+                return handle.wait()
+            return 0
+
+        loaded = 0
+        for turn in range(20):
+            live.copy_(truth)
+            keys = cache.keys(range(16 * BLOCKS), salt=turn)
+            outcome(cache.store(keys, range(BLOCKS)))
+            live.zero_()
+            timeout = chance.choice([None, None, chance.random() / 300])
+            count = outcome(cache.load(keys, range(BLOCKS), by_layer=chance.random() < 0.5, timeout=timeout))
+            assert torch.equal(live[:count].view(torch.int16), truth[:count].view(torch.int16))
+            loaded += count
+        cache.check_integrity()
+        assert not cache.stats()["disk_corrupt_blocks"]
+        return loaded
+
+
+@pytest.mark.parametrize("staging", ["2MiB", "256MiB"])
+def test_whatever_is_stopped_the_rest_arrives_right_and_nothing_stays_held(tmp_path, staging):
+    with TransferEngine(staging_bytes=staging, threads=3) as engine, ThreadPoolExecutor(3) as threads:
+        assert sum(threads.map(lambda seed: serve(engine, tmp_path, seed), range(3)))
+    assert not resources_of(engine).jobs and not resources_of(engine).staging.in_use
