@@ -1,6 +1,7 @@
 """The connector under vLLM's own scheduler. The driver's model fails the test if it ever reads a wrong block."""
 
 import random
+import threading
 import time
 
 import pytest
@@ -20,6 +21,7 @@ from tests.engines import driver
 from tests.engines.driver import BLOCK, POLICIES_APART, Engine, Layer
 from tests.engines.layers import DENSE, FULL, HOST, MODELS, PROMPT, SHAPE, disk, layers
 from tests.processes import Child
+from tests.stalls import intercept_disk
 from tests.tiny_models import tokens
 
 
@@ -174,6 +176,21 @@ def test_corrupt_bytes_do_not_stay_in_vllms_memory(llama, specs, tmp_path):
         engine.drain()
         assert engine.workers[0]._worker.manager.stats()["disk_corrupt_blocks"]
         assert not any(pages.view(torch.uint8).any() for pages in engine.tensors[0].values())
+
+
+def test_a_disk_read_that_never_returns_does_not_hold_its_request(llama, tmp_path, monkeypatch):
+    thawed, stuck = threading.Event(), []
+    with Engine(llama, DENSE, extra=disk(tmp_path)) as engine:
+        engine.run(PROMPT)
+    with Engine(llama, DENSE, extra=disk(tmp_path)) as engine:
+        intercept_disk(monkeypatch, lambda request: request.write or (stuck.append(request), thawed.wait(120)))
+        monkeypatch.setattr(engine.workers[0]._worker.manager, "_limit", lambda *_: 1)
+        request, deadline = engine.add(PROMPT, 2), time.monotonic() + 60
+        while not request.is_finished():
+            assert time.monotonic() < deadline, "the request hangs"
+            engine.step()
+        thawed.set()
+    assert stuck and request.status == RequestStatus.FINISHED_LENGTH_CAPPED
 
 
 def test_a_directory_shows_the_dtype_of_vllms_pages(llama, tmp_path):
