@@ -31,9 +31,9 @@ _AUDITED |= {"os.listdir": "descriptor", "mmap.__new__": "mapping"}
 _WRAPPED = {
     "thread": [(threading.Thread, "start")],
     "descriptor": [(os, "dup"), (os, "pipe"), (socket.socket, "accept"), (selectors.EpollSelector, "__init__")],
-    "array": [(np, name) for name in ("zeros", "empty", "full", "ones")],
+    "array": [(np, name) for name in ("zeros", "empty", "full", "ones")] + [(_host, "new_agent"), (_host, "new_copy")],
     "tensor": [(torch, name) for name in ("zeros", "empty", "zeros_like", "empty_like")],
-    "agent": [(nixl, "_new_agent"), (_host, "new_agent")],
+    "agent": [(nixl, "_new_agent")],
 }
 _CUDA_CALLS = ("cuMemAlloc", "cuMemHostAlloc", "cuMemHostRegister", "cuEventCreate", "cuStreamCreateWithPriority")
 _ERRORS = {

@@ -1,6 +1,5 @@
 """A disk layout checks itself: damage of any kind is an error, never a hit."""
 
-import ctypes
 import dataclasses
 import errno
 import fcntl
@@ -301,7 +300,7 @@ class WithoutNixlC:
 
     def round_trip(self, path):
         patch, said = pytest.MonkeyPatch(), []
-        patch.setattr(posix, "c_interface", lambda: ctypes.CDLL(f"{path}/libnixl_capi.so"))
+        patch.setattr(posix, "c_library", lambda: f"{path}/libnixl_capi.so")
         patch.setattr(posix._log, "warning", lambda text, error: said.append(text % error))
         with TransferEngine() as engine:
             disk, back = shape().allocate_disk(path).build(), host(seed=2)

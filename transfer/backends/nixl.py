@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
 import logging.config
 import os
@@ -47,12 +46,12 @@ def bindings() -> Any:
     return _bindings
 
 
-def c_interface() -> ctypes.CDLL:
-    """NIXL's C library, which lies beside the libnixl.so that its bindings loaded. Raises `OSError` if it is not."""
+def c_library() -> str:
+    """Where NIXL's C library belongs: beside the libnixl.so that its bindings loaded."""
     bindings()
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         folders = [line[line.index("/") : line.rindex("/") + 1] for line in maps if "/libnixl.so" in line]
-    return ctypes.CDLL("".join(folders[:1]) + "libnixl_capi.so")
+    return "".join(folders[:1]) + "libnixl_capi.so"
 
 
 def _import_bindings() -> Any:

@@ -16,7 +16,7 @@ from blockmgr.errors import StorageError, TransferCancelledError, UnavailableErr
 from blockmgr.layouts.file import BlockFile, storage_error
 from blockmgr.layouts.geometry import Ints
 from blockmgr.runtime.forks import keep_for_ever
-from blockmgr.transfer.backends.nixl import agent_name, c_interface, starting_agent
+from blockmgr.transfer.backends.nixl import agent_name, c_library, starting_agent
 from blockmgr.transfer.kernels import _host
 from blockmgr.transfer.staging import Buffer
 
@@ -36,14 +36,16 @@ _log = logging.getLogger(__name__)
 @cache
 def functions() -> Any:
     """The `Nixl` of posix.h, or None where NIXL was installed without its C library."""
-    names = _FUNCTIONS.split()
+    names, path = _FUNCTIONS.split(), c_library()
+    if not os.path.exists(path):
+        _log.warning("%s is missing, so files move one request at a time; install the whole `nixl` wheel", path)
+        return None
     table = type("Nixl", (ctypes.Structure,), {"_fields_": [(name, ctypes.c_void_p) for name in names]})
     try:
-        library = c_interface()
+        library = ctypes.CDLL(path)
         filled = table(*(ctypes.cast(library[f"nixl_capi_{name}"], ctypes.c_void_p) for name in names))
     except (OSError, AttributeError) as error:
-        _log.warning("files move one request at a time, which is slower (%s); install the whole `nixl` wheel", error)
-        return None
+        raise UnavailableError(f"NIXL's C library cannot be loaded ({error}); install `nixl` from PyPI") from error
     keep_for_ever(filled)  # Agents use it until they are freed, at exit.
     return filled
 
