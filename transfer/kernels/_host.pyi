@@ -18,6 +18,20 @@ def run(
     packing: bytes = ...,
     /,
 ) -> bytes | None: ...
+def read_object(
+    boxes: bytes,
+    num_parts: int,
+    base: int,
+    ids: bytes,
+    slots: bytes,
+    tags: bytes,
+    salts: bytes,
+    bad: bytearray,
+    flags: int,
+    kernel: int,
+    stop: bytearray,
+    /,
+) -> tuple[bytes, int]: ...
 def wire(
     boxes: bytes,
     num_parts: int,

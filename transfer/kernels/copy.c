@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "digest.h"
 
@@ -489,4 +490,5 @@ int copy_run(const Call *call) {
     return __atomic_load_n(call->stop, __ATOMIC_RELAXED) ? ECANCELED : ENOMEM;
 }
 
+#include "object.h"
 #include "wire.h"

@@ -50,3 +50,12 @@ int copy_run(const Call *call);
 /* On this thread, PACK into a stream of at most `room` bytes, or UNPACK from it. `notes` has a size for each box of each
  * pair; to PACK, pass zeros. Returns the stream's bytes, or minus ECANCELED, ENOMEM, or EINVAL if the sizes do not fit. */
 int64_t wire_run(const Call *call, uint8_t *stream, int64_t room, uint32_t *notes);
+
+/* The same fields as `ObjectSlots` in cache/tiers/shared/objects.py, which describes them. */
+typedef struct {
+    int64_t address, fd, offset, slot_bytes, part_bytes, seals, notes, layers, heads, first_layer, first_head;
+} ObjectSlots;
+
+/* On this thread, copy slots to the call's destination, and mark as `bad` those that differ from their seals.
+ * Returns 0 or an errno, which is ENODATA for a file that is too short. */
+int object_read(const Call *call, const ObjectSlots *slots, const uint64_t *tags, const uint64_t *salts, char *bad);

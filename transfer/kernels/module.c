@@ -71,6 +71,33 @@ static PyObject *wire(PyObject *module, PyObject *args) {
     return Py_BuildValue("NL", parts, used);
 }
 
+static PyObject *read_object(PyObject *module, PyObject *args) {
+    Call call = {0};
+    Py_ssize_t box_bytes, id_bytes, slots_bytes, tag_bytes, salt_bytes;
+    long long num_parts, base;
+    const ObjectSlots *slots;
+    const uint64_t *tags, *salts;
+    PyObject *stop, *bad;
+    if (!PyArg_ParseTuple(args, "y#LLy#y#y#y#YiiY", &call.boxes, &box_bytes, &num_parts, &base, &call.dst_ids, &id_bytes,
+                          &slots, &slots_bytes, &tags, &tag_bytes, &salts, &salt_bytes, &bad, &call.flags, &call.kernel,
+                          &stop))
+        return NULL;
+    call.num_boxes = box_bytes / sizeof(Box), call.num_pairs = id_bytes / sizeof(int64_t), call.num_parts = num_parts;
+    call.src_ids = call.dst_ids, call.dst_base = base, call.stop = PyByteArray_AsString(stop);
+    if (!call.num_boxes || !(call.flags & DIGEST) || !copy_kernel_name(call.kernel) || PyByteArray_Size(stop) != 1 ||
+        slots_bytes != sizeof *slots || tag_bytes != 2 * id_bytes || salt_bytes != 16 * num_parts ||
+        PyByteArray_Size(bad) != call.num_pairs)
+        return PyErr_Format(PyExc_ValueError, "malformed kernel call");
+    PyObject *parts = PyBytes_FromStringAndSize(NULL, call.num_pairs * salt_bytes);
+    if (!parts) return NULL;
+    call.parts = memset(PyBytes_AsString(parts), 0, call.num_pairs * salt_bytes);
+    char *marks = PyByteArray_AsString(bad);
+    PyThreadState *state = PyEval_SaveThread();
+    const int error = object_read(&call, slots, tags, salts, marks);
+    PyEval_RestoreThread(state);
+    return Py_BuildValue("Ni", parts, error);
+}
+
 static PyObject *kernels(PyObject *module, PyObject *unused) {
     int count = 0;
     while (copy_kernel_name(count)) count++;
@@ -83,7 +110,7 @@ static PyObject *kernels(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
-    {"descriptors", descriptors, METH_VARARGS, NULL},
+    {"descriptors", descriptors, METH_VARARGS, NULL}, {"read_object", read_object, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL}, {"wire", wire, METH_VARARGS, NULL}, {"kernels", kernels, METH_NOARGS, NULL}, {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, -1, methods};
 

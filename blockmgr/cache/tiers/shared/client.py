@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 
 ROOT = "blockmgr-v1"
@@ -51,6 +52,8 @@ class StoreClient(ABC):
     """How much to read at a time."""
     readers: int
     """How many reads to keep going."""
+    in_memory = False
+    """Whether a read is only a copy, which cannot hang. Such a store's objects can be `opened`."""
 
     def __init__(self) -> None:
         self._due: dict[object, float] = {}
@@ -83,6 +86,10 @@ class StoreClient(ABC):
 
         The ranges and the buffer are aligned to 4 KiB. False if the object is gone, and FormatError if it is too short.
         """
+
+    def opened(self, path: str, read: Callable[[int], T]) -> T | None:
+        """What `read` makes of an object's descriptor, or None if the object is gone."""
+        raise NotImplementedError
 
     @abstractmethod
     def put(self, path: str, data: Bytes) -> None:

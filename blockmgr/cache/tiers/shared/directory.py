@@ -9,13 +9,16 @@ import re
 import secrets
 import stat
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import psutil
 
 from blockmgr.cache.tiers.shared.client import BUCKETS, PAGE_BYTES, ROOT, Bytes, StoreClient, StoredFile
 from blockmgr.errors import FormatError
 from blockmgr.layouts.file import storage_error
+
+T = TypeVar("T")
 
 _GONE = (errno.ENOENT, errno.ESTALE)
 _DIRECT_BYTES = 256 << 10  # Less is quicker through the page cache.
@@ -35,9 +38,10 @@ class DirectoryClient(StoreClient):
         self._unsynced: deque[str] = deque(maxlen=_MAX_UNSYNCED)
         mounts = [each for each in psutil.disk_partitions(all=True) if f"{path}/".startswith(_folder(each.mountpoint))]
         nearest = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-        self._direct = nearest is None or nearest.fstype not in ("tmpfs", "ramfs")
-        if not self._direct:  # Reading is then a copy, whose result should still be in the CPU's cache when unpacked.
-            self.piece_bytes, self.readers = 1 << 20, min(len(os.sched_getaffinity(0)), 8)
+        self.in_memory = nearest is not None and nearest.fstype in ("tmpfs", "ramfs")
+        self._direct = not self.in_memory
+        if self.in_memory:
+            self.piece_bytes, self.readers = 16 << 20, min(len(os.sched_getaffinity(0)), 8)
 
     def names(self, run: str) -> list[str]:
         return self._names(f"{self._root}/{run[:2]}/{run}", 0)
@@ -63,6 +67,11 @@ class DirectoryClient(StoreClient):
                         raise FormatError(f"{path} is too short")
             return True
         return False
+
+    def opened(self, path: str, read: Callable[[int], T]) -> T | None:
+        with self._call("read", PAGE_BYTES), self._open(f"{self._root}/{path}", os.O_RDONLY, 0) as fd:
+            return read(fd)
+        return None
 
     def put(self, path: str, data: Bytes) -> None:
         final = f"{self._root}/{path}"

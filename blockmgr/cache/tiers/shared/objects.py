@@ -6,7 +6,9 @@ rank reads and checks the parts that it holds, whichever rank wrote them.
 
 from __future__ import annotations
 
+import errno
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -17,16 +19,19 @@ import numpy as np
 from blockmgr.cache.keys import KEY_BYTES, unpack_keys
 from blockmgr.cache.tiers.shared.client import Bytes, StoreClient, path_of
 from blockmgr.cache.tiers.shared.names import RUN_BLOCKS, ObjectName, chain_hash
-from blockmgr.errors import FormatError
+from blockmgr.errors import FormatError, TransferCancelledError
 from blockmgr.layouts.config import LayoutConfig, decode_config, encode_config
 from blockmgr.layouts.file import ALIGNMENT, SEAL_BYTES, round_up
 from blockmgr.layouts.framing import HEADER_BYTES, frame, unframe
-from blockmgr.layouts.geometry import Geometry, Ints
-from blockmgr.transfer.kernels.host import HostKernel
+from blockmgr.layouts.geometry import Geometry
+from blockmgr.transfer.kernels import _host
+from blockmgr.transfer.kernels.host import HostKernel, flags_for
+from blockmgr.transfer.native import as_struct
 from blockmgr.transfer.packing import Packing, body_bytes, least_notes_bytes
 from blockmgr.transfer.plan import BOX, Mode, Parts, Plan, plan_blocks
 from blockmgr.transfer.region import Region
-from blockmgr.transfer.seal import seal
+from blockmgr.transfer.seal import salts, seal
+from blockmgr.transfer.sides import Image
 
 MAGIC, VERSION = b"blockmgr-object\n", 1
 LINE = 64
@@ -67,11 +72,30 @@ def read_header(client: StoreClient, run: str, name: ObjectName) -> ObjectHeader
     raise FormatError(f"the header of {path} is damaged, or is another object's")
 
 
+class ObjectSlots(NamedTuple):
+    """Some slots for kernels/object.h. They lie at `address`, or are read there one by one from `offset` in `fd`.
+
+    `notes` is 0 in plain slots. They hold so many `layers` and `heads`, and the copy begins at the last two.
+    """
+
+    address: int
+    fd: int
+    offset: int
+    slot_bytes: int
+    part_bytes: int
+    seals: int
+    notes: int
+    layers: int
+    heads: int
+    first_layer: int
+    first_head: int
+
+
 @dataclass(frozen=True, eq=False)
 class SlotFormat:
     """Where the bytes of one block lie in its slot. It never changes, so any thread may use it.
 
-    `geometry` is that of plain slots, for a buffer of `size` bytes each. A packed one's stands for it in plans.
+    `geometry` is that of plain slots, `size` bytes apart. A packed format's is that of one layer once it is unpacked.
     """
 
     config: LayoutConfig
@@ -101,16 +125,6 @@ class SlotFormat:
                 found.append((begin, round_up(slot + end, ALIGNMENT)))
         return found
 
-    def stored_seals(self, buffer: Bytes, at: int, blocks: int, region: Region) -> Parts:
-        """A view [block, layer, head, 2], for slots from `at` on. What lies before the first seals need not be read."""
-        config, (layers, heads) = self.config, region.within(Region.of(self.config))
-        shape = blocks, config.num_layers, config.num_heads, 2
-        strides = self.size, config.num_heads * SEAL_BYTES, SEAL_BYTES, 8
-        return np.ndarray(shape, np.uint64, buffer, at + self.seals.start, strides)[:, layers, heads]
-
-    def sealed(self, parts: Parts, keys: Sequence[bytes], region: Region) -> Parts:
-        return seal(parts, np.frombuffer(b"".join(keys), np.uint64).reshape(-1, 2), self.config, region)
-
     def finish(self, data: Bytes, parts: Parts, keys: Sequence[bytes]) -> None:
         """Seal the slots of a whole object, and clear what lies between them."""
         region, end = Region.of(self.config), HEADER_BYTES + len(keys) * self.size
@@ -119,33 +133,47 @@ class SlotFormat:
         if not self.packed:
             slots[:, self.seals.stop :] = 0
         if keys:
-            self.stored_seals(data, HEADER_BYTES, len(keys), region)[...] = self.sealed(parts, keys, region)
+            seals = seal(parts, np.frombuffer(b"".join(keys), np.uint64).reshape(-1, 2), self.config, region)
+            slots[:, self.seals] = seals.reshape(len(keys), -1).view(np.uint8)
 
     def pack(self, kernel: HostKernel, plain: int, packed: int, blocks: int) -> bool:
         """From plain slots at one address to these at another. False if the notes of a block do not fit."""
         rows = np.arange(blocks)
-        plan, packing = _pack_plan(self.config), self._packing()
+        plan, parts = _pack_plan(self.config), Region.of(self.config).parts
+        packing = Packing(self.config.part_bytes, parts, self.size, 0, self.seals.stop, self.size - self.seals.stop)
         _, ends = kernel.recode(plan, rows, rows, packed, packing, pack=True, other_base=plain, threads=1)
         return bool((ends >= 0).all())
 
     def copy_out(
-        self, kernel: HostKernel, address: int, into: Geometry, ids: Ints, base: int, region: Region, stop: bytearray
-    ) -> Parts:
-        """Copy a region of the slots at `address` to host memory. Gives the digests [block, layer, head, 2]."""
-        rows, shape = np.arange(len(ids)), (len(ids), len(region.layers), len(region.heads), 2)
-        if not self.packed:
-            plan = plan_blocks(self.geometry, into, region, Mode.COPY_AND_DIGEST)
-            return kernel.run(plan, rows, ids, src_base=address, dst_base=base, threads=1, stop=stop).reshape(shape)
-        plan, packing = _unpack_plan(self.geometry, into, region), self._packing()
-        parts, ends = kernel.recode(
-            plan, rows, ids, address, packing, pack=False, other_base=base, threads=1, stop=stop
-        )
-        # A block whose notes are malformed was cut short, and could pass for one of zeros.
-        return parts.reshape(shape) if ends.min() >= 0 else parts.reshape(shape) + (ends < 0)[:, None, None, None]
+        self,
+        kernel: HostKernel,
+        source: tuple[int, int, int],
+        keys: Sequence[bytes],
+        into: Image,
+        region: Region,
+        stop: bytearray,
+        nbytes: int = 0,
+    ) -> tuple[Parts, bytearray]:
+        """Copy a region of some slots to host memory, as part of a copy of `nbytes`. `source` begins an `ObjectSlots`.
 
-    def _packing(self) -> Packing:
-        parts = Region.of(self.config).parts
-        return Packing(self.config.part_bytes, parts, self.size, 0, self.seals.stop, self.size - self.seals.stop)
+        Gives the digests [block, layer, head, 2], and which blocks differ from their seals.
+        """
+        config, bad, (layers, heads) = self.config, bytearray(len(keys)), region.within(Region.of(self.config))
+        form = self.size, config.part_bytes, self.seals.start, self.seals.stop * self.packed
+        slots = ObjectSlots(*source, *form, config.num_layers, config.num_heads, layers.start, heads.start)
+        plan = plan_blocks(self.geometry, into.geometry, region, Mode.COPY_AND_DIGEST)
+        target, flags = (into.base, into.ids.tobytes()), flags_for(plan.mode, nbytes, False)
+        checks = b"".join(keys), salts(config, region).tobytes(), bad
+        parts, error = _host.read_object(
+            plan.packed, plan.num_parts, *target, as_struct(slots), *checks, flags, kernel.number, stop
+        )
+        if error == errno.ECANCELED:
+            raise TransferCancelledError("the copy was stopped")
+        if error:
+            raise (
+                FormatError("the object is too short") if error == errno.ENODATA else OSError(error, os.strerror(error))
+            )
+        return np.frombuffer(parts, np.uint64).reshape(len(keys), len(region.layers), len(region.heads), 2), bad
 
 
 @lru_cache(maxsize=1024)
@@ -169,7 +197,10 @@ def slot_format(model: LayoutConfig, region: Region, packed: bool) -> SlotFormat
     seals = slice(start, start + region.parts * SEAL_BYTES)
     notes = region.parts * least_notes_bytes(one) + config.block_bytes // _NOTES_SHARE if packed else 0
     size = round_up(seals.stop + notes, LINE)
-    return SlotFormat(config, packed, part, seals, size, by_head(config, 0, size))
+    geometry = by_head(config, 0, size)
+    if packed:
+        geometry.starts[:], geometry.strides[:, 3] = 0, config.part_bytes
+    return SlotFormat(config, packed, part, seals, size, geometry)
 
 
 def by_head(config: LayoutConfig, start: int, block_stride: int) -> Geometry:
@@ -189,12 +220,3 @@ def _pack_plan(config: LayoutConfig) -> Plan:
     boxes["src_step"], boxes["run"] = slot_format(config, region, False).size, config.part_bytes
     boxes["axes"]["count"] = 1
     return Plan(boxes, 0, Mode.COPY)
-
-
-@lru_cache(maxsize=1024)
-def _unpack_plan(slots: Geometry, into: Geometry, region: Region) -> Plan:
-    """One box a part, layer by layer, since the heads of a layer are neighbours in an engine's memory."""
-    heads = [Region(region.layers, range(head, head + 1)) for head in region.heads]
-    boxes = np.stack([plan_blocks(slots, into, head, Mode.COPY_AND_DIGEST).boxes for head in heads], axis=1).ravel()
-    boxes["part"] = np.arange(len(boxes))
-    return Plan(boxes, len(boxes), Mode.COPY_AND_DIGEST)

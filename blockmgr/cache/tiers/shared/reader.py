@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from blockmgr.cache.tiers.base import Blocks
 from blockmgr.cache.tiers.shared.client import StoreClient, path_of
 from blockmgr.cache.tiers.shared.names import ObjectName
 from blockmgr.cache.tiers.shared.objects import SlotFormat, slot_format
-from blockmgr.errors import FormatError
+from blockmgr.errors import FormatError, TransferError
 from blockmgr.layouts.file import ALIGNMENT, round_up
 from blockmgr.layouts.framing import HEADER_BYTES
 from blockmgr.runtime.handle import TransferHandle
@@ -28,7 +27,6 @@ from blockmgr.transfer.request import Request
 from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.route import Route
 from blockmgr.transfer.sides import Image
-from blockmgr.transfer.staging import Buffer
 
 _STAGING_SHARE = 4  # Reads take a quarter at most, so a store that hangs leaves the other tiers theirs.
 _MIN_PIECE_BYTES = 1 << 20
@@ -102,66 +100,58 @@ class ObjectReader:
         region, count = job.request.region, len(piece.places)
         parts, bad = np.zeros((count, len(region.layers), len(region.heads), 2), np.uint64), np.zeros(count, np.bool_)
         for name in piece.objects:
-            slots, shared, path = self._format(job, name), region.meet(name.region), path_of(piece.run, str(name))
-            first = piece.places.start - name.first
-            ranges = slots.ranges(range(first, first + count), shared)
-            at, size = HEADER_BYTES + first * slots.size - ranges[0][0], ranges[-1][1] - ranges[0][0]
-            plain = slot_format(job.request.dst.config, shared, False) if job.request.dst.device is not None else None
-            spare = round_up(count * plain.size, ALIGNMENT) if plain else 0
-            with self._resources.staging.lend(size + spare, job.stop) as buffer:
-                try:
-                    there = self._client.read(path, ranges, buffer.array)
-                except FormatError:
-                    there = False
-                    self._damaged(path, count)
-                if not there:
-                    bad[:] = True
-                    break
-                with _holding(job) as held:
-                    if not held:
-                        return
-                    found = self._copy(job, piece, slots, buffer.address + at, shared, plain, buffer.split(size)[1])
-                stored = slots.stored_seals(buffer.array, at, count, shared)
-                wrong = (stored != slots.sealed(found, piece.keys, shared)).any(axis=(1, 2, 3))
-            parts[(slice(None), *shared.within(region))] = found
-            if wrong.any():
-                bad |= wrong
-                self._damaged(path, int(wrong.sum()))
+            path, shared = path_of(piece.run, str(name)), region.meet(name.region)
+            try:
+                found = self._read_object(job, piece, name, path, shared)
+            except FormatError:
+                found = None
+                self._damaged(path, count)
+            if found is None:
+                bad[:] = True
+                break
+            parts[(slice(None), *shared.within(region))], wrong = found
+            if 1 in wrong:
+                bad |= np.frombuffer(wrong, np.bool_)
+                self._damaged(path, wrong.count(1))
         job.run(job.deliver, Chunk(slice(piece.row, piece.row + count), region), parts.ravel(), bad)
 
+    def _read_object(
+        self, job: Job, piece: Wanted, name: ObjectName, path: str, region: Region
+    ) -> tuple[Parts, bytearray] | None:
+        """None if it is gone. From tmpfs, each slot is unpacked while it is still in the CPU's cache."""
+        slots, first, count = self._format(job, name), piece.places.start - name.first, len(piece.places)
+        ranges, offset = slots.ranges(range(first, first + count), region), HEADER_BYTES + first * slots.size
+        by_slot, layout = self._client.in_memory and region == name.region, job.request.dst
+        size = round_up(slots.size, ALIGNMENT) if by_slot else ranges[-1][1] - ranges[0][0]
+        spare = 0 if layout.device is None else count * slot_format(layout.config, region, False).size
+        with self._resources.staging.lend(size + spare, job.stop) as buffer:
+            copy = partial(self._copy, job, piece, slots, region, buffer.address + size)
+            if by_slot:
+                return self._client.opened(path, lambda fd: copy((buffer.address, fd, offset)))
+            there = self._client.read(path, ranges, buffer.array)
+            return copy((buffer.address + offset - ranges[0][0], -1, 0)) if there else None
+
     def _copy(
-        self,
-        job: Job,
-        piece: Wanted,
-        slots: SlotFormat,
-        address: int,
-        region: Region,
-        plain: SlotFormat | None,
-        spare: Buffer,
-    ) -> Parts:
-        """Only the host can unpack, so blocks for a GPU pass through `plain` slots in the `spare` buffer."""
-        host, layout, rows = self._resources.host, job.request.dst, np.arange(len(piece.places))
-        target = Image.of(layout, job.request.dst_ids[piece.row : piece.row + len(rows)])
-        if plain is None:
-            return slots.copy_out(host, address, target.geometry, target.ids, 0, region, job.stop)
-        source = Image(slots.geometry, rows, address)
-        if slots.packed:
-            source = Image(plain.geometry, rows, spare.address)
-            unpacked = slots.copy_out(host, address, plain.geometry, rows, spare.address, region, job.stop)
-        parts = run_kernel(self._resources, job, source, target, region, Mode.COPY_AND_DIGEST)
-        parts = parts.reshape(len(rows), len(region.layers), len(region.heads), 2)
-        return np.where(parts == unpacked, parts, ~unpacked) if slots.packed else parts
+        self, job: Job, piece: Wanted, slots: SlotFormat, region: Region, spare: int, source: tuple[int, int, int]
+    ) -> tuple[Parts, bytearray] | None:
+        """Only the host can unpack, so blocks for a GPU pass through plain slots at the address `spare`."""
+        if not job.hold():
+            return None
+        try:
+            layout, count = job.request.dst, len(piece.keys)
+            host = target = Image.of(layout, job.request.dst_ids[piece.row : piece.row + count])
+            if layout.device is not None:
+                host = Image(slot_format(layout.config, region, False).geometry, np.arange(count), spare)
+            kernel, nbytes = self._resources.host, job.request.nbytes
+            parts, bad = slots.copy_out(kernel, source, piece.keys, host, region, job.stop, nbytes)
+            if host is not target:
+                landed = run_kernel(self._resources, job, host, target, region, Mode.COPY_AND_DIGEST)
+                if not np.array_equal(landed.ravel(), parts.ravel()):
+                    raise TransferError("blocks changed on their way from staging to the GPU")
+            return parts, bad
+        finally:
+            job.let_go()
 
     @staticmethod
     def _format(job: Job, name: ObjectName) -> SlotFormat:
         return slot_format(job.request.dst.config, name.region, name.packed)
-
-
-@contextlib.contextmanager
-def _holding(job: Job) -> Iterator[bool]:
-    held = job.hold()
-    try:
-        yield held
-    finally:
-        if held:
-            job.let_go()

@@ -14,8 +14,9 @@ from blockmgr.cache.tiers.shared.objects import ObjectHeader, read_header, slot_
 from blockmgr.errors import FormatError
 from blockmgr.layouts.framing import HEADER_BYTES
 from blockmgr.layouts.memory import allocate_host
-from blockmgr.transfer.kernels.host import HostKernel
+from blockmgr.transfer.kernels.host import NEVER, HostKernel
 from blockmgr.transfer.region import Region
+from blockmgr.transfer.sides import Image
 
 MAX_OBJECT_BYTES = 1 << 32
 
@@ -79,8 +80,9 @@ def _check(client: StoreClient, kernel: HostKernel, file: StoredFile, name: Obje
     if name.blocks:
         data, rows = allocate_host(file.size + plain.size), np.zeros(name.blocks, np.int64)
         if client.read(file.path, [(0, file.size)], data.array):
-            address, scratch = data.address + HEADER_BYTES, data.address + file.size
-            parts = slots.copy_out(kernel, address, plain.geometry, rows, scratch, name.region, bytearray(1))
-            stored = slots.stored_seals(data.array, HEADER_BYTES, name.blocks, name.region)
-            if (stored != slots.sealed(parts, header.keys[name.first :], name.region)).any():
+            source, scratch = (
+                (data.address + HEADER_BYTES, -1, 0),
+                Image(plain.geometry, rows, data.address + file.size),
+            )
+            if 1 in slots.copy_out(kernel, source, header.keys[name.first :], scratch, name.region, NEVER)[1]:
                 raise FormatError("a block differs from its seals")
