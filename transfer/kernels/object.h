@@ -1,5 +1,5 @@
 /* Blocks out of a shared store's object, whose slots docs/formats.md defines. copy.c includes this last.
- * The plan has a box for each layer. For packed slots, its source is one layer, head by head, at offset 0. */
+ * The plan has a box for each layer. For packed slots, its source is one layer of just the heads that it copies. */
 
 /* Returns whether the layer's notes were well formed. */
 static int unpack_heads(const Call *call, const ObjectSlots *slots, const uint8_t *slot, int64_t layer, uint8_t *values) {
@@ -26,7 +26,7 @@ static int read_slot(const Call *call, const ObjectSlots *slots, const uint8_t *
     for (int64_t layer = 0; layer < call->num_boxes; layer++) {
         if (slots->notes && !unpack_heads(call, slots, slot, layer, values)) return 0;
         Unit unit = place(call, block, layer);
-        unit.src = (slots->notes ? values : slot) + unit.box->src, unit.ahead = slots->notes ? 0 : AHEAD;
+        unit.src = slots->notes ? values : slot + unit.box->src, unit.ahead = slots->notes ? 0 : AHEAD;
         kernels[call->kernel].walk(&unit, scratch, call->flags & (COPY | DIGEST | STREAM));
         const uint64_t *stored = (const uint64_t *)(slot + slots->seals) +
                                  2 * ((slots->first_layer + layer) * slots->heads + slots->first_head);

@@ -58,8 +58,9 @@ class ObjectShapes:
         size = min(_OBJECT_BYTES, max(most_bytes, _LEAST_OBJECT_BYTES), self._staging.nbytes // (4 * _WRITERS))
         self.most = min(1 << max(size // config.block_bytes, 1).bit_length() - 1, RUN_BLOCKS)
 
-    def room(self, blocks: int) -> int:
-        return self.plain.object_bytes(blocks) + (self.packed.object_bytes(blocks) if self.packed else 0)
+    def room(self, blocks: int) -> list[int]:
+        """The sizes of an object's buffers: one for its plain slots, and one for packed ones."""
+        return [slots.object_bytes(blocks) for slots in (self.plain, self.packed) if slots]
 
     def slots(self, buffer: Buffer, blocks: int) -> tuple[PhysicalLayout, list[int]]:
         """The plain slots of a buffer, as the destination of a copy."""
@@ -95,9 +96,10 @@ class ObjectWriter:
         failed: Callable[[Exception], object],
     ) -> None:
         self.workers = WorkerPool("shared-write", _WRITERS)
-        self.uploads: dict[TransferHandle[bool], None] = {}  # In progress, the oldest first.
+        self.uploads: dict[TransferHandle[bool], None] = {}  # Those in progress.
         self._client, self._resources, self._sent, self._failed = client, resources, sent, failed
         self._staged, self._lock = 0, threading.Lock()
+        self._freed: Completion[None] = Completion()
 
     def write(
         self,
@@ -112,30 +114,30 @@ class ObjectWriter:
         pulls: list[TransferHandle[TransferHandle[bool] | None]] = []
         began, nbytes = time.monotonic(), 0
         for placement in placements:
-            while (buffer := self._take(shapes.room(len(placement.places)))) is None:
+            while not (buffers := self._take(shapes.room(len(placement.places)))):
                 late = time.monotonic() > began + STALL_SECONDS + nbytes / _ENGINE_BYTES_A_SECOND
                 if task.stopped or (late and task.options.offload):
                     return pulls
                 if self._client.stalled:
                     raise StorageError(f"the shared store {self._client.url!r} does not answer")
-                yield from task.wait([next(iter(self.uploads.copy()), TransferHandle(Completion()))], _POLL_SECONDS)
+                yield from task.wait([TransferHandle(self._freed)], _POLL_SECONDS)
             nbytes += len(placement.places) * shapes.plain.size
-            pulls.append(task.spawn(partial(self._pull, shapes, placement, buffer, source, labels, owner)))
+            pulls.append(task.spawn(partial(self._pull, shapes, placement, buffers, source, labels, owner)))
         return pulls
 
     def _pull(
         self,
         shapes: ObjectShapes,
         placement: NewObject,
-        buffer: Buffer,
+        buffers: list[Buffer],
         source: Source,
         labels: Labels,
         owner: Owner,
         task: Task[TransferHandle[bool] | None],
     ) -> Steps[TransferHandle[bool] | None]:
-        held, copies, (run, places, _), rows = [buffer], list[Copy](), placement, placement.rows
-        task.on_release(lambda: self._give_back(buffer) if held else None)
-        layout, ids = shapes.slots(buffer, len(rows))
+        held, copies, (run, places, _), rows = buffers.copy(), list[Copy](), placement, placement.rows
+        task.on_release(partial(self._give_back, held))
+        layout, ids = shapes.slots(buffers[0], len(rows))
         if rows and len((yield from source(rows, Blocks(layout, ids, on_copy=copies.append)))) < len(rows):
             return None
         parts = np.zeros((len(ids), *map(len, shapes.region), 2), np.uint64)
@@ -157,7 +159,7 @@ class ObjectWriter:
             run.parent,
         )
         completion: Completion[bool] = Completion()
-        self.workers.submit(partial(self._upload, completion, shapes, placement, buffer, name, parts, owner))
+        self.workers.submit(partial(self._upload, completion, shapes, placement, buffers, name, parts, owner))
         held.clear()
         self.uploads[upload := TransferHandle(completion)] = None
         upload.add_done_callback(self.uploads.pop)
@@ -168,7 +170,7 @@ class ObjectWriter:
         completion: Completion[bool],
         shapes: ObjectShapes,
         placement: NewObject,
-        buffer: Buffer,
+        buffers: list[Buffer],
         name: ObjectName,
         parts: Parts,
         owner: Owner,
@@ -176,17 +178,19 @@ class ObjectWriter:
         run, slots, count = placement.run, shapes.plain, name.blocks
         try:
             try:
-                data, spare = buffer.split(slots.object_bytes(count))
-                addresses = data.address + HEADER_BYTES, spare.address + HEADER_BYTES
+                addresses = buffers[0].address + HEADER_BYTES, buffers[-1].address + HEADER_BYTES
                 if shapes.packed and count and shapes.packed.pack(self._resources.host, *addresses, count):
-                    data, slots, name = spare, shapes.packed, name._replace(packed=True)
+                    slots, name = shapes.packed, name._replace(packed=True)
+                    buffers.reverse()
+                self._free(buffers, keep=1)
+                [data] = buffers
                 path, keys = path_of(run.name, str(name)), run.keys[: name.end]
                 header = ObjectHeader(keys, slots.config, *owner).encode(path)
                 data.array[:HEADER_BYTES] = np.frombuffer(header, np.uint8)
                 slots.finish(data.array, parts, keys[name.first :])
                 self._client.put(path, data.array)
             finally:
-                self._give_back(buffer)
+                self._free(buffers)
             stale = [old for old in placement.replaced() if old.region == name.region and old.expires < name.expires]
             self._client.delete([path_of(run.name, str(old)) for old in stale])
             self._sent(name, slots.object_bytes(count))
@@ -196,15 +200,26 @@ class ObjectWriter:
         else:
             completion.end(True)
 
-    def _take(self, nbytes: int) -> Buffer | None:
+    def _take(self, sizes: list[int]) -> list[Buffer]:
+        """All of the buffers, or none."""
         staging = self._resources.staging
         with self._lock:
-            if self._staged + nbytes > staging.nbytes // _STAGING_SHARE or not (buffer := staging.try_take(nbytes)):
-                return None
-            self._staged += nbytes
-            return buffer
+            if self._staged + sum(sizes) > staging.nbytes // _STAGING_SHARE:
+                return []
+            buffers = list(filter(None, map(staging.try_take, sizes)))
+            self._staged += sum(len(buffer.array) for buffer in buffers)
+        if len(buffers) < len(sizes):
+            self._give_back(buffers)
+        return buffers
 
-    def _give_back(self, buffer: Buffer) -> None:
+    def _give_back(self, buffers: list[Buffer], keep: int = 0) -> None:
         with self._lock:
-            self._staged -= len(buffer.array)
-            self._resources.staging.give_back(buffer)
+            while len(buffers) > keep:
+                self._staged -= len(buffers[-1].array)
+                self._resources.staging.give_back(buffers.pop())
+
+    def _free(self, buffers: list[Buffer], keep: int = 0) -> None:
+        """Outside the cache's lock, so the stores that wait for staging can go on."""
+        self._give_back(buffers, keep)
+        freed, self._freed = self._freed, Completion()
+        freed.end()
