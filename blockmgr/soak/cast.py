@@ -28,14 +28,15 @@ class Role(NamedTuple):
 _MORTAL = ("freeze", "kill", "interrupt")
 _HITS = ("hits in host memory", "hits on disk", "hits at peers", "hybrid hits")
 _CACHE = ("blocks stored", "blocks loaded", "layers loaded one by one", "loads pinned by a client", "flushes", *_HITS)
+_STORING = (*_CACHE, "hits in the store")
 _PEER = ("blocks read from memory", "blocks read from disk", "blocks pushed")
 _SHARED, _TCP = "copies through shared memory", "copies over TCP"
 _RECEIVER = ("refits from one rank", "refits from shards")
 
 CAST = (
     Role("cache-0", "cache", ("freeze", "host flip", "disk flip", "full disk"), (*_CACHE, "weight versions")),
-    Role("cache-1", "cache", _MORTAL, _CACHE),
-    Role("cache-2", "cache", (*_MORTAL, "host flip", "disk flip"), _CACHE, tcp=True),
+    Role("cache-1", "cache", (*_MORTAL, "store damage"), _STORING),
+    Role("cache-2", "cache", (*_MORTAL, "host flip", "disk flip", "store damage"), _STORING, tcp=True),
     Role("peer-0", "peer", ("freeze", "export flip"), (*_PEER, _SHARED, _TCP)),
     Role("peer-1", "peer", ("freeze", "export flip"), (*_PEER, _TCP), tcp=True),
     Role("peer-2", "peer", _MORTAL, _PEER),
@@ -85,6 +86,10 @@ class Stage:
     @property
     def registry(self) -> Path:
         return self.small_disk / "registry"
+
+    @property
+    def store(self) -> Path:
+        return self.directory / "store"
 
     def home(self, role: Role) -> Path:
         return (self.small_disk if "full disk" in role.suffers else self.directory) / role.name

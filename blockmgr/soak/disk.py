@@ -31,6 +31,20 @@ def flip_bits(paths: Iterable[Path], count: int, rng: Random) -> None:
                 os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1 << rng.randrange(8)]), at)
 
 
+def damage_objects(store: Path, rng: Random) -> None:
+    """Half of a store's objects get a flipped bit, are cut short, or become another object. Any may be in use."""
+    paths = [Path(top, name) for top, _, names in os.walk(store) for name in names if name.endswith(".kv")]
+    for path in rng.sample(paths, len(paths) // 2):
+        with contextlib.suppress(FileNotFoundError):
+            size, kind = path.stat().st_size, rng.randrange(3)
+            if kind == 0 and size:
+                flip_bits([path], 1, rng)
+            elif kind == 1:
+                os.truncate(path, rng.randint(0, size))
+            else:
+                os.replace(rng.choice(paths), path)
+
+
 class SmallDisk:
     """A tmpfs that only this process and its children see or, where that is forbidden, a limit on the size of files."""
 

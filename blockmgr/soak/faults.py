@@ -9,7 +9,17 @@ from typing import NamedTuple
 
 from blockmgr.soak.cast import Role
 
-KINDS = ("kill", "freeze", "interrupt", "host flip", "disk flip", "export flip", "weight flip", "full disk")
+KINDS = (
+    "kill",
+    "freeze",
+    "interrupt",
+    "host flip",
+    "disk flip",
+    "export flip",
+    "weight flip",
+    "full disk",
+    "store damage",
+)
 
 # The longest outlasts leases and the registry's entries. The first rounds, which are all of a short run, do without.
 _FREEZES, _LONG_FREEZES = (0.3, 0.8, 1.5, 2.5), (5.0, 18.0)

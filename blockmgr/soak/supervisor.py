@@ -13,7 +13,7 @@ from typing import NamedTuple
 from blockmgr.soak import leaks
 from blockmgr.soak.cast import Stage
 from blockmgr.soak.child import Child
-from blockmgr.soak.disk import SmallDisk, flip_bits
+from blockmgr.soak.disk import SmallDisk, damage_objects, flip_bits
 from blockmgr.soak.faults import KINDS, Fault, schedule
 from blockmgr.soak.report import Failure, SoakReport
 from blockmgr.soak.wire import Wire
@@ -152,6 +152,8 @@ class Supervisor:
             self._timers.enter(fault.seconds, 0, self._relieve, (child,))
         elif fault.kind == "disk flip":
             flip_bits(self._stage.block_files(child.role), _DISK_FLIPS, rng)
+        elif fault.kind == "store damage":
+            damage_objects(self._stage.store, rng)
         else:
             child.tell(flip=fault.seed)
         self._injected[fault.kind] += 1

@@ -20,6 +20,7 @@ from blockmgr.soak.oracle import OracleBlocks, Words, require
 from blockmgr.soak.worker import Worker
 from blockmgr.soak.workloads.hybrid import Hybrid
 from blockmgr.soak.workloads.memory import ORDERS, small_engine, wrap
+from blockmgr.soak.workloads.store import STORE_BYTES, Replicas
 
 _LAYERS, _PAGE = 4, 16
 _SHAPE = (_LAYERS, 2, _PAGE, 4, 64)
@@ -57,7 +58,7 @@ class CacheUser:
         self._worker, self._seed = worker, stage.seed
         self._blocks = OracleBlocks(_THREADS * _BLOCKS_A_THREAD, _SHAPE, ORDERS[caches.index(role.name) % len(ORDERS)])
         self._version, self._naming = _version_now(), threading.Lock()
-        engine = small_engine(worker)
+        engine, storing = small_engine(worker), "store damage" in role.suffers
         self._cache = worker.resources.enter_context(
             BlockManager(
                 wrap(self._blocks),
@@ -67,6 +68,8 @@ class CacheUser:
                 disk_dir=stage.home(role),
                 disk_bytes="14MiB",
                 registry=stage.registry,
+                shared=stage.store if storing else None,
+                shared_bytes=STORE_BYTES if storing else 0,
                 eviction="lru" if worker.life % 3 == 2 else "adaptive",
                 queue_bytes="3MiB",
                 events=True,
@@ -79,6 +82,7 @@ class CacheUser:
         lanes = [range(at * _BLOCKS_A_THREAD, (at + 1) * _BLOCKS_A_THREAD) for at in range(_THREADS)]
         self.steps: list[Callable[[Random], object]] = [partial(self._serve, lane) for lane in lanes]
         self.steps += [self._manage, Hybrid(worker, engine).session]
+        self.steps += [Replicas(worker, engine).session] * storing
         worker.on_flip = self._flip
 
     def _flip(self, rng: Random) -> None:
@@ -171,7 +175,9 @@ class CacheUser:
                 self._version = version
             self._worker.count("weight versions")
         chance = rng.random()
-        with self._worker.tolerating(Late, *[StorageError] * ("full disk" in self._worker.role.suffers)):
+        # After a freeze, a store seems not to have answered.
+        failing = bool({"full disk", "store damage"}.intersection(self._worker.role.suffers))
+        with self._worker.tolerating(Late, *[StorageError] * failing):
             if chance < 0.25:
                 self._cache.flush(timeout=rng.choice((0.001, 10, 10)))
                 self._worker.count("flushes")

@@ -46,7 +46,7 @@ def test_a_longer_run_sees_a_slower_leak(seconds, resource, a_second):
 def test_the_seed_fixes_the_faults_and_steady_processes_live():
     first, again, other = (list(itertools.islice(schedule(seed, CAST), 500)) for seed in (1, 1, 2))
     assert first == again != other
-    assert {fault.kind for fault in first[:14]} == set(KINDS)
+    assert {fault.kind for fault in first[:15]} == set(KINDS)
     ended = {fault.target for fault in first if fault.kind in ("kill", "interrupt")}
     assert {role.workload for role in ended} == {role.workload for role in CAST if role not in ended}
     assert {role for role in CAST if role.steady} == set(CAST) - ended

@@ -30,7 +30,7 @@ class DirectoryClient(StoreClient):
     """Owns a store's directory. Files are private, unless its group may write to the directory. For any thread."""
 
     piece_bytes = 8 << 20
-    readers = 4
+    readers = 8
 
     def __init__(self, path: str) -> None:
         super().__init__()

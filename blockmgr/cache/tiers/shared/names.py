@@ -20,7 +20,7 @@ RUN_BLOCKS = 64
 
 _OBJECT = re.compile(
     r"(\d\d)-(\d\d)_([0-9a-f]{16})_l(\d{1,4})-(\d{1,4})_h(\d{1,4})-(\d{1,4})_(packed|plain)_([0-9a-f]{16})_"
-    r"([0-9a-f]{16})_([0-9a-f]{16})_(\d{1,16})_([0-9a-f]{16})-(\d\d)-(\d{1,9})\.kv(\.[0-9a-f]{16})?",
+    r"([0-9a-f]{16})_([0-9a-f]{8})_(\d{1,16})_([0-9a-f]{16})-(\d\d)-(\d{1,9})\.kv(\.[0-9a-f]{16})?",
     re.ASCII,
 )
 _MARK = re.compile(r"(used|kept)-(\d\d)", re.ASCII)
@@ -76,7 +76,7 @@ class ObjectName(NamedTuple):
         expires = 0 if self.expires == math.inf else min(max(round(self.expires * 1000), 1), _LATEST_MS)
         return (
             f"{self.first:02}-{self.end:02}_{self.chain}_l{layers.start}-{layers.stop}_h{heads.start}-{heads.stop}_"
-            f"{'packed' if self.packed else 'plain'}_{self.model}_{self.weights}_{self.tenant:016x}_{expires}_"
+            f"{'packed' if self.packed else 'plain'}_{self.model}_{self.weights}_{self.tenant:08x}_{expires}_"
             f"{self.parent.run}-{self.parent.lead:02}-{self.parent.depth}.kv{self.partial}"
         )
 

@@ -74,7 +74,6 @@ class SharedTier(Tier):
                 f"shared_bytes is {options.shared_bytes:,} bytes, but one block needs {least:,}, with some to spare; "
                 "raise it, or leave the tier out"
             )
-        self._weights = {short_hash(self._owner().weights)}
         self._walkers, self._listers = WorkerPool("shared-lookup", _WALKERS), WorkerPool("shared-list", _LISTERS)
         self._upkeep = upkeep = Upkeep(self, client, self._limits, self._write_failed)
         self._finders = [RunFinder(client, each.config, self._listers, upkeep.damaged) for each in groups.layouts]
@@ -178,18 +177,17 @@ class SharedTier(Tier):
         model = short_hash(self._owner().model)
         self._upkeep.soon(partial(purge, self._client, lambda name: name.model == model, only_unkeep=True))
 
-    def drop(self, selector: Selector) -> None:
-        """Other replicas may still have the old weights, so their objects stay until they are evicted."""
-        self._weights.add(short_hash(self._owner().weights))
-
     def purge(self, selector: Selector) -> None:
-        """A tenant goes from this model under any weights. A clear takes only weights that this manager has had."""
-        model, weights = short_hash(self._owner().model), set(self._weights)
+        """A tenant goes from every model, and a clear takes this model under any weights.
+
+        Only this deletes. After a weight update other replicas may still have the old weights, so `drop` does nothing.
+        """
+        model = short_hash(self._owner().model)
 
         def chosen(name: ObjectName) -> bool:
-            if selector.tenant is None:
-                return name.model == model and name.weights in weights
-            return name.model == model and bool(selector.matches(np.array(name.tenant, np.uint64)))
+            if name.model != model:
+                return name.tenant == selector.tenant
+            return bool(selector.matches(np.array(name.tenant, np.uint64)))
 
         if not selector.local:
             self._all(list(self._writer.uploads)).wait()

@@ -32,7 +32,7 @@ from blockmgr.transfer.region import Region
 from blockmgr.transfer.resources import Resources
 from blockmgr.transfer.staging import Buffer
 
-_WRITERS = 4
+_WRITERS = 8
 _OBJECT_BYTES, _LEAST_OBJECT_BYTES = 16 << 20, 64 << 10
 _STAGING_SHARE = 2  # Writes take half at most, so a store that hangs leaves the other tiers theirs.
 _POLL_SECONDS = 0.02
@@ -55,7 +55,7 @@ class ObjectShapes:
         gains = packs(config, group.dtype) and packed.size < self.plain.size
         self.packed = packed if gains and 2 * least <= self._staging.nbytes // _STAGING_SHARE else None
         self.slot_bytes = (self.packed or self.plain).size
-        size = min(_OBJECT_BYTES, max(most_bytes, _LEAST_OBJECT_BYTES), self._staging.nbytes // (4 * _WRITERS))
+        size = min(_OBJECT_BYTES, max(most_bytes, _LEAST_OBJECT_BYTES), self._staging.nbytes // (2 * _WRITERS))
         self.most = min(1 << max(size // config.block_bytes, 1).bit_length() - 1, RUN_BLOCKS)
 
     def room(self, blocks: int) -> list[int]:

@@ -1,11 +1,18 @@
 import contextlib
+import tempfile
 import uuid
 
 import pytest
 
 from blockmgr import TransferEngine
-from tests.blockmgr.cache.tiers.shared.rig import Replica
-from tests.s3 import s3, s3_server  # noqa: F401
+from tests.blockmgr.cache.tiers.shared.rig import Replica, set_patience
+from tests.s3 import proxy, s3, s3_server  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy machine, a healthy store must not pass for a slow one."""
+    set_patience(60, monkeypatch.setattr)
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +28,14 @@ def replica(shared_engine):
         yield lambda url, **options: started.enter_context(Replica(url, **{"engine": shared_engine, **options}))
 
 
-@pytest.fixture(params=["file", "s3"])
+@pytest.fixture
+def tmpfs():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
+        yield path
+
+
+@pytest.fixture(params=["file", "tmpfs", "s3"])
 def url(request, tmp_path):
-    return f"file://{tmp_path}" if request.param == "file" else f"{request.getfixturevalue('s3')}/{uuid.uuid4()}"
+    if request.param == "s3":
+        return f"{request.getfixturevalue('s3')}/{uuid.uuid4()}"
+    return f"file://{tmp_path if request.param == 'file' else request.getfixturevalue('tmpfs')}"

@@ -8,10 +8,17 @@ import numpy as np
 import torch
 
 from blockmgr import BlockManager, LayerGroup, LayoutConfig, PhysicalLayout
+from blockmgr.cache.tiers.shared import client, tier, writer
 
 LAYERS, HEADS, PAGE, DIM = 4, 4, 8, 32
 BLOCK_BYTES = LAYERS * 2 * PAGE * HEADS * DIM * 2
 ORDERS = ("outer block page head dim", "block head outer page dim")
+
+
+def set_patience(seconds, assign=setattr):
+    assign(client, "STALL_SECONDS", seconds)
+    assign(writer, "STALL_SECONDS", seconds)
+    assign(tier, "LOOKUP_SECONDS", seconds)
 
 
 def tokens(*pages):
@@ -100,3 +107,29 @@ def objects(directory):
 
 def bytes_in(directory):
     return sum(os.path.getsize(os.path.join(top, name)) for top, _, names in os.walk(directory) for name in names)
+
+
+class Objects:
+    """A store's objects as an operator's tools see them, by their paths."""
+
+    def __init__(self, url):
+        import obstore.store
+
+        self._store = obstore.store.from_url(url, **{"client_options": {"allow_http": True}} if "s3:" in url else {})
+
+    def paths(self):
+        """By their names, so a run's first object comes first."""
+        found = [each["path"] for each in self._store.list().collect() if each["path"].endswith(".kv")]
+        return sorted(found, key=os.path.basename)
+
+    def nbytes(self):
+        return sum(each["size"] for each in self._store.list().collect())
+
+    def __getitem__(self, path):
+        return self._store.get(path).bytes().to_bytes()
+
+    def __setitem__(self, path, data):
+        self._store.put(path, data)
+
+    def __delitem__(self, path):
+        self._store.delete(path)

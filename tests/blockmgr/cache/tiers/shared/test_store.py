@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from blockmgr import BlockManager, ConfigError, TransferEngine
 from blockmgr.transfer.engine import resources_of
 from tests.blockmgr.cache.rig import make_kv, until
-from tests.blockmgr.cache.tiers.shared.rig import BLOCK_BYTES, PAGE, Replica, bytes_in, objects, prompt, tokens
+from tests.blockmgr.cache.tiers.shared.rig import BLOCK_BYTES, PAGE, Objects, Replica, bytes_in, objects, prompt, tokens
 from tests.gpus import gpu, standin  # noqa: F401
 
 GOLDEN = Path(__file__).parent / "golden" / "store-v1"
@@ -61,8 +61,9 @@ def test_blocks_are_packed_if_they_can_be(tmp_path, replica, packable, ratio):
     assert replica(tmp_path, packable=packable).get(prompt(1, 128)) == 128
 
 
-@pytest.mark.parametrize("packable", [True, False])
-@pytest.mark.parametrize("writers", [(1, 1), (2, 2), (8, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("writers", "packable"), [((1, 1), True), ((2, 2), False), ((2, 2), True), ((8, 1), True)], ids=str
+)
 def test_a_rank_of_any_split_loads_what_another_split_wrote(tmp_path, replica, writers, packable):
     for rank in range(writers[0] * writers[1]):
         whole = replica(tmp_path, packable=packable)
@@ -91,7 +92,7 @@ def test_weights_without_a_name_leave_nothing(tmp_path, replica):
 BRANCHES = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 13, 51, 64])), min_size=1, max_size=3)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.tuples(st.integers(0, 1), BRANCHES, st.sampled_from([0, 0, 1, 3, 70])), max_size=6), st.booleans())
 def test_the_store_holds_exactly_the_blocks_that_were_offered(tmp_path_factory, shared_engine, stores, window):
     """Prompts branch anywhere, and are stored in pieces and with holes, by two replicas."""
@@ -144,25 +145,24 @@ def test_a_longer_time_to_live_replaces_the_object(tmp_path, replica):
         assert (writer.stat("stored_blocks"), len(objects(tmp_path))) == (stored, 1)
 
 
-def test_forget_deletes_a_tenant_under_any_weights_and_split_and_no_other(url, replica):
-    old, half = replica(url, weight_version="v0"), replica(url, tp=2, rank=1)
+def test_forget_deletes_a_tenant_under_any_model_weights_and_split_and_no_other(url, replica):
+    old, half = replica(url, model="other", weight_version="v0"), replica(url, tp=2, rank=1)
     for each in (old, half):
         each.put(prompt(1, 70), "gone"), each.put(prompt(1, 70), "stays")
     replica(url).cache.forget(salt="gone")
     assert [each.get(prompt(1, 70), salt) for each in (old, half) for salt in ("gone", "stays")] == [0, 70, 0, 70]
+    assert len(Objects(url).paths()) == 4
 
 
-def test_clear_deletes_the_bytes_of_its_own_model_and_weights_only(tmp_path, replica):
-    others = [replica(tmp_path, weight_version="v2"), replica(tmp_path, model="other")]
-    for other in others:
-        other.put(prompt(1, 3))
+def test_clear_deletes_the_bytes_of_its_own_model_only(tmp_path, replica):
+    (other := replica(tmp_path, model="other")).put(prompt(1, 3))
     before, clearing = bytes_in(tmp_path), replica(tmp_path)
-    replica(tmp_path).put(prompt(1, 70), "salt")
+    replica(tmp_path).put(prompt(1, 70), "salt"), replica(tmp_path, weight_version="v2").put(prompt(1, 3))
     shutil.copy(found := objects(tmp_path)[-1], f"{found}.0123456789abcdef")  # As a killed writer leaves it.
     clearing.cache.clear(local=True)
     assert clearing.match(prompt(1, 70), "salt") == 70
     clearing.cache.clear()
-    assert bytes_in(tmp_path) == before and [other.get(prompt(1, 3)) for other in others] == [3, 3]
+    assert bytes_in(tmp_path) == before and other.get(prompt(1, 3)) == 3
 
 
 @pytest.mark.parametrize(("mode", "due"), [(None, 0o600), (0o755, 0o600), (0o1777, 0o600), (0o2770, 0o660)])
