@@ -162,11 +162,9 @@ class SlotFormat:
         form = self.size, config.part_bytes, self.seals.start, self.seals.stop * self.packed
         slots = ObjectSlots(*source, *form, config.num_layers, config.num_heads, layers.start, heads.start)
         plan = plan_blocks(self.geometry, into.geometry, region, Mode.COPY_AND_DIGEST)
-        target, flags = (into.base, into.ids.tobytes()), flags_for(plan.mode, nbytes, False)
-        checks = b"".join(keys), salts(config, region).tobytes(), bad
-        parts, error = _host.read_object(
-            plan.packed, plan.num_parts, *target, as_struct(slots), *checks, flags, kernel.number, stop
-        )
+        target = plan.packed, plan.num_parts, into.base, into.ids.tobytes()
+        tags, salted, flags = b"".join(keys), salts(config, region).tobytes(), flags_for(plan.mode, nbytes, False)
+        parts, error = _host.read_object(*target, as_struct(slots), tags, salted, bad, flags, kernel.number, stop)
         if error == errno.ECANCELED:
             raise TransferCancelledError("the copy was stopped")
         if error:

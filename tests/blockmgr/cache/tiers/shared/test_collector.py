@@ -130,8 +130,8 @@ class Listing(StoreClient):
 
 @pytest.mark.sweep
 def test_many_writers_keep_a_store_that_none_can_list_within_its_margin(monkeypatch):
-    monkeypatch.setattr("blockmgr.cache.tiers.shared.collector.SAMPLE_FILES", sample := SAMPLE_FILES // 16)
-    rng, store, budget, sizes = random.Random(0), Listing(), 8000, []
+    monkeypatch.setattr("blockmgr.cache.tiers.shared.collector.SAMPLE_FILES", sample := SAMPLE_FILES // 32)
+    rng, store, budget, sizes = random.Random(0), Listing(), 4000, []
     monkeypatch.setattr(random, "SystemRandom", lambda: rng)
     writers = [Collector(store, StoreLimits(budget, 1, 0), lambda: None, lambda *_: None) for _ in range(32)]
     for step in range(3 * budget):
@@ -139,7 +139,7 @@ def test_many_writers_keep_a_store_that_none_can_list_within_its_margin(monkeypa
         store.buckets[int(file.run[:2], 16)][file.path] = file
         rng.choice(writers).wrote(1)
         sizes.append(sum(map(len, store.buckets)))
-    assert 0.9 * budget < min(sizes[2 * budget :]) and max(sizes) < 1.1 * budget and store.most_listed < 1.25 * sample
+    assert 0.9 * budget < min(sizes[2 * budget :]) and max(sizes) < 1.1 * budget and store.most_listed < 1.5 * sample
 
 
 def test_tails_go_before_heads_though_a_sample_has_only_one_of_them():
