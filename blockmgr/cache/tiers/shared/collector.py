@@ -1,7 +1,7 @@
 """Keeps a store within its budget. Every writer does a share of this, and none knows of the others.
 
 A collection lists some buckets, or all of a small store, and brings them down to their part of the budget. A writer
-collects each time that it has written a 64th of that part. So a fleet of any size collects as often as one writer of
+collects each time that it has written a 64th to a 16th of that part. So a fleet of any size collects as often as one writer of
 all its bytes would, and no collection's cost grows with the store.
 """
 
@@ -19,7 +19,7 @@ from blockmgr.cache.labels import NO_TENANT, UNKNOWN_TENANT
 from blockmgr.cache.tiers.shared.client import BUCKETS, StoreClient, StoredFile
 from blockmgr.cache.tiers.shared.names import RUN_BLOCKS, Mark, ObjectName, parse_name
 
-STEPS = 64
+STEPS, _FEWEST_STEPS = 64, 16
 SAMPLE_FILES = 8192
 _ABANDONED_SECONDS = 600  # By then, the writer of a partial file is dead.
 _REUSE_SECONDS = 86_400
@@ -33,9 +33,12 @@ class StoreLimits(NamedTuple):
     tenant_share: float
     keep_share: float
 
-    @property
-    def after_collection(self) -> float:
-        return self.nbytes * (1 - 2 / STEPS)
+    def step(self, part: float) -> float:
+        """What is written between two collections of a `part`. Many small parts even out, so each can swing more."""
+        return self.nbytes * part / max(STEPS * math.sqrt(part), _FEWEST_STEPS)
+
+    def after_collection(self, part: float = 1.0) -> float:
+        return self.nbytes * part * (1 - 1 / STEPS) - self.step(part)
 
     def share(self, tenant: int) -> float:
         return 1.0 if tenant in (NO_TENANT, UNKNOWN_TENANT) else self.tenant_share
@@ -70,7 +73,7 @@ def choose(files: Iterable[StoredFile], limits: StoreLimits, part: float, now: f
         and not (name.partial and file.written < now - _ABANDONED_SECONDS)
     ]
     ranked = _by_use(objects, [(file, name) for file, name in named if isinstance(name, Mark)], now, part < 1)
-    budget = limits.after_collection * part
+    budget = limits.after_collection(part)
     staying: dict[StoredFile, ObjectName] = {}
     by_tenant, total, evicted = Counter[int](), 0, 0
     for file, name, _, _ in _by_right(ranked, budget, limits.keep_share * limits.nbytes * part):
@@ -166,7 +169,7 @@ class Collector:
 
     def wrote(self, nbytes: int) -> None:
         with self._lock:
-            self._progress += nbytes * STEPS / (self._limits.nbytes * self._part)
+            self._progress += nbytes / self._limits.step(self._part)
             if self._progress >= 1:
                 self.collect()
                 self._progress %= 1

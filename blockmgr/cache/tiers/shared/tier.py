@@ -69,7 +69,7 @@ class SharedTier(Tier):
         self._limits = StoreLimits(options.shared_bytes, options.tenant_share, options.keep_share)
         self._shards = shards_of(groups, options.rank, options.world_size)
         self._shapes = [ObjectShapes(group, resources, options.shared_bytes // STEPS) for group in groups.members]
-        if (least := sum(shapes.plain.object_bytes(1) for shapes in self._shapes)) > self._limits.after_collection:
+        if (least := sum(shapes.plain.object_bytes(1) for shapes in self._shapes)) > self._limits.after_collection():
             raise ConfigError(
                 f"shared_bytes is {options.shared_bytes:,} bytes, but one block needs {least:,}, with some to spare; "
                 "raise it, or leave the tier out"
@@ -138,7 +138,7 @@ class SharedTier(Tier):
         """A request that outgrows the store keeps its beginning."""
         if self.context.options.naming().private or not self._write_breaker.usable:
             return 0
-        budget = self._limits.after_collection * self._limits.share(tenant)
+        budget = self._limits.after_collection() * self._limits.share(tenant)
         return min(count, int(budget // self._shapes[group].slot_bytes))
 
     def store(
