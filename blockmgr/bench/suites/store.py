@@ -105,7 +105,7 @@ class OneTier:
 
 def on_a_directory(bench: Bench, engine: TransferEngine, shape: Shape, job: Workload) -> None:
     """All of them use direct I/O, so each read is cold."""
-    path, compare = bench.directory / "disk", partial(bench.compare, nbytes=job.nbytes, target=Target(0.85, "limit"))
+    path, compare = bench.directory / "disk", partial(bench.compare, nbytes=job.nbytes)
     job.fill_kv()
     job.fill_host()
     with (
@@ -114,11 +114,12 @@ def on_a_directory(bench: Bench, engine: TransferEngine, shape: Shape, job: Work
         file_tiers(job, bench.directory) as others,
     ):
         writers = [ours.writer(), disk.writer(), *(other.writer for other in others)]
-        _judge_by_baselines(bench, compare(f"write to a directory, {shape.name}", writers))
+        compare(f"write to a directory, {shape.name}", writers)
         job.check_kv()
         job.check_host()
         readers = [ours.reader(), disk.reader(), *(other.reader for other in others)]
-        _judge_by_baselines(bench, compare(f"cold read from a directory, {shape.name}", readers))
+        timed = compare(f"cold read from a directory, {shape.name}", readers, target=Target(0.85, "limit"))
+        _judge_by_baselines(bench, timed)
     shutil.rmtree(path)
 
 

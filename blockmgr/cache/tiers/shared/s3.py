@@ -20,11 +20,11 @@ T = TypeVar("T")
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 # With none of these, obstore would look for credentials at a cloud's metadata address, wherever it runs.
 _CREDENTIALS = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_METADATA_ENDPOINT",
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+    ("AWS_METADATA_ENDPOINT",),
 )
 _PATH = re.compile(rf"{ROOT}/([0-9a-f]{{2}})/(\1[0-9a-f]{{30}})/([^/]+)")
 # A server's error can quote the request, with its key and token. So only these parts of one are passed on.
@@ -100,8 +100,9 @@ class S3Client(StoreClient):
 
     @cached_property
     def _store(self) -> Any:
-        if not any(map(os.environ.get, _CREDENTIALS)):
-            raise StorageError(f"there are no credentials for {self.url!r}; set one of {', '.join(_CREDENTIALS)}")
+        if not any(all(map(os.environ.get, names)) for names in _CREDENTIALS):
+            ways = ", or ".join(map(" and ".join, _CREDENTIALS))
+            raise StorageError(f"there are no credentials for {self.url!r}; set {ways}")
         plain = any(os.environ.get(name, "").lower().startswith("http://") for name in _ENDPOINTS)
         return self._obstore.store.S3Store(
             self._bucket,

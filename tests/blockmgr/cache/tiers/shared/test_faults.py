@@ -173,6 +173,15 @@ def test_a_store_that_is_absent_gives_a_cold_start(s3, tmp_path, replica, monkey
         assert cache.cache.stats()["cold_starts"] == 1 and cache.stat("failures")
 
 
+@pytest.mark.parametrize("half", ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"])
+def test_without_whole_credentials_no_client_is_made_to_look_for_some(s3, replica, monkeypatch, caplog, half):
+    made = []
+    monkeypatch.setattr("obstore.store.S3Store", lambda *args, **options: made.append(args))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID"), monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv(half, "x")
+    assert replica(s3).get(prompt(1, 1)) == 0 and "no credentials" in caplog.text and not made
+
+
 def test_a_store_that_hangs_holds_up_no_call_and_no_block(s3, proxy, replica, monkeypatch):
     """The proxy does not answer until the end, so each call that returns has given up by itself."""
     url = f"{s3}/{uuid.uuid4()}"
