@@ -17,6 +17,7 @@ import pytest
 from blockmgr import StorageError
 from blockmgr.cli.main import main
 from blockmgr.transfer.engine import resources_of
+from tests.api.output import assert_promised
 from tests.blockmgr.cache.rig import until
 from tests.blockmgr.cache.tiers.shared.rig import (
     BLOCK_BYTES,
@@ -94,7 +95,8 @@ def test_an_object_that_vanishes_under_a_load_is_a_miss_and_no_fault(url, replic
 
 def command(capsys, *arguments):
     status = main([*arguments, "--json"])
-    return status, json.loads(capsys.readouterr().out)
+    assert_promised(f"{arguments[0]}-store", rows := json.loads(capsys.readouterr().out))
+    return status, rows
 
 
 def test_inspect_and_verify_take_the_url(url, replica, capsys):
