@@ -1,8 +1,8 @@
 """Keeps a store within its budget. Every writer does a share of this, and none knows of the others.
 
 A collection lists some buckets, or all of a small store, and brings them down to their part of the budget. A writer
-collects each time that it has written a 64th to a 16th of that part. So a fleet of any size collects as often as one writer of
-all its bytes would, and no collection's cost grows with the store.
+collects each time that it has written a 64th to a 16th of that part. So a fleet of any size collects as often as
+one writer of all its bytes would, and no collection's cost grows with the store.
 """
 
 from __future__ import annotations
