@@ -15,6 +15,7 @@ from blockmgr.errors import UnavailableError
 _DOUBT = 0.01  # Low, since the interval is looked at after every round.
 _SECONDS_PER_REPEAT = 6
 _BASELINE_RUNS = 3
+_SUITE_SECONDS_PER_REPEAT = 40  # No baseline starts later, so by default the suite ends in six minutes.
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
@@ -35,6 +36,7 @@ class Trial:
         self._bench, self._case, self._bound = bench, case, bound
         self._measured: list[Measurement] = []
         self._ratios: list[Measurement] = []
+        self._deadline = time.monotonic() + _SUITE_SECONDS_PER_REPEAT * bench.repeats
 
     def settle(self, ours: Contender, control: Contender, limit: Contender) -> None:
         """Go on until ours ÷ the limit is clear of the bound, and the control is equal to within the same margin."""
@@ -64,6 +66,8 @@ class Trial:
         """Time it until its range is apart from ours, and at most `repeats` times."""
         ours, own, skipped = self._measured[0].samples, list[float](), None
         try:
+            if time.monotonic() > self._deadline:
+                raise UnavailableError("the suite's time is up; raise --repeats")
             _warm_up(baseline)
             while len(own) < self._bench.repeats:
                 self._bench.progress(f"{self._case}: {baseline.name}", len(own) / self._bench.repeats)
