@@ -1,13 +1,18 @@
 """Real servers, none in development mode, that come and go around one shared store."""
 
+import json
 import subprocess
 import sys
 import time
+import urllib.request
+from pathlib import Path
 
 import pytest
 import vllm
+from prometheus_client.parser import text_string_to_metric_families
 
 from blockmgr.bench.suites.engines.server import blockmgr_flags
+from tests.blockmgr.cache import test_dashboard
 from tests.engines.client import ONE_PROCESS, ask, ready
 from tests.s3 import s3, s3_server  # noqa: F401
 from tests.tiny_models import tiny_model, tokens
@@ -18,6 +23,16 @@ def wait_for(server, name, least, **labels):
     while server.metric(name, **labels) < least:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def check_dashboard(server):
+    with urllib.request.urlopen(f"{server.url}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    series = {each.name: (family, {*each.labels, "instance"}) for family in families for each in family.samples}
+    panels = json.loads((Path(__file__).parents[2] / "docs" / "grafana-vllm.json").read_text())["panels"]
+    shown = set().union(*(test_dashboard.check(target, series) for panel in panels for target in panel["targets"]))
+    ours = {family.name for name, (family, _) in series.items() if "blockmgr" in name and "_created" not in name}
+    assert shown == ours
 
 
 @pytest.mark.parametrize("kind", ["directory", pytest.param("s3", marks=pytest.mark.sweep)])
@@ -43,6 +58,7 @@ def test_the_cache_outlives_every_replica_and_a_rolling_deploy(launch, llama, ki
     for server in fresh:
         server.stop()
     wait_for(first, "blockmgr_capacity_bytes", 1, tier="shared")  # Before any request.
+    check_dashboard(first)
     check(first, old, 0, 0)
 
     # One replica comes with other flags and one with other weights, while the first still serves.

@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 _IDLE_WAIT = 0.005
 _STORE_WAIT = 10.0
 _STATS_INTERVAL = 0.5
+_WHOLE_STORE = {"shared_used_bytes", "shared_capacity_bytes", "shared_kept_bytes"}
 # A rank that cannot start with all these tiers does without as few as it can.
 _TIERS = (("disk_dir", "disk_bytes"), ("registry",), ("shared", "shared_bytes"), ("host_bytes",))
 
@@ -194,6 +195,8 @@ class ConnectorWorker:
             return None
         before, self._stats, self._stats_due = self._stats, self.manager.stats(), now + _STATS_INTERVAL
         self._stats["cold_starts"] += self._started_cold
+        if self.rank:  # The figures are summed over the ranks, and all of them see the same store.
+            self._stats |= dict.fromkeys(self._stats.keys() & _WHOLE_STORE, 0)
         return ConnectorStats.between(before, self._stats)
 
     def report(self) -> WorkerMetadata | None:

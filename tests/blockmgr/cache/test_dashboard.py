@@ -25,7 +25,7 @@ def scraped(tmp_path):
 def check(target, series):
     """Returns the families that it shows."""
     expr = target["expr"]
-    selectors = re.findall(r"(rate\()?(\w+)\{(.*?)\}", expr)
+    selectors = re.findall(r"(rate\()?([\w:]+)\{(.*?)\}", expr)
     grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", expr))))
     assert selectors and set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"])) == grouped - {"le"}
     for rate, name, matchers in selectors:
