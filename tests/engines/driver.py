@@ -331,6 +331,8 @@ class Engine:
         end = request.num_computed_tokens
         start = end - count
         self.computed[name] += count
+        if request.drop_stale_output and (name, request.num_preemptions) not in self._weights_of:
+            del tokens[request.num_tokens :]
         # A request that spans a weight update keeps what it has, until it is preempted.
         weights = self._weights_of.setdefault((name, request.num_preemptions), self.weights)
         media = [

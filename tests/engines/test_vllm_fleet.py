@@ -8,6 +8,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+import torch
 import vllm
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -84,3 +85,26 @@ def test_the_cache_outlives_every_replica_and_a_rolling_deploy(launch, llama, ki
     check(last_updated, new, 0, 288)
     for server in (last, last_updated):
         server.stop()
+
+
+@pytest.mark.sweep
+def test_a_request_that_runs_through_an_update_ends_as_on_the_new_weights(launch, llama):
+    flags = [*blockmgr_flags(host_bytes="4MiB"), "--worker-extension-cls", "tests.engines.extension.ScaleNorm"]
+    (server,) = ready(launch(llama, *flags, env=ONE_PROCESS | {"PYTHONPATH": str(Path(__file__).parents[2])}))
+    model, prompt = tiny_model(), tokens(100, 0)
+    body = {"prompt": prompt, "max_tokens": 400, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    while not server.metric("num_preemptions_total"):  # The request may end before the update comes.
+        with server.open("/v1/completions", **body, stream=True) as reply:
+            lines = [reply.readline()]
+            server.post("/collective_rpc", method="scale_norm", args=["2"])
+            model.model.layers[0].input_layernorm.weight.data.mul_(2)
+            lines += reply.readlines()
+        assert model.model.layers[0].input_layernorm.weight.max() < 100, "no request was recomputed"
+    chunks = [json.loads(line[len("data: ") :]) for line in lines if line.startswith(b"data: {")]
+    whole = prompt + [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+    greedy = model(torch.tensor([whole])).logits[0].argmax(-1).tolist()
+    assert (len(whole), whole[-1]) == (500, greedy[-2])
+    server.reset()
+    answer = ask(server, whole[:-1], 1)
+    assert (answer.tokens, answer.cached) == (whole[-1:], 480)
+    server.stop()
