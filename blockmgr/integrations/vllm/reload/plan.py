@@ -61,7 +61,7 @@ def plan_rank(model: Any, vllm_config: Any, catalog: Catalog, views: Mapping[str
     scales = {name + way.suffix: _placeholder(way.scale_shape, way.scale_dtype) for name, way in quantisers.items()}
     if scales:
         tracer.run(scales.items())
-    uses, written, calibrated = tracer.uses, set(), {}
+    uses, written, calibrated = tracer.uses, set(), dict[str, float]()
     keeps_kv_scales = bool(quantisers) and vllm_config.cache_config.cache_dtype.startswith("fp8")
     for layer in layers:
         own = [uses[weight.name] for weight in layer.weights.values()]
@@ -183,7 +183,7 @@ def _pieces(
                 view = view.narrow(axis, start, start + size)
         return view
 
-    kept, streamed = [], []
+    kept, streamed = list[Placement](), list[Placement]()
     for target, use in placed.items():
         assert use.weight is not None
         for name, offset, region in {copy.region: copy for copy in use.copies}.values():  # Of two, the last counts.
