@@ -170,6 +170,7 @@ def save_fp8(model, folder, *, strategy, compressed=False):
     config = {"quant_method": "fp8", "activation_scheme": "static"}
     if strategy == "block":
         config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+        config["ignored_layers"] = [name.removesuffix(".weight") for name in state if name.endswith(".gate.weight")]
     if compressed:
         eight = {"num_bits": 8, "type": "float", "symmetric": True}
         weights, inputs = eight | {"strategy": strategy}, eight | {"strategy": "token", "dynamic": True}

@@ -101,8 +101,7 @@ def test_a_partial_refit_replaces_whole_layers_and_keeps_the_rest(tied):
 
 
 def fail_while_writing(engine, new):
-    method = engine.model.model.layers[1].mlp.down_proj.quant_method
-    fails = mock.patch.object(method, "process_weights_after_loading", side_effect=MemoryError("no room"))
+    fails = mock.patch("blockmgr.integrations.vllm.reload.install._derive", side_effect=MemoryError("no room"))
     with fails, pytest.raises(RefitError, match="half written"):
         engine.refit(new)
     with pytest.raises(RefitError, match=f"{tickets.HALF_WRITTEN}.*nobody published"):

@@ -88,7 +88,7 @@ class RankInstaller:
                 self._last = places, self._destination(direct)
             self._pull(source, self._last[1])
             for layer in layers:
-                if layer.method is not None or not direct.keys() >= set(layer.weights.values()):
+                if not (layer.reads_weights_as_loaded and direct.keys() >= set(layer.weights.values())):
                     self._process(layer, direct, source, output)
             for func, args, kwargs in output.writes:
                 func(*args, **kwargs)
@@ -105,7 +105,8 @@ class RankInstaller:
                 new[weight] = output.weights[weight.name].to(self._device)
             elif weight not in direct:
                 new[weight] = self._pad(weight, weight.allocate(self._device))
-        self._pull(source, self._destination(new))
+        if new:
+            self._pull(source, self._destination(new))
         made: dict[Weight, Tensor] = {}
         try:
             layer.open(lambda weight: direct[weight] if weight in direct else new[weight], made)

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -93,6 +93,13 @@ class ModelLayer:
         layer = copy.copy(self)
         layer.module = twin
         return layer
+
+    @property
+    def reads_weights_as_loaded(self) -> bool:
+        """Whether its kernel is known to keep no copy. A CPU's keeps any in its closure, and may have none."""
+        plain = type(self.method).__name__ in ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
+        kernel = vars(self.module).get("cpu_linear")
+        return self.method is None or (plain and isinstance(kernel, FunctionType) and kernel.__closure__ is None)
 
     def _requires(self, key: str, template: Tensor) -> bool:
         if self.scales_kv:
