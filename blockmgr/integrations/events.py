@@ -10,7 +10,7 @@ from blockmgr.cache.events import CacheEvent
 Place = tuple[str, int]  # A tier and a layer group.
 
 
-class Change(NamedTuple):
+class Announcement(NamedTuple):
     stored: bool
     description: Any
     tier: str
@@ -27,14 +27,14 @@ class Announcements:
         self.described: dict[bytes, Any] = {}
         self._wanted = places
         self._held: dict[bytes, set[Place]] = {}
-        self._changes: list[Change] = []
+        self._changes: list[Announcement] = []
 
     def describe(self, descriptions: Mapping[bytes, Any]) -> None:
         for key, description in descriptions.items():
             # One without tokens is a stand-in, for a block that was found at the start.
             if key not in self.described or not self.described[key].token_ids:
                 self.described[key] = description
-                self._changes += (Change(True, description, *place) for place in sorted(self._held.get(key, ())))
+                self._changes += (Announcement(True, description, *place) for place in sorted(self._held.get(key, ())))
 
     def settle(self, keys: Iterable[bytes]) -> None:
         """Forget the descriptions of those blocks that no tier took."""
@@ -57,20 +57,20 @@ class Announcements:
     def pending(self) -> int:
         return len(self._changes)
 
-    def take(self) -> list[Change]:
+    def take(self) -> list[Announcement]:
         changes, self._changes = self._changes, []
         return changes
 
     def _add(self, key: bytes, place: Place) -> None:
         self._held.setdefault(key, set()).add(place)
         if key in self.described:
-            self._changes.append(Change(True, self.described[key], *place))
+            self._changes.append(Announcement(True, self.described[key], *place))
 
     def _remove(self, key: bytes, place: Place) -> None:
         if place in (places := self._held.get(key, set())):
             places.remove(place)
             if key in self.described:
-                self._changes.append(Change(False, self.described[key], *place))
+                self._changes.append(Announcement(False, self.described[key], *place))
             if not places:
                 del self._held[key]
                 self.described.pop(key, None)

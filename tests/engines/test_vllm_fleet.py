@@ -45,7 +45,7 @@ def test_the_cache_outlives_every_replica_and_a_rolling_deploy(launch, llama, ki
     options = {"host_bytes": "4MiB", "shared": url, "shared_bytes": "256MiB", "control": tmp_path / "control"}
 
     def replica(model, *flags):
-        return launch(model, *blockmgr_flags(**options), *flags, env=env)
+        return launch(model, *blockmgr_flags(**options), "--shutdown-timeout", "25", *flags, env=env)
 
     def check(server, right, seed, cached):
         answer = ask(server, tokens(300, seed), cache_salt=f"tenant {seed}")

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 _PAGE_SIZE = 16
 
 
-class _Terms(NamedTuple):
+class _CallTerms(NamedTuple):
     """What a call asks of its store, and how many deletions there had been when it began."""
 
     tenant: str
@@ -89,7 +89,7 @@ class PrefixCache:
         The blocks expire after `ttl` seconds; with 0, none is stored. `keep` protects the prompts from eviction, or so
         many of their first tokens.
         """
-        terms = _Terms(salt or "", checked_ttl(ttl), checked_keep(keep), len(self._deletions.entries))
+        terms = _CallTerms(salt or "", checked_ttl(ttl), checked_keep(keep), len(self._deletions.entries))
         if input_ids is None:
             input_ids = kwargs.pop("inputs", None)
         if input_ids is not None and not (isinstance(input_ids, Tensor) and input_ids.ndim == 2):
@@ -140,7 +140,14 @@ class PrefixCache:
         return state, proof
 
     def _generate(
-        self, resumer: Resumer, input_ids: Tensor, mask: Tensor, salt: list[Any], state: str, terms: _Terms, kwargs: Any
+        self,
+        resumer: Resumer,
+        input_ids: Tensor,
+        mask: Tensor,
+        salt: list[Any],
+        state: str,
+        terms: _CallTerms,
+        kwargs: Any,
     ) -> Any:
         pads = padding(mask)
         prompts = [row[pad:] for row, pad in zip(input_ids.cpu(), pads, strict=True)]

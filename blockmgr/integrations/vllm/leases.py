@@ -16,7 +16,7 @@ class _Wish(NamedTuple):
     store: TransferHandle[int]
 
 
-class _Lease(NamedTuple):
+class _Grant(NamedTuple):
     keys: int
     until: float
     pinning: TransferHandle[int]
@@ -31,7 +31,7 @@ class Leases:
             group.layout.config.block_bytes * manager.block_tokens // (group.block_tokens or manager.block_tokens)
             for group in manager.groups
         )
-        self._leases: dict[str, _Lease] = {}
+        self._leases: dict[str, _Grant] = {}
         self._keys, self._next_end = 0, math.inf
         self._asked: dict[str, _Wish] = {}
         self._due: list[_Wish] = []
@@ -64,7 +64,7 @@ class Leases:
         tiers = [tier for tier in ("host", "disk") if stats.get(f"{tier}_capacity_bytes")]
         free = (self._share * stats[f"{tier}_capacity_bytes"] - stats[f"{tier}_kept_bytes"] for tier in tiers)
         if keys := keys[: max(int(min(free, default=0) // self._key_bytes) - self._keys, 0)]:
-            self._leases[name] = _Lease(len(keys), until, internals_of(self._manager).pin(keys, f"lease {name}"))
+            self._leases[name] = _Grant(len(keys), until, internals_of(self._manager).pin(keys, f"lease {name}"))
             self._keys, self._next_end = self._keys + len(keys), min(self._next_end, until)
 
     def _release(self, name: str) -> None:
