@@ -69,7 +69,7 @@ def test_the_server_follows_each_step_of_grpo(server, folder, tmp_path, lora):
         seen.append(check(server, trainer.model))
         return [float(sum(token % 2 for token in ids)) for ids in completion_ids]
 
-    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"]) if lora else None
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=128) if lora else None
     trainer = make_trainer(
         folder, tmp_path, reward, config, use_vllm=True, vllm_mode="server", vllm_server_base_url=server.url
     )
