@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from blockmgr.errors import IntegrityError
 from blockmgr.transfer.backends.nixl import Agent, bindings
+from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.engine import TransferEngine
 from blockmgr.weights import Publisher, Receiver
 from blockmgr.weights.passes import allocate
@@ -81,6 +83,8 @@ class RefitRank:
         self._scratch = torch.zeros(max(tensor.nbytes for tensor in self.full.values()), dtype=torch.uint8)
         self._engine, self._version = TransferEngine(), 0
         self._ends: dict[Staging, Any] = {}
+        self._far: Any = None
+        self._engines = ExitStack()
         self._reads = _Reads()
         fetcher.log.addHandler(self._reads)
         fetcher.log.setLevel(logging.DEBUG)
@@ -98,6 +102,18 @@ class RefitRank:
                 else Receiver(url, model=staging, tensors=self._state, engine=engine)
             )
         return self._ends[staging]
+
+    def _far_end(self) -> Any:
+        """With an engine that maps none of a peer's memory, so that NIXL carries every byte, as between machines."""
+        if self._far is None:
+            url, engine = self._directory / "registry", self._engines.enter_context(TransferEngine())
+            service_of(engine.peers)._context.locality.can_share = lambda *_: False  # type: ignore[method-assign]
+            self._far = self._engines.enter_context(
+                Publisher(url, model="far", engine=engine)
+                if self._trains
+                else Receiver(url, model="far", tensors=self._state, engine=engine)
+            )
+        return self._far
 
     def _begin(self) -> float:
         dist.barrier()
@@ -126,9 +142,9 @@ class RefitRank:
             self._check_update(end.commit())
         return TimeSpan(start, now := time.monotonic(), now - paused)
 
-    def transfer(self, staging: Staging, whole: bool) -> TimeSpan | None:
+    def transfer(self, staging: Staging | None, whole: bool) -> TimeSpan | None:
         """Reading and verifying a version that is ready. The `whole` of prepare also borrows it and agrees on it."""
-        end, self._version = self._end(staging), self._version + 1
+        end, self._version = self._far_end() if staging is None else self._end(staging), self._version + 1
         if self._trains:
             end.publish(self._state, version=self._version).ready.wait()
         start = self._begin()
@@ -204,5 +220,6 @@ class RefitRank:
     def close(self) -> None:
         for end in self._ends.values():
             end.close()
+        self._engines.close()
         self._engine.close()
         dist.destroy_process_group()

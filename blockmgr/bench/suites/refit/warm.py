@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,8 +85,11 @@ def _transfer(bench: Bench, ranks: _Ranks, nbytes: int) -> None:
     contenders = [
         ranks.contender(_OURS, "ours", "transfer", "device", False),
         ranks.contender(f"{_OURS}, all of prepare", "other", "transfer", "device", True),
-        # Weights in place cannot be mapped, so these reads go through NIXL, as all do between machines.
         ranks.contender(f"{_OURS}, staged in place", "other", "transfer", "in_place", False),
+        ranks.contender(f"{_OURS}, every byte through NIXL", "other", "transfer", None, False),
         raw,
     ]
-    bench.compare("transfer phase", contenders, nbytes=nbytes, target=Target(0.95, "limit"))
+    rows = bench.compare("transfer phase", contenders, nbytes=nbytes, target=Target(0.95, "limit")).measurements
+    unmapped = [replace(row, role="ours") for row in rows[2:4]] + [rows[4]]
+    case = "transfer phase, where receivers cannot map the weights"
+    bench.record(case, unmapped, unit="GB/s", higher_is_better=True, target=Target(0.8, "limit"))

@@ -210,9 +210,9 @@ class BlockReader(RemoteReader[_BlockPiece]):
         self._side = pipeline.side_of(request.dst, request.dst_ids, request.tags)
 
     @property
-    def longest_runs(self) -> float:
+    def run_bytes(self) -> list[float]:
         request = self._request
-        return _run_bytes(request.src._geometry, request.dst._geometry, request.region)
+        return [_run_bytes(request.src._geometry, request.dst._geometry, request.region)]
 
     @property
     def wanted(self) -> BlockSelection:
@@ -229,7 +229,7 @@ class BlockReader(RemoteReader[_BlockPiece]):
         if len(request.region.heads) * request.src.config.part_bytes <= protocol.MAX_BATCH_BYTES:
             batches = _cut(self._job, protocol.MAX_BATCH_BYTES, target + block - 1)
             # Some layers alone can have shorter runs than all of them, and would then have to fit the window.
-            if all(self.connection.reads_in_place(batch.run_bytes) for batch in batches):
+            if all(batch.run_bytes >= self.connection.shortest_read for batch in batches):
                 return batches, 2 if request.background else width
         return self.pieces()
 

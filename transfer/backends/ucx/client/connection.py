@@ -122,8 +122,9 @@ class ClientConnection(UcxConnection):
         # On one machine UCX would reach a GPU's memory through TCP wherever CUDA IPC is missing.
         return self.reach == "RDMA" or (self.reach == "CMA" and not on_gpu)
 
-    async def worth_reading(self, scope: CancelScope, run_bytes: float) -> bool:
-        if ALIGNMENT <= run_bytes < _LONG_RUN_BYTES and self.break_even is None:
+    async def worth_reading(self, scope: CancelScope, run_bytes: list[float]) -> bool:
+        """Whether runs of any of these lengths are."""
+        if self.break_even is None and any(ALIGNMENT <= each < _LONG_RUN_BYTES for each in run_bytes):
             with scope.waiting():
                 await self._measuring.acquire()
             try:
@@ -131,10 +132,12 @@ class ClientConnection(UcxConnection):
                     self.break_even = await self._measure(scope)
             finally:
                 self._measuring.release()
-        return self.reads_in_place(run_bytes)
+        return max(run_bytes, default=0) >= self.shortest_read
 
-    def reads_in_place(self, run_bytes: float) -> bool:
-        return run_bytes >= (_LONG_RUN_BYTES if self.break_even is None else min(self.break_even, _LONG_RUN_BYTES) or 1)
+    @property
+    def shortest_read(self) -> float:
+        """The mean length of runs from which they are read in place."""
+        return _LONG_RUN_BYTES if self.break_even is None else min(self.break_even, _LONG_RUN_BYTES) or 1
 
     async def _measure(self, scope: CancelScope) -> float:
         """Packing costs about one more copy of a run, and reading in place one more descriptor.

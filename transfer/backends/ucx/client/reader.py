@@ -21,7 +21,7 @@ from blockmgr.transfer.plan import Parts
 PIECES_IN_FLIGHT = 4  # Through a window.
 
 _BATCHES, _BATCHES_IN_FLIGHT = 4, 16  # A peer's reads are cut into this many, or more if they are large.
-_MIN_BATCH_BYTES = 8 << 20
+_MIN_BATCH_BYTES, _MAX_CMA_BYTES = 8 << 20, 32 << 20
 _MAX_BATCH_RUNS = 1 << 16  # Longer lists fall out of the cache.
 _NO_PARTS = np.zeros(0, np.uint64)
 
@@ -63,8 +63,8 @@ class RemoteReader(abc.ABC, Generic[P]):
 
     @property
     @abc.abstractmethod
-    def longest_runs(self) -> float:
-        """The `run_bytes` of the piece that is most worth reading in place."""
+    def run_bytes(self) -> list[float]:
+        """Those of the pieces that could be read in place."""
 
     @property
     @abc.abstractmethod
@@ -77,7 +77,7 @@ class RemoteReader(abc.ABC, Generic[P]):
 
     @abc.abstractmethod
     def batches(self) -> tuple[Sequence[P], int]:
-        """As `pieces`, but what the connection `reads_in_place` comes in the batches of `batching`."""
+        """As `pieces`, but what is worth reading in place comes in the batches of `batching`."""
 
     @abc.abstractmethod
     def await_stream(self) -> None:
@@ -96,11 +96,11 @@ class RemoteReader(abc.ABC, Generic[P]):
         """A piece was read in place under a live lease. `claimed` has the owner's digests, if it was asked."""
 
     def batching(self, nbytes: int) -> tuple[int, int]:
-        """The bytes of a batch, and how many are in flight. What a core copies itself is digested from its cache."""
-        if self.connection.reach == "CMA":
-            return _MIN_BATCH_BYTES, PIECES_IN_FLIGHT
+        """The bytes of a batch, and how many are in flight. Batches overlap their digests with the wire."""
         share = max(-(-nbytes * self.connection.transfers // _BATCHES), _MIN_BATCH_BYTES)
-        return int(min(share, _MAX_BATCH_RUNS * self.longest_runs, protocol.MAX_BATCH_BYTES)), _BATCHES_IN_FLIGHT
+        if self.connection.reach == "CMA":  # A core copies these, one at a time.
+            return min(share, _MAX_CMA_BYTES), PIECES_IN_FLIGHT
+        return int(min(share, _MAX_BATCH_RUNS * max(self.run_bytes), protocol.MAX_BATCH_BYTES)), _BATCHES_IN_FLIGHT
 
     async def run(self) -> None:
         possible = self.connection.can_read(on_gpu=Kind.DEVICE in self.kinds, owner_digests=self.asks_owner)
@@ -110,7 +110,7 @@ class RemoteReader(abc.ABC, Generic[P]):
     async def _read_in_place(self) -> bool:
         """False, with nothing read, if that would cost more than packing or UCX cannot reach the memory."""
         connection, scope, registrations = self.connection, self.scope, self.context.transport.registrations
-        if not await connection.worth_reading(scope, self.longest_runs):
+        if not await connection.worth_reading(scope, self.run_bytes):
             return False
         ticket = next(connection.tickets)
         try:
@@ -137,7 +137,7 @@ class RemoteReader(abc.ABC, Generic[P]):
 
     async def _read(self, theirs: RegisteredMemory, ours: RegisteredMemory, piece: P) -> None:
         connection, scope = self.connection, self.scope
-        if not connection.reads_in_place(piece.run_bytes):
+        if piece.run_bytes < connection.shortest_read:
             return await self._fetch(piece)
         claim = connection.call(protocol.DigestBatch(self.lease, piece.selection)) if self.asks_owner else None
         digest = partial(self.digest, piece) if self.verifies else lambda: _NO_PARTS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -81,20 +82,20 @@ class TensorRead:
         self._pieces = [
             _SlicePiece(plan.boxes, slice(*rows)) for rows in zip(firsts, [*firsts[1:], None], strict=False)
         ]
-        self._longest_runs = max((piece.run_bytes for piece in self._pieces), default=0)
-        self._batches: dict[tuple[float | None, int], list[_SlicePiece]] = {}
+        self._run_bytes = sorted({piece.run_bytes for piece in self._pieces})
+        self._joined: dict[tuple[float, int, int], list[_SlicePiece]] = {}
 
-    def _batched(self, connection: ClientConnection, nbytes: int) -> list[_SlicePiece]:
-        """Neighbouring pieces that are read in place are joined, up to this size."""
-        if (key := (connection.break_even, nbytes)) not in self._batches:
-            batches, most = [], max(nbytes // MIN_WINDOW_BYTES, 1)
-            for joins, group in itertools.groupby(self._pieces, lambda one: connection.reads_in_place(one.run_bytes)):
-                pieces, step = list(group), most if joins else 1
+    def _join(self, break_even: float, in_place: int, packed: int) -> list[_SlicePiece]:
+        """Neighbouring pieces that go the same way, joined up to the size for that way."""
+        if (key := (break_even, in_place // MIN_WINDOW_BYTES, packed // MIN_WINDOW_BYTES)) not in self._joined:
+            joined = []
+            for is_long, group in itertools.groupby(self._pieces, lambda one: one.run_bytes >= break_even):
+                pieces, step = list(group), max(key[1 if is_long else 2], 1)
                 for some in (pieces[first : first + step] for first in range(0, len(pieces), step)):
                     rows = slice(some[0].rows.start, some[-1].rows.stop)
-                    batches.append(some[0] if len(some) == 1 else _SlicePiece(self._plan.boxes, rows))
-            self._batches = {key: batches}
-        return self._batches[key]
+                    joined.append(some[0] if len(some) == 1 else _SlicePiece(self._plan.boxes, rows))
+            self._joined[key] = joined
+        return self._joined[key]
 
     @cached_property
     def _sources(self) -> bytes:
@@ -137,19 +138,27 @@ class SliceReader(RemoteReader[_SlicePiece]):
         return totals
 
     @property
-    def longest_runs(self) -> float:
-        return self._slices._longest_runs
+    def run_bytes(self) -> list[float]:
+        # Tensors tend to lie on small pages, which the kernel takes longer to pin than both sides do to pack.
+        return [] if self.connection.windows.shared and self._target.device is None else self._slices._run_bytes
 
     @property
     def wanted(self) -> bytes:
         return self._slices._sources
 
     def pieces(self) -> tuple[list[_SlicePiece], int]:
-        return self._slices._pieces, PIECES_IN_FLIGHT
+        return self._slices._join(math.inf, 0, self._packed_bytes), PIECES_IN_FLIGHT
 
     def batches(self) -> tuple[list[_SlicePiece], int]:
         nbytes, width = self.batching(self._slices.nbytes)
-        return self._slices._batched(self.connection, nbytes), width
+        return self._slices._join(self.connection.shortest_read, nbytes, self._packed_bytes), width
+
+    @property
+    def _packed_bytes(self) -> int:
+        """Few pieces cost little Python, and more overlap packing with the wire."""
+        windows = self.connection.windows
+        share = -(-len(self._slices._pieces) // (2 if windows.shared else 2 * PIECES_IN_FLIGHT))
+        return min(windows.nbytes // PIECES_IN_FLIGHT, share * MIN_WINDOW_BYTES)
 
     def await_stream(self) -> None:
         if not self._free and self._target.free is not None:
