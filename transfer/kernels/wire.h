@@ -20,7 +20,8 @@ INLINE void move_box(const Call *call, const Unit *unit, void *scratch, int flag
 }
 
 /* Returns the size of the box's notes, or 0 if it went as it is. */
-static uint32_t encode_box(const Call *call, Unit unit, uint8_t *to, int64_t *skip, void *scratch, uint8_t *values) {
+static uint32_t encode_box(const Call *call, Unit unit, uint8_t *to, int64_t *skip, void *scratch, uint8_t *values,
+                           const uint8_t *soon) {
     const int64_t bytes = bytes_of(unit.box);
     if (*skip > 0 || !notes_room(bytes)) {
         *skip -= bytes, unit.dst = to;
@@ -30,7 +31,7 @@ static uint32_t encode_box(const Call *call, Unit unit, uint8_t *to, int64_t *sk
     unit.dst = values;
     move_box(call, &unit, scratch, 0);
     uint8_t *notes = to + body_bytes(bytes), *end = notes + notes_room(bytes);
-    if (!(end = kernels[call->kernel].pack(values, bytes, to, notes, end, call->flags & STREAM, values))) {
+    if (!(end = kernels[call->kernel].pack(values, bytes, to, notes, end, call->flags & STREAM, soon))) {
         memcpy(to, values, bytes);
         *skip = SKIP_FACTOR * bytes;
         return 0;
@@ -67,10 +68,13 @@ int64_t wire_run(const Call *call, uint8_t *stream, int64_t room, uint32_t *note
     for (; at < units && !__atomic_load_n(call->stop, __ATOMIC_RELAXED); at++) {
         Unit unit = place(call, at / boxes, at % boxes);
         const int64_t bytes = bytes_of(unit.box);
+        touch_layers(call, at / boxes, at % boxes, call->flags & PACK);
         if (call->flags & PACK) {
+            const int small = at + 2 < units && bytes <= SMALL_UNIT;
+            const uint8_t *soon = small ? place(call, (at + 2) / boxes, (at + 2) % boxes).src : values;
             if (at + 1 < units && bytes <= SMALL_UNIT)
                 unit.ahead = (intptr_t)place(call, (at + 1) / boxes, (at + 1) % boxes).src - (intptr_t)unit.src;
-            notes[at] = encode_box(call, unit, stream + used, &skip, scratch, values);
+            notes[at] = encode_box(call, unit, stream + used, &skip, scratch, values, soon);
         } else {
             decode_box(call, unit, stream + used, notes[at], scratch, values);
         }
