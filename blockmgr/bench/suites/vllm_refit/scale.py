@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -69,6 +70,9 @@ def _plan(case: _Case, folder: Path) -> _Figures:
     from blockmgr.bench.suites.vllm_refit.extension import share_of
     from blockmgr.integrations.vllm.reload.served import ServedModel
 
+    with folder.with_suffix(".log").open("wb") as log:  # vLLM logs to stdout, where the results go.
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
     trained = skeleton(case.config)
     trained.config.save_pretrained(folder)
     shapes = {name: tuple(tensor.shape) for name, tensor in trained.state_dict().items()}
