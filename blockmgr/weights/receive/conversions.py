@@ -58,6 +58,7 @@ def _sources(model: Any, published: Shapes) -> dict[str, str | Source]:
     if model is None:
         return unchanged
     held = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    _keep_vision_prefix(model)
     saved = saved_form(model, {name: shape for name, shape in published.items() if name in held})
     changed = {name: tensor for name, tensor in saved.items() if not _is_name(tensor.source, name)}
     if any(held.get(name) != published[name] for name in changed if name in published):
@@ -72,6 +73,16 @@ def _sources(model: Any, published: Shapes) -> dict[str, str | Source]:
         )
     others = {name: name for name in published if name not in held}
     return others | {name: tensor.source for name, tensor in saved.items() if tensor.source is not None}
+
+
+def _keep_vision_prefix(model: Any) -> None:
+    """transformers restores only prefixes that a load removed. Checkpoints of CLIP and SigLIP all have this one."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = get_model_conversion_mapping(model, add_legacy=False)
+    rules = [rule for rule in rules if getattr(rule, "prefix_to_remove", "vision_model") == "vision_model"]
+    if any(hasattr(rule, "prefix_to_remove") for rule in rules):
+        model._weight_conversions = rules
 
 
 def skeleton(config: Mapping[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from blockmgr import RefitError
 from blockmgr.weights.receive.conversions import checkpoint_sources, skeleton
 from tests.architectures import CACHED, UNCACHED
-from tests.tiny_models import tiny_model
+from tests.tiny_models import save_llava, tiny_model
 from tests.weights import assert_same, blank
 
 KINDS = CACHED | UNCACHED
@@ -38,6 +38,11 @@ def test_tensors_that_the_model_lacks_and_models_that_transformers_lacks_keep_th
     published = shapes(model.state_dict()) | {"value_head.weight": (1, 128)}
     assert checkpoint_sources(model.config.to_dict(), published)["value_head.weight"] == "value_head.weight"
     assert checkpoint_sources({"model_type": "our-own"}, published) == {name: name for name in published}
+
+
+def test_a_vision_tower_gets_the_prefix_that_its_checkpoints_have(tmp_path):
+    model, names = save_llava(tmp_path)
+    assert checkpoint_sources(model.config.to_dict(), shapes(model.state_dict())).keys() == names
 
 
 def test_the_default_dtype_stays_as_it_is_for_the_threads_that_serve(monkeypatch):
