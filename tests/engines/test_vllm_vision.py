@@ -8,13 +8,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import tokenizers
-import torch
 import transformers
 from PIL import Image
 
 from blockmgr.bench.suites.engines.server import blockmgr_flags
 from tests.engines.refitting import engine_process
-from tests.tiny_models import VOCABULARY, tiny_model, tokens
+from tests.tiny_models import VOCABULARY, save_llava, tokens
 
 # vLLM's LLaVA imports this for another vision tower than ours, and it needs torchvision.
 sys.modules.setdefault("transformers.models.pixtral.image_processing_pixtral", mock.Mock())
@@ -24,13 +23,7 @@ OPTIONS = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1}}
 
 
 def llava(folder, seed):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    vision = transformers.CLIPVisionConfig(image_size=32, patch_size=8, **sizes)
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=tiny_model().config, image_token_index=IMAGE, image_seq_length=16
-    )
-    torch.manual_seed(seed)
-    (model := transformers.LlavaForConditionalGeneration(config)).save_pretrained(folder)
+    model, _ = save_llava(folder, seed)
     words = tokenizers.models.WordLevel({f"w{at}": at for at in range(IMAGE)} | {"<image>": IMAGE}, "w0")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
