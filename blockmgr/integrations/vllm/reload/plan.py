@@ -16,7 +16,7 @@ from blockmgr.errors import RefitError
 from blockmgr.integrations.vllm.reload import support
 from blockmgr.integrations.vllm.reload.layers import ModelLayer, layers_of
 from blockmgr.integrations.vllm.reload.quantise import Quantiser, quantiser_for
-from blockmgr.integrations.vllm.reload.trace import LoadTracer, Region, Use, wrong_dtype
+from blockmgr.integrations.vllm.reload.trace import LoadTracer, Use, WeightRegion, wrong_dtype
 from blockmgr.integrations.vllm.reload.verdict import DryRunReport
 from blockmgr.weights.catalog import Catalog
 from blockmgr.weights.receive.coverage import Slice
@@ -37,7 +37,7 @@ class RankPlan:
     """A target is a weight's name, or a tensor of `loaded`."""
     layers: frozenset[str]
     """Those that are written."""
-    padding: dict[str, list[tuple[Region, float]]]
+    padding: dict[str, list[tuple[WeightRegion, float]]]
     """For each weight that the slices do not fill."""
     loaded: dict[str, tuple[int, ...]]
     """The tensors that go through the model's loader before the pause, each with the offset of what is read of it."""

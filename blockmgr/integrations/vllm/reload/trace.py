@@ -22,14 +22,14 @@ from blockmgr.weights.casts import check_casts, is_wide_float
 _aten = torch.ops.aten
 
 
-class Region(NamedTuple):
+class WeightRegion(NamedTuple):
     """Elements of a weight, as `as_strided` takes them."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     start: int
 
-    def meets(self, other: Region) -> bool:
+    def meets(self, other: WeightRegion) -> bool:
         return self.start <= other._last and other.start <= self._last
 
     @property
@@ -42,7 +42,7 @@ class SliceCopy(NamedTuple):
 
     name: str
     offset: tuple[int, ...]
-    region: Region
+    region: WeightRegion
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Use:
     read: dict[str, int] = field(default_factory=dict)
     written: dict[str, int] = field(default_factory=dict)
     copies: list[SliceCopy] = field(default_factory=list)
-    fills: list[tuple[Region, float]] = field(default_factory=list)
+    fills: list[tuple[WeightRegion, float]] = field(default_factory=list)
     computed: bool = False
     """Whether it was written in a way that `fills`, and then `copies`, do not repeat."""
 
@@ -214,7 +214,7 @@ class LoadTracer(TorchDispatchMode):
         if use.weight is None or not isinstance(target, Tensor) or target.dtype != use.weight.template.dtype:
             return False
         if func in (_aten.zero_.default, _aten.fill_.Scalar):
-            region = Region(tuple(target.shape), target.stride(), int(target.storage_offset()))
+            region = WeightRegion(tuple(target.shape), target.stride(), int(target.storage_offset()))
             use.fills.append((region, args[1] if len(args) > 1 else 0))
             return not self._saw_value and not any(region.meets(copy.region) for copy in use.copies)
         source = self._use(args[1]) if func is _aten.copy_.default else None
@@ -273,7 +273,7 @@ def _slice_copy(source: Tensor, target: Tensor, name: str, shape: tuple[int, ...
         if (axis := free.pop(step, None)) is None or offset[axis] + size > shape[axis]:
             return None
         extent[axis], strides[axis] = size, stride
-    return SliceCopy(name, offset, Region(tuple(extent), tuple(strides), int(target.storage_offset())))
+    return SliceCopy(name, offset, WeightRegion(tuple(extent), tuple(strides), int(target.storage_offset())))
 
 
 def _check_shapes(source: Tensor, target: Tensor, name: str) -> None:
