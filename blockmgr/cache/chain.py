@@ -12,7 +12,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -160,7 +159,9 @@ class TierChain:
         if self.groups.rules[group].reach is not None or key not in self._ends[group]:
             return False
         tiers = [tier for tier in self.context.usable() if tier.writable]
-        return all(not tier.remote and self.work.lacking(tier, group, [key], [0])[0] for tier in tiers)
+        return not any(
+            tier.remote or tier.contains(group, [key])[0] or key in self.work.arriving[tier, group] for tier in tiers
+        )
 
     def _settled(self, group: int, keys: list[bytes], first: int, terms: Terms) -> int:
         """How many leading keys earlier stores have seen to. This one offers blocks from the row `first` on."""
@@ -169,7 +170,11 @@ class TierChain:
         tiers = [tier for tier in self.context.local_tiers() if tier.gauges()[0]]
         # A tier that the request outgrows must see all keys, or it would evict the beginning.
         roomy = all(tier.room(group, keys, len(keys) - start, terms.tenant) == len(keys) - start for tier in tiers)
-        return start if roomy and all(tier.contains(group, keys[first:start]).all() for tier in tiers[:1]) else 0
+        return (
+            start
+            if roomy and (first >= start or all(tier.contains(group, keys[first:start]).all() for tier in tiers[:1]))
+            else 0
+        )
 
     def _place(
         self,
@@ -191,7 +196,7 @@ class TierChain:
             lacking, joined = self.work.lacking(tier, group, keys, rows)
             if len(writes) == before:
                 self.context.counts["merged_blocks"] += len(joined)
-            options = copy.copy(task.options)
+            options = TaskOptions(**vars(task.options))
             own = self._write(task, engine, tier, group, keys, lacking, labels, options) if admit else []
             writes += [*set(joined), *own]
             self._label_after(joined, keys, labels)
@@ -292,13 +297,14 @@ class TierChain:
         finally:
             for release in pinned:
                 release()
+        yield from task.wait([finished(None)])  # The copies start here, and run beside the bookkeeping.
+        for tier, (group, used) in product(self.context.usable(), enumerate(needed)):
+            tier.touch(group, request.keys[group][used.start : used.stop])
         yield from task.wait([read.handle for read in reads])
         if request.epoch.over:
             return 0
         for read in reads:
             read.tier.stats.counts["hit_blocks"] += len(read.state.result or ())
-        for tier, (group, used) in product(self.context.usable(), enumerate(needed)):
-            tier.touch(group, request.keys[group][used.start : used.stop])
         if not all(read.whole for read in reads):
             arrived = Locations(self.groups, request)
             for read, rows in reads.items():

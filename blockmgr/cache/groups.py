@@ -201,7 +201,8 @@ def _checked(ids: Any, layout: PhysicalLayout, role: str) -> Offers:
 
     if not isinstance(ids, list | tuple) or None not in ids:
         return check(ids)
-    offers, first = list(ids), first_offered(ids)
-    following = iter(check([block for block in ids[first:] if block is not None]))
-    offers[first:] = [None if block is None else next(following) for block in ids[first:]]
+    rest = ids[(first := first_offered(ids)) :]
+    following = iter(check([block for block in rest if block is not None]))
+    offers: list[int | None] = [None] * len(ids)
+    offers[first:] = [None if block is None else next(following) for block in rest]
     return offers

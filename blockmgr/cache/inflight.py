@@ -139,7 +139,7 @@ class InFlight:
 
     def lacking(self, tier: Tier, group: int, keys: list[bytes], rows: Rows) -> tuple[Rows, list[TierTransfer]]:
         """The rows that a tier lacks, one for each key; and for each that is on its way there, its transfer."""
-        if (held := tier.contains(group, at(keys, rows))).any():
+        if 1 in (held := tier.contains(group, at(keys, rows))).tobytes():
             rows = list(compress(rows, (~held).tolist()))
         lacking, arriving = at(keys, rows), self.arriving[tier, group]
         if len(different := set(lacking)) == len(rows) and arriving.keys().isdisjoint(different):

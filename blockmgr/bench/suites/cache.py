@@ -258,5 +258,10 @@ def _reopen(bench: Bench, blocks: int) -> None:
     reopen = Contender("blockmgr", "ours", lambda: opened.append(_tiny_cache("disk", blocks, directory)), close, check)
     try:
         bench.compare(f"reopen {blocks:,} blocks, cold", [reopen], unit="s", target=Target(2, None), repeats=3)
+        if not opened:
+            reopen.run()
+        began = time.perf_counter()
+        opened[0].clear()
+        _figure(bench, f"clear {blocks:,} blocks on disk", 1000 * (time.perf_counter() - began), "ms", 50)
     finally:
         close()

@@ -16,6 +16,7 @@ from blockmgr.errors import BlockIdError, ConfigError
 
 POLICIES = ("adaptive", "lru")
 MAX_CAPACITY = 1 << 30
+_FEW = 8  # For so many slots, as in a decode step, a loop is several times faster than NumPy.
 
 
 class BlockIndex:
@@ -130,7 +131,10 @@ class BlockIndex:
 
     def pin(self, slots: Sequence[int]) -> None:
         """Keep held or reserved slots from being evicted or reused. Pins are counted."""
-        if not slots:
+        if len(slots) <= _FEW and all(self._pins[slot] or self._keys[slot] for slot in slots):
+            for slot in slots:
+                self._pinned += not self._pins[slot]
+                self._pins[slot] += 1
             return
         chosen = batch(slots)
         idle = chosen[self._all_pins[chosen] == 0]
@@ -141,6 +145,15 @@ class BlockIndex:
 
     def unpin(self, slots: Sequence[int]) -> None:
         """Drop one pin from each slot. A slot with no key is free after its last."""
+        if len(slots) <= _FEW and len(set(slots)) == len(slots) and all(map(self._pins.__getitem__, slots)):
+            for slot in slots:
+                self._pins[slot] -= 1
+            last = [slot for slot in slots if not self._pins[slot]]
+            self._pinned -= len(last)
+            self._free.extend(slot for slot in last if not self._keys[slot])
+            if released := [slot for slot in last if self._keys[slot]]:
+                self._order.release(batch(released))
+            return
         np.subtract.at(self._all_pins, chosen := batch(slots), ONE)
         left = self._all_pins[chosen]
         if np.count_nonzero(left < 0):

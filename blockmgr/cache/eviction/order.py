@@ -182,6 +182,12 @@ class EvictionOrder:
         """Take slots out of the queues and end the model's watch of them, a run of equals at a time."""
         if not len(slots):
             return
+        if len(slots) == 1 and not reused:  # The parent of a decoded block.
+            if (stamp := self._stamps[slot := slots.item()]) != _IN_USE:
+                self._model.end(self._kinds[slot], stamp >> _CALL_BITS, 1, reused=False)
+                self._stamps[slot] = _IN_USE
+                self._queues.cut(slot, slot)
+            return
         stamps, kinds, histories = self._all_stamps[slots], self._all_kinds[slots], self._all_histories
         for start, stop in runs((stamps[1:] != stamps[:-1]) | (kinds[1:] != kinds[:-1])):
             if (stamp := stamps.item(start)) != _IN_USE:

@@ -31,7 +31,7 @@ class Retention:
         self._index, self._most_kept = index, int(keep_share * index.capacity)
         self._cap = max(int(tenant_share * index.capacity), 1)
         self._headroom: dict[int, int] = {}  # A tenant is at least so far below its cap.
-        self._next_expiry = math.inf
+        self.next_expiry = math.inf
 
     def reserve(self, slots: list[int], tenant: int) -> None:
         """These slots are being filled, and count as the tenant's from now on."""
@@ -50,7 +50,8 @@ class Retention:
         """Add what a store asks to what held blocks have. Returns the capped tenants that this gave more blocks."""
         self.shield.reused(slots[(before := self._expires[slots]) != 0])
         self._expires[slots] = expires = np.maximum(before, labels["expires"])
-        self._next_expiry = min(self._next_expiry, expires.min(initial=math.inf))
+        if len(slots):
+            self.next_expiry = min(self.next_expiry, expires.item(expires.argmin()))
         if np.count_nonzero(labels["keep"]):
             kept = distinct(slots[labels["keep"] & ~self.keep[slots]])[: self._most_kept - self.kept]
             self._index.pin(kept.tolist())
@@ -77,10 +78,10 @@ class Retention:
 
     def expired(self) -> Slots:
         """The slots whose time is up. Until there may be one, this only reads the clock."""
-        if self._next_expiry == math.inf or (now := time.time()) < self._next_expiry:
+        if (now := time.time()) < self.next_expiry:
             return _NONE
         over = self._expires <= now
-        self._next_expiry = self._expires.min(initial=math.inf, where=self._index.keyed & ~over)
+        self.next_expiry = self._expires.min(initial=math.inf, where=self._index.keyed & ~over)
         return np.flatnonzero(over & self._index.keyed)
 
     def room(self, tenant: int, keys: list[bytes], count: int) -> int:
@@ -106,7 +107,7 @@ class Retention:
     def check_integrity(self) -> None:
         assert self.kept == self.keep.sum() <= self._most_kept, "the count of kept blocks is wrong"
         assert self._index.keyed[self.keep].all(), "an empty slot is kept"
-        assert self._next_expiry <= self._expires[self._index.keyed].min(initial=math.inf), "a block would not expire"
+        assert self.next_expiry <= self._expires[self._index.keyed].min(initial=math.inf), "a block would not expire"
 
     def _unkeep(self, slots: Slots) -> None:
         if self.kept:

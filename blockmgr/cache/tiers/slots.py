@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -195,7 +196,8 @@ class SlotTier(Tier, ABC):
         return len(slots)
 
     def _expire(self, group: int) -> None:
-        self._remove(group, self.pools[group].retention.expired(), "expired_blocks")
+        if self.pools[group].retention.next_expiry < math.inf:
+            self._remove(group, self.pools[group].retention.expired(), "expired_blocks")
 
     def _trim(self, group: int, tenant: int, room: int) -> None:
         self._remove(group, self.pools[group].retention.excess(tenant, room), "evicted_blocks")
@@ -230,9 +232,11 @@ class SlotTier(Tier, ABC):
             self._trim(group, tenant, 0)
 
     def _removed(self, group: int, gone: list[tuple[bytes, int]]) -> None:
+        if not gone:
+            return
         self._note_gone(group, slots := [slot for _, slot in gone])
         self.pools[group].retention.release(slots)
-        if gone and self.context.events is not None:
+        if self.context.events is not None:
             self.context.events.add(CacheEvent("removed", self.name, tuple(key for key, _ in gone), None, group))
 
 
