@@ -26,6 +26,7 @@ from blockmgr.layouts.layout import PhysicalLayout
 _log = logging.getLogger(__name__)
 
 _NO_TAG = -1
+_FREE_SECONDS = 0.5  # Freeing a cleared index's keys takes the GIL, so it waits until the files are erased.
 
 
 class SlotPool:
@@ -154,7 +155,7 @@ class SlotTier(Tier, ABC):
                 pool.index.remove(filter(None, map(pool.index.key_at, slots.tolist())))
                 self._announce_found(group, cast(bytes, selector.keep_tag))
             else:
-                self.context.timer.call_later(0, pool.index.clear())
+                self.context.timer.call_later(_FREE_SECONDS, pool.index.clear())
             pool.retention.release(slots.data)
 
     def gauges(self) -> tuple[bool, int, int]:

@@ -105,6 +105,8 @@ def test_a_forgotten_tenant_leaves_no_byte_however_its_blocks_left_the_index(
         assert [get(cache, keys) for keys in (held, other, plain)] == [0, 4, 4]
         assert (cache.stats()["disk_forgotten_blocks"], cache.stats()["disk_kept_bytes"]) == (4, 0)
         assert put(cache, held) == get(cache, held) == 4
+        cache.flush(), cache.clear()
+        assert not in_files(tmp_path, KV, held + other + plain) and put(cache, held) == 4
     assert main(["verify", str(tmp_path)]) == 0
 
 

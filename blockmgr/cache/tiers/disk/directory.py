@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from blockmgr.cache.tiers.disk import blocks, index, migration
-from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start
+from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start, zero_from
 from blockmgr.cache.tiers.disk.index import Entries, IndexFile, Scan
 from blockmgr.errors import FormatError
 from blockmgr.layouts import file as block_file
@@ -119,7 +119,7 @@ class CacheDirectory:
                     blocks.fit_open(file.fileno(), shape)
 
     def erase(self) -> None:
-        """Zero every record and slot, durably.
+        """Zero every record, and durably every slot.
 
         A seal names only its key. If that key were stored again, and the write lost, the old bytes would verify.
         """
@@ -127,7 +127,8 @@ class CacheDirectory:
         with self._failing_to("clear"):
             for index_file, file in zip(self.indexes, self._block_files, strict=True):
                 index_file.erase()
-                os.ftruncate(file.fileno(), HEADER_BYTES)
+                zero_from(file.fileno(), HEADER_BYTES)
+                os.fsync(file.fileno())
         self.mend()
 
     def erase_others(self, group: int, slots: Ints, cells: Ints) -> None:

@@ -56,13 +56,22 @@ def write_at(fd: int, data: bytes | bytearray | NDArray[Any], offset: int) -> No
 
 def zero_at(fd: int, count: int, offset: int) -> None:
     """The file keeps its room there. Zeros are written only where the file system has no quicker way."""
+    if not _zero_in_place(fd, count, offset):
+        for start in range(0, count, _ZEROS_BYTES):
+            write_at(fd, bytes(min(count - start, _ZEROS_BYTES)), offset + start)
 
+
+def zero_from(fd: int, offset: int) -> None:
+    """Zero the rest of a file, or else cut it off. The caller gives it its size back."""
+    if not _zero_in_place(fd, os.fstat(fd).st_size - offset, offset):
+        os.ftruncate(fd, offset)
+
+
+def _zero_in_place(fd: int, count: int, offset: int) -> bool:
     def fallocate(mode: int) -> bool:
         return not _libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(count))
 
-    if not (fallocate(_ZERO_RANGE) or (fallocate(_PUNCH_HOLE) and fallocate(0))):
-        for start in range(0, count, _ZEROS_BYTES):
-            write_at(fd, bytes(min(count - start, _ZEROS_BYTES)), offset + start)
+    return fallocate(_ZERO_RANGE) or (fallocate(_PUNCH_HOLE) and fallocate(0))
 
 
 class Occupied(StorageError):

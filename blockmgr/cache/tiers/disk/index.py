@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from blockmgr.cache.keys import unpack_keys
 from blockmgr.cache.labels import LABEL, Labels, Terms
-from blockmgr.cache.tiers.disk.files import open_private, read_at, read_start, write_at
+from blockmgr.cache.tiers.disk.files import open_private, read_at, read_start, write_at, zero_from
 from blockmgr.errors import StorageError
 from blockmgr.layouts.file import NO_CELL, storage_error, sync_directory
 from blockmgr.layouts.framing import HEADER_BYTES, allocate, frame, unframe
@@ -184,10 +184,9 @@ class IndexFile:
             raise storage_error(error, f"write {self.path!r}") from error
 
     def erase(self) -> None:
-        """Zero every record, durably."""
-        os.ftruncate(fd := self._file.fileno(), HEADER_BYTES)
+        """Zero every record."""
+        zero_from(fd := self._file.fileno(), HEADER_BYTES)
         allocate(fd, index_bytes(self._capacity, self._packed))
-        os.fsync(fd)
         self._position = 0
 
     def sync(self) -> None:
