@@ -29,7 +29,7 @@ _RUN = re.compile(r"[0-9a-f]{32}")
 class DirectoryClient(StoreClient):
     """Owns a store's directory. Files are private, unless its group may write to the directory. For any thread."""
 
-    piece_bytes = 8 << 20
+    piece_bytes = 4 << 20
     readers = 8
 
     def __init__(self, path: str) -> None:
