@@ -90,7 +90,7 @@ class TensorRead:
         if (key := (break_even, in_place // MIN_WINDOW_BYTES, packed // MIN_WINDOW_BYTES)) not in self._joined:
             joined = []
             for is_long, group in itertools.groupby(self._pieces, lambda one: one.run_bytes >= break_even):
-                pieces, step = list(group), max(key[1 if is_long else 2], 1)
+                pieces, step = list(group), max(key[1] if is_long else key[2], 1)
                 for some in (pieces[first : first + step] for first in range(0, len(pieces), step)):
                     rows = slice(some[0].rows.start, some[-1].rows.stop)
                     joined.append(some[0] if len(some) == 1 else _SlicePiece(self._plan.boxes, rows))
