@@ -5,6 +5,10 @@
 On two machines, run this on each with its own --node-rank:
 
     torchrun --nnodes 2 --node-rank 0 --master-addr HOST examples/disaggregated.py --net-device eth0
+
+With two vLLM servers that are started as in docs/prefill-decode.md, it does what a proxy in front of them does:
+
+    python examples/disaggregated.py --vllm http://127.0.0.1:8100 http://127.0.0.1:8200
 """
 
 from __future__ import annotations
@@ -16,6 +20,7 @@ import json
 import os
 import socket
 import time
+import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
@@ -117,6 +122,20 @@ def meeting(url: str | None) -> Iterator[Any]:
         yield meet
 
 
+def through_vllm(prefiller: str, decoder: str, prompt: list[int], count: int) -> list[int]:
+    """The prefiller's reply has a ticket for its blocks, which goes into the decoder's request."""
+
+    def complete(server: str, tokens: int, params: object) -> Any:
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "return_token_ids": True}
+        data = json.dumps(body | {"kv_transfer_params": params}).encode()
+        request = urllib.request.Request(f"{server}/v1/completions", data, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=300) as reply:
+            return json.load(reply)
+
+    prefilled = complete(prefiller, 1, {"do_remote_decode": True, "do_remote_prefill": False})
+    return list(complete(decoder, count, prefilled["kv_transfer_params"])["choices"][0]["token_ids"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -124,22 +143,26 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
     parser.add_argument("--net-device", help="where the other machine is reached; loopback by default")
     parser.add_argument("--registry", help="a file:// or redis:// URL to meet in, in place of the process group")
+    parser.add_argument("--vllm", nargs=2, metavar=("PREFILLER", "DECODER"), help="the URLs of two vLLM servers")
     args = parser.parse_args()
-    if os.environ.get("WORLD_SIZE") != "2":
+    if not args.vllm and os.environ.get("WORLD_SIZE") != "2":
         parser.error("start two ranks with torchrun; --help shows how")
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    chat = [{"role": "user", "content": args.prompt}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    if args.vllm:
+        print(tokenizer.decode(through_vllm(args.vllm[0], args.vllm[1], prompt, args.tokens)))
+        return
 
     # Left alone, gloo listens on the host name's address, which on many machines is a loopback one.
     interfaces = {name for _, name in socket.if_nameindex()}
     for name in filter(interfaces.__contains__, (args.net_device or "lo").split(",")):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     dist.init_process_group("gloo")
-    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     with TransferEngine(net_device=args.net_device, require=["UCX"]) as engine, meeting(args.registry) as meet:
         with torch.no_grad():
             if dist.get_rank() == 0:
-                chat = [{"role": "user", "content": args.prompt}]
-                prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
                 tokens = prefill(engine, model, prompt, args.tokens, meet)
             else:
                 tokens = decode(engine, model, args.tokens, meet)

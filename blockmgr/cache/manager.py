@@ -489,12 +489,14 @@ class Internals(NamedTuple):
     pin: Callable[[list[bytes], str], TransferHandle[int]]
     disk_directory: str | None
     keep_share: float
+    peers: PeerTier | None
 
 
 def internals_of(manager: BlockManager) -> Internals:
     disk = next((tier.path for tier in manager._chain.tiers if isinstance(tier, DiskTier)), None)
+    peers = next((tier for tier in manager._chain.tiers if isinstance(tier, PeerTier)), None)
     pin = partial(manager._match, counted=False)
-    return Internals(manager._deletions, pin, disk, manager._context.options.keep_share)
+    return Internals(manager._deletions, pin, disk, manager._context.options.keep_share, peers)
 
 
 def _answer(lookup: TransferHandle[T]) -> T:

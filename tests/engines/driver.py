@@ -41,6 +41,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from blockmgr.bench.suites.engines.server import FOR_PREFILL
 from blockmgr.integrations.vllm import identity, places
 
 BLOCK = 16
@@ -197,7 +198,7 @@ class Engine:
         self._aggregator = KVOutputAggregator(ranks)
         self._depth, self._steps = 2 if overlap else 1, deque()
         self._numbers, self._tokens = itertools.count(), {}
-        self.computed, self.events = Counter(), []
+        self.computed, self.events, self.transfer_params = Counter(), [], {}
         self.weights, self._weights_of = 0, {}
         self.unsaved_ranks = set()  # They are told to save only in steps without a forward pass.
 
@@ -273,6 +274,17 @@ class Engine:
         assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
         return len(prompt) + new_tokens - 1 - self.computed[request.request_id]
 
+    def prefill(self, prompt, params=FOR_PREFILL, **fields):
+        """The `kv_transfer_params` of the reply. The engine is not stepped any further."""
+        request = self.add(prompt, extra_args={"kv_transfer_params": dict(params)}, **fields)
+        while not request.is_finished():
+            self.step()
+        return self.transfer_params[request.request_id]
+
+    def decode(self, prompt, params, new_tokens=3, **fields):
+        """How many of the prompt's tokens were computed."""
+        return len(prompt) - self.run(prompt, new_tokens, extra_args={"kv_transfer_params": params}, **fields)
+
     def drain(self):
         deadline = time.monotonic() + 60
         while self.scheduler.has_requests() or self._steps:
@@ -296,7 +308,8 @@ class Engine:
                 return
         if self._steps:
             publisher, self.scheduler.kv_event_publisher = self.scheduler.kv_event_publisher, self
-            self.scheduler.update_from_output(*self._steps.popleft())
+            for outputs in self.scheduler.update_from_output(*self._steps.popleft()).values():
+                self.transfer_params |= {each.request_id: each.kv_transfer_params for each in outputs.outputs}
             self.scheduler.kv_event_publisher = publisher
 
     def publish(self, batch):
@@ -360,7 +373,10 @@ class Engine:
                     content = self._content(cause, layer, rank, page.shape)
                     if reach == end:
                         page.copy_(content)
-                    else:
+                    elif not torch.equal(page, content):
+                        # A prefiller has also written the tokens that this step writes again.
+                        cause[-1] = tokens[: min((place + 1) * size, start if kind == "Mamba" else end)]
+                        content = self._content(cause, layer, rank, page.shape)
                         assert torch.equal(page, content), f"request {name} reads a wrong block {place} of {layer}"
         if end < len(tokens):
             return []

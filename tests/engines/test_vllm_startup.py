@@ -4,7 +4,7 @@ import psutil
 import pytest
 import vllm
 from vllm.config import KVTransferConfig, PoolerConfig
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
 from blockmgr import ConfigError
@@ -86,6 +86,7 @@ def test_a_setup_in_which_it_could_not_be_right_is_refused(llama, part, name, va
     config = vllm_config(llama, extra={"registry": str(tmp_path)})
     before_loading(config, 0)
     settings = getattr(config, part)
+    monkeypatch.delattr(KVConnectorBase_V1, "unregister_kv_caches", raising=False)  # As before vLLM 0.33.
     monkeypatch.setattr(type(settings), name, property(lambda _: value), raising=False)  # A CPU would refuse it first.
     with pytest.raises(ConfigError, match=told):
         before_loading(config, 0)

@@ -12,10 +12,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.engine.core import EngineCoreProc
 
 from blockmgr.errors import ConfigError
+from blockmgr.integrations.vllm.handoff import HandOffs
 from blockmgr.integrations.vllm.metadata import HandshakeMetadata, StepMetadata, WorkerMetadata
 from blockmgr.integrations.vllm.metrics import ConnectorPromMetrics, ConnectorStats
 from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
-from blockmgr.integrations.vllm.startup import checked_options, loads_from_peers, log_as_vllm_does
+from blockmgr.integrations.vllm.startup import checked_options, has_peers, log_as_vllm_does
 from blockmgr.integrations.vllm.updates import UpdateWatch, calling_core
 from blockmgr.integrations.vllm.worker import ConnectorWorker
 
@@ -41,10 +42,10 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """vLLM 0.35 remaps its KV memory during a weight update, unless a connector asks for the older kind."""
+        """Peers on one machine read by CUDA IPC, which cannot share the memory that vLLM 0.35 maps itself."""
         from vllm.config.kv_transfer import KVCacheAccess
 
-        return KVCacheAccess.LEGACY_IPC if loads_from_peers(kv_transfer_config) else KVCacheAccess.IN_PROCESS
+        return KVCacheAccess.LEGACY_IPC if has_peers(kv_transfer_config) else KVCacheAccess.IN_PROCESS
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
@@ -54,6 +55,10 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
     @property
     def requires_kv_delivery(self) -> bool:
         return False
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        return True
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -69,7 +74,8 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], HandshakeMetadata]) -> None:
         if hasattr(self, "_scheduler"):  # vLLM 0.35 shakes hands again at each wake-up, with the same workers.
             return
-        addresses = [shaken.address for _, shaken in sorted(metadata.items()) if isinstance(shaken, HandshakeMetadata)]
+        workers = [shaken for _, shaken in sorted(metadata.items()) if isinstance(shaken, HandshakeMetadata)]
+        addresses = [worker.address for worker in workers]
         if len(addresses) != (ranks := self._vllm_config.parallel_config.world_size):
             raise ConfigError(
                 f"BlockmgrConnector heard from {len(addresses)} of {ranks} workers; in a MultiConnector, "
@@ -79,8 +85,11 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
             raise ConfigError("BlockmgrConnector must be started by vLLM's EngineCore, to see updates of the weights")
         # vLLM's default is to fail the request, which a cache has no reason to do.
         core.scheduler.recompute_kv_load_failures = True
+        # Before 0.36, vLLM takes it that a producer never loads into blocks that a step in flight may still write.
+        core.scheduler.defer_block_free |= self._vllm_config.max_concurrent_batches > 1
+        handoffs = HandOffs(core.scheduler, [worker.manager for worker in workers])
         self._scheduler = ConnectorScheduler(
-            self._vllm_config, self._kv_cache_config, addresses, self._kv_cache_manager
+            self._vllm_config, self._kv_cache_config, addresses, self._kv_cache_manager, handoffs
         )
         self._embedded = not (envs.VLLM_ENABLE_V1_MULTIPROCESSING or isinstance(core, EngineCoreProc))
         self._watch = UpdateWatch(core, self._scheduler, addresses)
@@ -110,10 +119,11 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: Any) -> None:
         if isinstance(report := connector_output.kv_connector_worker_meta, WorkerMetadata):
             self._scheduler.reported(report)
+        self._scheduler.handoffs.loaded(connector_output.finished_recving or set())
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, str] | None]:
         self._scheduler.finished(request)
-        return False, None
+        return False, self._scheduler.handoffs.finished(request)
 
     request_finished_all_groups = request_finished
 
@@ -139,8 +149,16 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
         self.shutdown()
         self._worker = ConnectorWorker(self._vllm_config, self._kv_cache_config, kv_caches, self._options)
 
+    def unregister_kv_caches(self) -> None:
+        if hasattr(self, "_worker"):
+            self._worker.unregister()
+
+    def restore_kv_caches(self) -> None:
+        if hasattr(self, "_worker"):
+            self._worker.register()
+
     def get_handshake_metadata(self) -> HandshakeMetadata:
-        return HandshakeMetadata(self._worker.address)
+        return HandshakeMetadata(self._worker.address, self._worker.loans.id)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.begin(self._get_connector_metadata())

@@ -13,14 +13,28 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from blockmgr.cache.deletions import Deletion
+from blockmgr.cache.tiers.peer.handoff import BlockSpan
+from blockmgr.cache.tiers.peer.messages import ManagerId
 from blockmgr.integrations.vllm.terms import RequestTerms
 
 
 @dataclass
 class HandshakeMetadata(KVConnectorHandshakeMetadata):
-    """Where a worker's manager answers the scheduler's lookups."""
+    """Where a worker's manager answers the scheduler's lookups, and its name among its peers if it has any."""
 
     address: str
+    manager: ManagerId | None
+
+
+@dataclass
+class HandOffJob:
+    """A prompt's blocks, to lend or to read from a prefiller's `ranks`. `weights` is as in a `StoreJob`."""
+
+    ticket: bytes
+    name: bytes
+    ranks: list[ManagerId]
+    weights: bytes
+    runs: dict[int, BlockSpan]
 
 
 @dataclass
@@ -35,6 +49,8 @@ class LoadJob:
     """Blocks below a window that are not loaded. vLLM zeroes none that it allocates for a load."""
     after: list[bytes] = field(default_factory=list)
     """The request's earlier keys, if there is a shared store."""
+    handoff: HandOffJob | None = None
+    """It is tried before the keys."""
 
 
 @dataclass
@@ -64,6 +80,11 @@ class StepMetadata(KVConnectorMetadata):
     released_leases: list[str] = field(default_factory=list)
     deletions: dict[str, int] = field(default_factory=dict)
     """For each worker's address, how many of its deletions the scheduler had followed when it ordered the stores."""
+    loans: list[HandOffJob] = field(default_factory=list)
+    recalled: list[bytes] = field(default_factory=list)
+    """The tickets of this engine's loans that are to end."""
+    given_back: list[tuple[bytes, list[ManagerId]]] = field(default_factory=list)
+    """Those of prefillers' loans, with their ranks."""
     idle: bool = False
     """The model does not run in this step."""
     awaited: bool = False
@@ -79,8 +100,13 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     events: list[Any]
     deletions: list[tuple[str, Deletion]]
     """Each with its worker's address."""
+    loans_ended: Counter[bytes]
+    """For each loan's ticket, how many workers have let go of its blocks."""
 
     def aggregate(self, other: WorkerMetadata) -> WorkerMetadata:
         return WorkerMetadata(
-            self.released + other.released, self.events + other.events, self.deletions + other.deletions
+            self.released + other.released,
+            self.events + other.events,
+            self.deletions + other.deletions,
+            self.loans_ended + other.loans_ended,
         )

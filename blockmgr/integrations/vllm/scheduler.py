@@ -22,6 +22,7 @@ from blockmgr.errors import PeerError
 from blockmgr.integrations.vllm.checkpoints import AdapterNames
 from blockmgr.integrations.vllm.events import describe_blocks
 from blockmgr.integrations.vllm.groups import group_rules
+from blockmgr.integrations.vllm.handoff import Cause, HandOffs
 from blockmgr.integrations.vllm.media import MediaNames
 from blockmgr.integrations.vllm.metadata import LoadJob, StepMetadata, StoreJob, WorkerMetadata
 from blockmgr.integrations.vllm.terms import RequestTerms, terms_of
@@ -81,7 +82,10 @@ class ConnectorScheduler:
     vLLM's scheduler thread calls it. It waits for no peer and no copy.
     """
 
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, addresses: list[str], kv_manager: Any) -> None:
+    def __init__(
+        self, vllm_config: Any, kv_cache_config: Any, addresses: list[str], kv_manager: Any, handoffs: HandOffs
+    ) -> None:
+        self.handoffs = handoffs
         self._rules = group_rules(vllm_config, kv_cache_config)
         self._alignment, self._hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
         # A drafter's KV at a position depends on the tokens after it. The hashes of vLLM 0.33 cover those; ours must.
@@ -117,14 +121,15 @@ class ConnectorScheduler:
     @property
     def has_work(self) -> bool:
         """The first step brings vLLM the tiers' figures and the events of the blocks that were found."""
-        return not self._stepped or bool(self._pending_stores)
+        return not self._stepped or bool(self._pending_stores) or self.handoffs.has_work
 
     def match(self, request: Any, computed: int) -> int | None:
         """How many tokens after the first `computed` can be loaded, or None if vLLM must ask again in its next step."""
         if request.request_id not in self._tracked and not self._track(request):
             return None
         tracked = self._tracked[request.request_id]
-        wanted = self._role.is_kv_consumer and tracked.loads < _LOAD_ATTEMPTS + request.num_preemptions
+        self.handoffs.make_room(request)
+        wanted = tracked.loads < _LOAD_ATTEMPTS + request.num_preemptions
         wanted = wanted and not getattr(request, "skip_reading_external_kv", False)
         wanted = wanted and not getattr(request, "skip_reading_prefix_cache", False)
         # The last token is always run, for its logits.
@@ -145,6 +150,8 @@ class ConnectorScheduler:
                 return None
             tracked.weights, tracked.tokens_offered, tracked.hashes_sent = self._weights, 0, 0
             lookup = tracked.lookup = _Lookup(computed, end, keys[1 + earlier :], list(keys[1 : 1 + earlier]))
+        if wanted and (handed := self.handoffs.match(request, computed, self._cause(tracked))):
+            return handed
         if lookup.hit is None:
             lookup.hit = self._hit(tracked, lookup)
         return None if lookup.hit is None else lookup.hit * self._key_tokens
@@ -177,6 +184,8 @@ class ConnectorScheduler:
 
     def hit_tokens(self, request: str, tokens: int) -> Counter[str]:
         """How many of the first so many tokens of a request's hit each tier gives."""
+        if self.handoffs.is_loading(request):
+            return Counter(peers=tokens)
         found: Counter[str] = Counter()
         for tier, keys in self._client.hit_tiers(request):
             found[tier] += min(keys * self._key_tokens, tokens - found.total())
@@ -200,6 +209,9 @@ class ConnectorScheduler:
             tracked.media.append((feature.mm_position.offset, self._media.of(feature)))
         unknown = [max(offset - self._lookahead, 0) for offset, name in tracked.media if name is None]
         return 0 if tracked.adapter is None else min(unknown, default=sys.maxsize)
+
+    def _cause(self, tracked: _RequestState) -> Cause:
+        return Cause(tracked.weights, tracked.adapter, tracked.terms.tags, tracked.media, self._nameable(tracked))
 
     def weights_replaced(self) -> None:
         self._weights = self._client.bind([_WEIGHTS])[0]
@@ -230,6 +242,12 @@ class ConnectorScheduler:
         tracked = self._tracked.get(request.request_id)
         if tracked is None or (lookup := tracked.lookup) is None:
             return
+        any_tier = tracked.terms.tiers == RequestTerms.tiers
+        if handed := self.handoffs.allocated(request, blocks, tokens, lookup.keys if any_tier else []):
+            handed.after = lookup.after
+            tracked.lookup, tracked.zeroed = None, dict(handed.zeroed_ids)
+            self._metadata.loads.append(handed)
+            return
         if not (keys := list(lookup.keys[: tokens // self._key_tokens])):
             self._end_lookup(tracked)
             return
@@ -254,6 +272,9 @@ class ConnectorScheduler:
                 tokens = self._final_tokens(tracked, scheduled)
                 if tokens > tracked.tokens_offered or name in states:
                     self._store(tracked, tokens, states.get(name, ()))
+                if self.handoffs.is_due(tracked.request, scheduled):
+                    self._metadata.loans += self.handoffs.lend(tracked.request, self._cause(tracked))
+        self.handoffs.add_to(self._metadata)
         metadata, self._metadata = self._metadata, StepMetadata()
         metadata.idle, self._stepped = not step.total_num_scheduled_tokens, True
         metadata.deletions.update(self._deletions)
@@ -304,8 +325,7 @@ class ConnectorScheduler:
         self._metadata.stores.append(
             StoreJob(number, request.request_id, tracked.weights, first, hashes, ids, described, tracked.terms)
         )
-        if not self._role.is_kv_consumer or (request.kv_transfer_params or {}).get("do_remote_decode"):
-            self._metadata.awaited = True
+        self._metadata.awaited |= self.handoffs.needs_stores(request, not self._role.is_kv_consumer)
 
     def _hashes(self, request: Any, start: int, end: int) -> list[bytes]:
         """vLLM's own hashes, which cover the salt, the adapter, media and prompt embeddings: one for each key."""
@@ -330,6 +350,7 @@ class ConnectorScheduler:
         self.events += report.events
         if report.deletions:
             self._follow_deletions(report.deletions)
+        self.handoffs.ended(report.loans_ended)
         for number, workers in report.released.items():
             held = self._pending_stores[number]
             held.workers -= workers

@@ -8,6 +8,7 @@ from typing import Any
 
 import vllm
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.options import DEFAULT_HOST_BYTES, check_budgets, manager_options
@@ -64,9 +65,9 @@ def checked_options(vllm_config: Any, transfer: Any) -> dict[str, Any]:
     return options
 
 
-def loads_from_peers(transfer: Any) -> bool:
-    """Such a load registers vLLM's KV memory with UCX, for good."""
-    return bool(transfer.is_kv_consumer and transfer.kv_connector_extra_config.get("registry"))
+def has_peers(transfer: Any) -> bool:
+    """vLLM's KV memory is then registered with UCX."""
+    return bool(transfer.kv_connector_extra_config.get("registry"))
 
 
 def _refusals(config: Any, transfer: Any) -> Iterator[str]:
@@ -81,9 +82,10 @@ def _refusals(config: Any, transfer: Any) -> Iterator[str]:
         yield "supports prefill context parallelism only together with --decode-context-parallel-size"
     if parallel.enable_elastic_ep:
         yield "needs all ranks to start together; leave out --enable-elastic-ep"
-    if (model.enable_sleep_mode or model.enable_cumem_allocator) and loads_from_peers(transfer):
+    unannounced = not hasattr(KVConnectorBase_V1, "unregister_kv_caches")
+    if (model.enable_sleep_mode or model.enable_cumem_allocator) and has_peers(transfer) and unannounced:
         flag = "--enable-sleep-mode" if model.enable_sleep_mode else "--enable-cumem-allocator"
-        yield f"cannot load from peers into memory that sleep remaps; leave out the registry or {flag}"
+        yield f"has peers with {flag} only from vLLM 0.33 on, which announces a sleep; upgrade, or drop the registry"
     if config.aux_output_config.enabled:
         yield "keeps no record of the experts that a hit was routed to; leave out --enable-return-routed-experts"
     if model.is_diffusion:

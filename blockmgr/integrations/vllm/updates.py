@@ -113,6 +113,8 @@ class UpdateWatch:
 
     def _reset_prefix_cache(self, call: Callable[[], Any], _: object) -> Any:
         self._in_doubt = True  # Also if vLLM refuses the reset: few callers look.
+        if self._connector.handoffs.lends and all(self._on_workers(_revoke_loans)):
+            self._connector.handoffs.revoked()
         done, core = call(), self._core
         # Where no write can follow unannounced, the next request need not wait for the digest.
         if done and self._sealed and not (self.pausing or core.is_sleeping()):
@@ -170,6 +172,10 @@ def _recompute_requests(scheduler: Any) -> None:
 def _weights_changed(worker: Any, addresses: list[str]) -> bool:
     [connector] = (each for each in LIVE if each.address in addresses and each.rank == worker.parallel_config.rank)
     return connector.weights_changed(worker)
+
+
+def _revoke_loans(_: object, addresses: list[str]) -> bool:
+    return all(connector.loans.revoke() for connector in LIVE if connector.address in addresses)
 
 
 def _set_weights(_: object, addresses: list[str], name: str) -> None:

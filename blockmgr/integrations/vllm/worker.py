@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from multiprocessing.util import get_temp_dir
 from typing import Any
 
@@ -24,6 +25,7 @@ from blockmgr.integrations.vllm import journal
 from blockmgr.integrations.vllm.events import EventTranslator
 from blockmgr.integrations.vllm.identity import WeightVersions
 from blockmgr.integrations.vllm.leases import Leases
+from blockmgr.integrations.vllm.loans import WorkerLoans
 from blockmgr.integrations.vllm.metadata import LoadJob, StepMetadata, StoreJob, WorkerMetadata
 from blockmgr.integrations.vllm.metrics import ConnectorStats
 from blockmgr.integrations.vllm.pages import open_groups, zero_blocks
@@ -77,6 +79,7 @@ class ConnectorWorker:
             events=listened,
             **options,
         )
+        self.loans = WorkerLoans(self.manager, indexes)
         path = f"{get_temp_dir()}/blockmgr-{secrets.token_hex(8)}"  # The folder is private, and goes at exit.
         spans_machines = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"
         self.address: str = self.manager.serve(f"tcp://{get_ip()}:0" if spans_machines else path)
@@ -85,7 +88,7 @@ class ConnectorWorker:
         self._deletions, self._deletions_reported, self._deletions_followed = internals.deletions, 0, 0
         self._leases = Leases(self.manager, internals.keep_share)
         self._chains: dict[str, list[bytes]] = {}
-        self._loads: list[tuple[LoadJob, TransferHandle[int]]] = []
+        self._loads: list[tuple[LoadJob, TransferHandle[Any]]] = []
         self._stores: dict[int, tuple[TransferHandle[int], list[bytes]]] = {}
         self._due: list[StoreJob] = []
         self._failed_blocks: set[int] = set()
@@ -103,17 +106,30 @@ class ConnectorWorker:
         before, self._snapshot = self._snapshot, weights_snapshot(worker)
         return before != self._snapshot
 
+    def unregister(self) -> None:
+        """vLLM is about to unmap the KV memory. An adapter would go on using the old pages."""
+        self.loans.revoke()
+        if (peers := internals_of(self.manager).peers) is not None:
+            peers.unregister()
+
+    def register(self) -> None:
+        if (peers := internals_of(self.manager).peers) is not None:
+            peers.register()
+
     def begin(self, metadata: StepMetadata) -> None:
         # With a drafter, vLLM's first model runner never calls `save` on a pipeline's earlier stages.
         self._start_stores()
         self._due, self._deletions_followed = metadata.stores, metadata.deletions.get(self.address, 0)
         self._leases.begin(metadata.released_leases)
+        self.loans.begin(metadata)
         for load in metadata.loads:
             self._zero(load.zeroed_ids)
-            if load.after:  # The shared store is searched from a request's start.
-                self.manager.bind(load.after + load.keys)
-            ids = [load.block_ids[index] for index, _ in self._groups]
-            self._loads.append((load, self.manager.load(load.keys, ids, pin=load.request)))
+            self._loads.append((load, self.loans.borrow(load.handoff) if load.handoff else self._load(load)))
+
+    def _load(self, load: LoadJob) -> TransferHandle[int]:
+        if load.after:  # The shared store is searched from a request's start.
+            self.manager.bind(load.after + load.keys)
+        return self.manager.load(load.keys, [load.block_ids[index] for index, _ in self._groups], pin=load.request)
 
     def save(self, metadata: StepMetadata) -> None:
         self._start_stores()
@@ -122,9 +138,9 @@ class ConnectorWorker:
             if metadata.awaited:
                 for handle in stores:
                     handle.wait_released(_STORE_WAIT)
-            elif metadata.idle and (self._loads or stores):
+            elif metadata.idle and (busy := [*(load for _, load in self._loads), *stores, *self.loans.lent.values()]):
                 # With nothing to compute, vLLM would spin through steps, on cores that the copy needs.
-                (self._loads[0][1] if self._loads else stores[0]).wait_released(_IDLE_WAIT)
+                busy[0].wait_released(_IDLE_WAIT)
 
     def _start_stores(self) -> None:
         due, self._due = self._due, []
@@ -165,9 +181,13 @@ class ConnectorWorker:
             if not handle.released():
                 running.append((load, handle))
                 continue
+            if load.handoff and not handle.wait():
+                # The tiers may have the full blocks, which are of use only where vLLM can keep the start of a load.
+                running.append((replace(load, handoff=None), self._load(load) if self._keeps_prefix else finished(0)))
+                continue
             self._stats_due = 0.0
             results.finished_recving.add(load.request)
-            if (arrived := handle.wait()) < len(load.keys):
+            if not load.handoff and (arrived := handle.wait()) < len(load.keys):
                 # Corrupt bytes may be NaNs, and some kernels read all of a page that is only partly written again.
                 if self._keeps_prefix:
                     self._failed_blocks |= self._zero(load.block_ids, arrived)
@@ -208,7 +228,8 @@ class ConnectorWorker:
                 self._events.settle(keys)
         deletions = [(self.address, deletion) for deletion in self._deletions.entries[self._deletions_reported :]]
         self._deletions_reported += len(deletions)
-        return WorkerMetadata(Counter(released), events, deletions) if released or events or deletions else None
+        news = Counter(released), events, deletions, self.loans.ended()
+        return WorkerMetadata(*news) if any(news) else None
 
     def close(self) -> None:
         LIVE.discard(self)

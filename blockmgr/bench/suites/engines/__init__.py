@@ -17,11 +17,15 @@ from blockmgr.errors import UnavailableError
 _CONTROL = "a second plain server (control)"
 
 
-def run(bench: Bench) -> None:
+def check_vllm(bench: Bench) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise UnavailableError("vLLM is not installed; in a checkout, use scripts/setup-engines --all")
     if bench.quick:
         raise UnavailableError("it starts vLLM servers, which takes minutes; leave out --quick")
+
+
+def run(bench: Bench) -> None:
+    check_vllm(bench)
     host = Trial(bench, "first token, from host memory", 1.1)
     disk = Trial(bench, "first token, from disk", 1.2)
     misses = {
@@ -51,7 +55,7 @@ def run(bench: Bench) -> None:
                     _miss("no connector", "limit", plain, *size),
                 )
         # Each runs alone, since some of them keep a core busy while they wait.
-        baselines = [(host, fleet.nixl()), (host, fleet.lmcache(disk=False))]
+        baselines = [(host, fleet.lmcache(disk=False))]
         for trial, baseline in [*baselines, (disk, fleet.example()), (disk, fleet.lmcache(disk=True))]:
             with fleet.round():
                 trial.add_baseline(baseline)

@@ -125,31 +125,13 @@ class ServerFleet:
 
         return self.contender("LMCache", "peer", start, files if disk else None)
 
-    def nixl(self) -> Contender:
-        """Only the decoder's request is timed. The prefiller has answered before, from its own prefix cache."""
-        name, handoff = "vLLM's NIXL connector", {}
-
-        @cache
-        def servers() -> list[VllmServer]:
-            side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
-            started = [
-                self.start(
-                    _transfer("NixlConnector", role), side_channel | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-                )
-                for role in ("kv_producer", "kv_consumer")
-            ]
-            for server in started:
-                server.wait_ready()
-            return started
-
-        def prefill() -> None:
-            servers()[1].reset()
-            reply = self.ask(servers()[0], kv_transfer_params={"do_remote_decode": True})
-            handoff["kv_transfer_params"] = reply["kv_transfer_params"]
-
-        return Contender(
-            name, "peer", lambda: self.ask(servers()[1], **handoff), prefill, lambda: self._check(name, servers()[1])
-        )
+    def nixl(self) -> list[VllmServer]:
+        """A prefiller and a decoder, which are starting."""
+        host = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
+        return [
+            self.start(_transfer("NixlConnector", role), host | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())})
+            for role in ("kv_producer", "kv_consumer")
+        ]
 
 
 def _leave_page_cache(directory: Path) -> None:

@@ -45,6 +45,10 @@ ENVIRONMENT = {
     # A server is three processes, and without bytecode each compiles all of vLLM.
     "PYTHONDONTWRITEBYTECODE": "",
 }
+FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
+    ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
+)
+"""The `kv_transfer_params` that vLLM's proxy and llm-d send to a prefiller."""
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload([f"{__package__}.preload"])
@@ -118,9 +122,14 @@ class Daemon:
             before, now = now, self.cpu_seconds()
         return now
 
+    def suspend(self, suspended: bool) -> None:
+        for process in self._processes():
+            (process.suspend if suspended else process.resume)()
+
     def stop(self) -> None:
         if not self._process.is_alive():
             return
+        self.suspend(False)
         children = self._processes()[1:]
         self._process.terminate()
         self._process.join(_STOP_SECONDS)

@@ -7,4 +7,6 @@ them (`tier`).
 
 Managers with the same layers and heads form one fleet, with one directory (`members`). What its own fleet lacks, a
 manager looks for in those of other splits, and a block may then come in parts, from several holders.
+
+A prefiller can also lend one request's blocks from the engine's own memory (`handoff`).
 """

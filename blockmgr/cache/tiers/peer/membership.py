@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from blockmgr.cache.description import Description
 from blockmgr.cache.tiers.base import TierContext
 from blockmgr.cache.tiers.peer.directory import DirectoryView
 from blockmgr.cache.tiers.peer.members import Fleets, Listed, Listing, fleet_id
-from blockmgr.cache.tiers.peer.messages import HeldShards
+from blockmgr.cache.tiers.peer.messages import HeldShards, ManagerId
 from blockmgr.errors import BlockmgrError, FormatError, RegistryError
 from blockmgr.layouts.file import StrPath
 from blockmgr.registry import Registry
 from blockmgr.runtime import rpc
-from blockmgr.runtime.handle import RELEASE_SECONDS
-from blockmgr.runtime.threads import join, start_thread
+from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle
+from blockmgr.runtime.threads import WorkerPool, join, start_thread
 from blockmgr.runtime.wakeup import Wakeup
 
 _log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ VERSION = 2
 
 _ROOT = "cache/"
 _PREFIX = f"{_ROOT}{VERSION}/"
+_HEX = re.compile("[0-9a-f]+")
 _POLL_SECONDS = 1.0
 _LARGE_FLEET = 64  # From here on, a manager polls three times less often.
 _SECONDS_PER_ENTRY = 0.2  # A larger fleet is listed less often, so that each manager costs the registry the same.
@@ -42,7 +44,7 @@ class ManagerEntry(NamedTuple):
 
 
 class Membership:
-    """Owns a manager's registry connection and entry. After `start`, only its own thread uses them.
+    """Owns a manager's registry connection and entry. After `start`, only its own threads use them.
 
     `on_listed` hears of the managers that hold some of its layers and heads, and of whether those are all of them.
     """
@@ -55,7 +57,7 @@ class Membership:
         self._kept: Description | None = None
         self._reported: set[tuple[str, ...]] = set()
         self._due = 0.0
-        self._stop = Wakeup()
+        self._stop, self._reader = Wakeup(), WorkerPool("cache-lookup", 1)
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
@@ -64,9 +66,27 @@ class Membership:
         self._context.counts["cold_starts"] += self._context.counts["registry_away"]
         self._thread = start_thread("cache-registry", self._watch)
 
+    def look_up(self, managers: Sequence[ManagerId]) -> TransferHandle[dict[ManagerId, Listed]]:
+        """Those that the registry has now. Any thread may call it."""
+
+        def read() -> dict[ManagerId, Listed]:
+            wanted = [each for each in managers if _HEX.fullmatch(each.fleet + each.name)]
+            found = self._registry.get_many(f"{_PREFIX}{'/'.join(each)}" for each in wanted) if self._registry else []
+            entries = {
+                each: rpc.decode(ManagerEntry, entry) for each, entry in zip(wanted, found, strict=False) if entry
+            }
+            listed = {each: Listed(entry.contact, entry.shards) for each, entry in entries.items()}
+            for (fleet, name), entry in listed.items():
+                if self._fleets.is_useful(entry.shards):
+                    self._on_listed({fleet: {name: entry}}, False)
+            return listed
+
+        return self._reader.call(read)
+
     def close(self) -> None:
         self._stop.ring()
-        join(self._thread, time.monotonic() + RELEASE_SECONDS)
+        join(self._thread, deadline := time.monotonic() + RELEASE_SECONDS)
+        self._reader.close(deadline)
         if self._registry is not None:
             self._registry.close()
 

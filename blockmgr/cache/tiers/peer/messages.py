@@ -108,3 +108,30 @@ class ReportCorrupt(rpc.Message):
     group: int
     tier: str
     keys: Annotated[bytes, rpc.Max(KEY_BYTES * MAX_LEASED_KEYS)]
+
+
+class ManagerId(NamedTuple):
+    """Where a manager's entry is in the registry."""
+
+    fleet: Annotated[str, rpc.Max(32)]
+    name: Annotated[str, rpc.Max(32)]
+
+
+class LentBlocks(NamedTuple):
+    lease: int
+    blob: bytes
+    ids: Annotated[list[int], rpc.Max(MAX_KEYS)]
+
+
+class BorrowBlocks(rpc.Call[LentBlocks]):
+    """A lease on a loan's blocks of one layer group, by their places in the request."""
+
+    ticket: bytes
+    name: bytes
+    group: int
+    first: int
+    stop: int
+
+
+class EndLoan(rpc.Message):
+    ticket: bytes

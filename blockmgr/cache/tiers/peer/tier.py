@@ -16,6 +16,7 @@ from blockmgr.cache.naming import Naming
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Tier, TierContext, at
 from blockmgr.cache.tiers.peer.announcer import Announcer
+from blockmgr.cache.tiers.peer.handoff import HandOff
 from blockmgr.cache.tiers.peer.lookup import FleetLookup, PeerLookup
 from blockmgr.cache.tiers.peer.members import Fleets, Listing, Member
 from blockmgr.cache.tiers.peer.membership import Membership
@@ -97,6 +98,8 @@ class PeerTier(Tier):
             serve(LeaseBlocks, server.lease)
             serve(Forget, server.forget)
             serve(ReportCorrupt, server.discard)
+            self.handoff = HandOff(context, service, self._fleets, membership, self.stats)
+            parts.callback(self.handoff.close)
             parts.callback(membership.close)
             membership.start()
             # Once the directory has heard of this manager, every other can find its blocks.
@@ -168,6 +171,15 @@ class PeerTier(Tier):
         for read, handle in zip(reads, handles, strict=True):
             parts[list(completion_of(handle).result or ())] += read.region.parts
         return np.flatnonzero(parts == Region.of(config).parts).tolist()
+
+    def unregister(self) -> None:
+        """Before the engine's memory is unmapped, with no load or loan in flight. Not under the lock."""
+        for layout in self.context.groups.layouts:
+            self._service.unregister(layout)
+
+    def register(self) -> None:
+        """Register the engine's memory now, so that the next request need not. Not under the lock."""
+        self._service.warmup(self.context.groups.layouts)
 
     def close(self) -> None:
         self._parts.close()
