@@ -41,19 +41,19 @@ MambaPoolHost = srt("mem_cache.pool_host.mamba").MambaPoolHost
 info = srt("mem_cache.memory_pool" if OLD else "mem_cache.device_pool_info")
 
 
-def mha(layout="page_first"):
+def mha(layout="page_first", heads=2):
     if OLD:
         device = info.MHATokenToKVPool(
-            **DEVICE, head_num=2, head_dim=32, enable_memory_saver=False, enable_alt_stream=False
+            **DEVICE, head_num=heads, head_dim=32, enable_memory_saver=False, enable_alt_stream=False
         )
         return MHATokenToKVPoolHost(device, page_size=PAGE, layout=layout, **SIZING)
-    k, v = (tuple(torch.zeros(TOKENS, 2, 32, dtype=torch.bfloat16) for _ in range(LAYERS)) for _ in "kv")
+    k, v = (tuple(torch.zeros(TOKENS, heads, 32, dtype=torch.bfloat16) for _ in range(LAYERS)) for _ in "kv")
     pointers = (torch.tensor([layer.data_ptr() for layer in side], dtype=torch.uint64) for side in (k, v))
     buffers = info.KVBuffers(
         k=k, v=v, k_data_ptrs=next(pointers), v_data_ptrs=next(pointers), layout=info.KVBufferLayout.NHD
     )
     described = info.MHABufferInfo(
-        buffers=buffers, page_size=PAGE, head_num=2, head_dim=32, v_head_dim=32, dtype=torch.bfloat16, device=CPU
+        buffers=buffers, page_size=PAGE, head_num=heads, head_dim=32, v_head_dim=32, dtype=torch.bfloat16, device=CPU
     )
     return MHATokenToKVPoolHost(described, layout=layout, **PAGED)
 

@@ -163,6 +163,49 @@ def test_ranks_layouts_and_weights_keep_apart(attach):
         backend.close()
 
 
+def by_head(pool):
+    """Every page's heads, as bytes [page, head, ...], from the pages that SGLang itself hands out."""
+    pages = torch.stack([pool.get_data_page(start, flat=False) for start in range(0, 6 * PAGE, PAGE)])
+    return pages.view(torch.uint8).movedim(3 if pool.layout == "page_head" else -2, 1)
+
+
+@pytest.mark.parametrize("layout", ["layer_first", "page_first", "page_first_direct", "page_head"])
+def test_pages_come_from_a_server_of_another_tp_size(attach, tmp_path, layout):
+    halves, whole, quarter = [filled(mha(layout), seed) for seed in (0, 1)], mha(layout, heads=4), mha(layout, heads=1)
+    peers = {"registry": str(tmp_path / "registry")}
+    for rank, half in enumerate(halves):
+        assert all(attach(half, rank=rank, ranks=2, **peers).batch_set_v1(KEYS, slots(half, range(6))))
+    assert all(attach(whole, **peers).batch_get_v1(KEYS, slots(whole, range(6))))
+    assert all(attach(quarter, rank=2, ranks=4, **peers).batch_get_v1(KEYS, slots(quarter, range(6))))
+    assert torch.equal(by_head(whole), torch.cat(list(map(by_head, halves)), 1))
+    assert torch.equal(by_head(quarter), by_head(whole)[:, 2:3])
+
+
+def test_ranks_with_equal_pages_serve_any_rank(attach, server, tmp_path, monkeypatch):
+    peers = {"registry": str(tmp_path / "registry")}
+    source, target = filled(mla("page_first"), 0), mla("page_first")
+    assert all(attach(source, rank=3, ranks=4, **peers).batch_set_v1(KEYS, slots(source, range(6))))
+    assert all(attach(target, **peers).batch_get_v1(KEYS, slots(target, range(6))))
+    assert contents(target)[:6] == contents(source)[:6]
+
+    model = SimpleNamespace(get_total_num_kv_heads=lambda: 2)
+    monkeypatch.setattr(srt("arg_groups.model_override_base"), "model_config_of", lambda _: model)
+    source = filled(mha(heads=1), 0)
+    with server():
+        assert all(attach(source, rank=3, ranks=4, **peers).batch_set_v1(KEYS, slots(source, range(6))))
+        assert [attach(source, rank=rank, ranks=2, **peers).batch_exists(KEYS) for rank in (0, 1)] == [0, 6]
+
+
+def test_a_directory_whose_keys_cover_the_split_still_hits(attach, monkeypatch):
+    pool = filled(mha(), 0)
+    with monkeypatch.context() as patch:
+        patch.setattr("blockmgr.integrations.sglang.storage.placed_groups", lambda *_: None)
+        backend = attach(pool, ranks=2)
+        assert all(backend.batch_set_v1(KEYS, slots(pool, range(6))))
+        backend.close()
+    assert attach(pool, ranks=2).batch_exists(KEYS) == 6
+
+
 @pytest.fixture
 def server(llama, monkeypatch):
     """Publishes a server's settings, as its scheduler does."""

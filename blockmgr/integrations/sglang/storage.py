@@ -15,14 +15,17 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, 
 from torch import Tensor
 
 from blockmgr.cache.description import DescribedVersion
+from blockmgr.cache.groups import Groups
 from blockmgr.cache.keys import Keys, tenant_of
 from blockmgr.cache.labels import RecentTenants
 from blockmgr.cache.manager import BlockManager
+from blockmgr.cache.tiers.disk.setups import holds_blocks
 from blockmgr.errors import BlockmgrError, ConfigError, UnavailableError
 from blockmgr.integrations.control import open_manager
 from blockmgr.integrations.sglang import hooks, server
 from blockmgr.integrations.sglang.events import PageEvents
 from blockmgr.integrations.sglang.pages import Pages
+from blockmgr.integrations.sglang.places import placed_groups
 from blockmgr.runtime.entry import entry_point
 from blockmgr.runtime.handle import TransferHandle
 
@@ -58,6 +61,7 @@ class BlockmgrStorage(HiCacheStorage):
         self._slots: object = None
         self._holds_old_pages = False
         self._pages: dict[str, Pages] = {}
+        self._placed: set[str] = set()  # The pools whose keys leave the TP size out.
         self._managers: dict[str, BlockManager] = {}
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._tenants = RecentTenants()
@@ -122,13 +126,24 @@ class BlockmgrStorage(HiCacheStorage):
             options["disk_dir"] = os.path.join(options["disk_dir"], f"{quote(pool, safe='')}-{server.replica(config)}")
         if pool != _KV or server.replica(config):  # One trace, of one cache.
             options.pop("trace", None)
+        model, pages = f"{config.model_name} {pool}", self._pages[pool]
+        rank = (config.pp_rank * config.attn_cp_size + config.attn_cp_rank) * config.tp_size + config.tp_rank
+        ranks = config.pp_size * config.attn_cp_size * config.tp_size
+        self._placed.discard(pool)
+        groups = placed_groups(self.mem_pool_host, pages, config) if pool == _KV else None
+        # Release 0.1 hashed the split into each key, and that cannot be undone.
+        old = Groups(pages.groups), model, rank, ranks, self._identity(pool)
+        if groups and "disk_dir" in options and holds_blocks(options["disk_dir"], *old):
+            _log.warning("%r holds pages from blockmgr 0.1, so only servers with such pages share", options["disk_dir"])
+        elif groups:
+            self._placed.add(pool)
         make = functools.partial(
             open_manager,
-            self._pages[pool].groups,
-            model=f"{config.model_name} {pool}",
+            groups if groups and pool in self._placed else pages.groups,
+            model=model,
             weight_version=self._identity(pool),
-            rank=(config.pp_rank * config.attn_cp_size + config.attn_cp_rank) * config.tp_size + config.tp_rank,
-            world_size=config.pp_size * config.attn_cp_size * config.tp_size,
+            rank=rank,
+            world_size=ranks,
             events=self.publishes_kv_events and pool == _KV,
         )
         try:
@@ -138,7 +153,8 @@ class BlockmgrStorage(HiCacheStorage):
             return make(control=options.get("control"))
 
     def _identity(self, pool: str) -> str:
-        split = [self._config.tp_size, self._config.pp_size, getattr(self._config, "dcp_size", 1)]
+        tp_size = "any" if pool in self._placed else self._config.tp_size
+        split = [tp_size, self._config.pp_size, getattr(self._config, "dcp_size", 1)]
         pages = self._pages[pool].format
         fields = {"weights": self._weights, **self._settings, "split": split, "page format": pages}
         return DescribedVersion(repr([self._weights, list(self._settings.values()), split, pages]), fields)

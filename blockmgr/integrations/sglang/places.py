@@ -1,0 +1,72 @@
+"""Where in the whole model a rank's pages belong, so that servers of another TP size can load them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_server_args
+
+from blockmgr.cache.groups import LayerGroup
+from blockmgr.integrations.sglang.pages import Pages
+from blockmgr.integrations.sglang.server import setting
+from blockmgr.layouts import LayoutConfig, PhysicalLayout
+
+# The axes of an MHA pool's buffer after the first, which is K or V. Tokens are cut into pages here.
+_AXES = {
+    "layer_first": "layer block page head",
+    "page_first": "block page layer head",
+    "page_first_direct": "block layer page head",
+    "page_head": "block head page layer",
+}
+# With any of these, the bytes of a head may depend on the split.
+_BY_RANK = ("quantization", "quantization_param_path", "modelopt_quant", "rl_quant_profile", "speculative_algorithm")
+_PLAIN_KV = (None, "auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
+
+
+def placed_groups(pool: Any, pages: Pages, config: Any) -> list[LayerGroup] | None:
+    """The main pool's layer groups, with their heads and replicas. None unless those are known."""
+    ranks: int = config.tp_size
+    if config.attn_cp_size * getattr(config, "dcp_size", 1) > 1:
+        return None
+    if any(map(setting, _BY_RANK)) or setting("kv_cache_dtype") not in _PLAIN_KV:
+        return None
+    stage, kind = f"stage {config.pp_rank} of {config.pp_size}, from layer {pool.start_layer}", type(pool).__name__
+    if kind == "MLATokenToKVPoolHost" and getattr(config, "is_rank_replicated", config.is_mla_model):
+        return [LayerGroup(layout, dtype=pool.dtype, replicas=ranks, name=stage) for layout in pages.layouts]
+    if kind != "MHATokenToKVPoolHost" or pool.layout not in _AXES or not _has_tokens_first(pool):
+        return None
+    total = pool.head_num * ranks
+    if pool.head_num == 1 < ranks and setting("model_path"):
+        from sglang.srt.arg_groups.model_override_base import model_config_of
+
+        total = model_config_of(get_server_args()).get_total_num_kv_heads()
+        if ranks % total:
+            return None
+    replicas = pool.head_num * ranks // total
+    layout = _by_head(pool, first_head=config.tp_rank // replicas * pool.head_num, total_heads=total)
+    return [LayerGroup(layout, dtype=pool.dtype, replicas=replicas, name=stage)]
+
+
+def _has_tokens_first(pool: Any) -> bool:
+    """A host page has the GPU's order of tokens and heads, whatever the buffer's shape says."""
+    if hasattr(pool, "_buffer_infos"):
+        return all(info.buffers.layout.name == "NHD" for info in pool._buffer_infos)
+    return getattr(pool.device_pool, "kv_cache_layout", None) == "nhd"
+
+
+def _by_head(pool: Any, **position: int) -> PhysicalLayout:
+    sizes = {
+        "layer": pool.layer_num,
+        "block": pool.size // pool.page_size,
+        "page": pool.page_size,
+        "head": pool.head_num,
+    }
+    axes = _AXES[pool.layout].split()
+    buffer = pool.kv_buffer.view(torch.uint8).view(2, *map(sizes.__getitem__, axes), -1)
+    width = pool.head_num * buffer.shape[-1]
+    config = LayoutConfig(
+        sizes["block"], pool.layer_num, 2, pool.page_size, width, torch.uint8, pool.head_num, **position
+    )
+    order = " ".join(["outer", *(axis for axis in axes if axis != "layer"), "dim"])
+    return PhysicalLayout.builder(config).layer_separate(order).wrap(buffer.unbind(1 + axes.index("layer"))).build()
