@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 
 import pytest
 import torch
@@ -100,23 +101,39 @@ SERVED = {
 }
 
 
+def written(server, tier, least=0):
+    """Figures travel with the engine's steps, so this keeps it stepping."""
+    deadline = time.monotonic() + 60
+    while (found := server.metric("blockmgr_stored_bytes_total", tier=tier)) < least:
+        assert time.monotonic() < deadline, found
+        ask(server, [5], 1)
+    return found
+
+
 @pytest.mark.parametrize("case", SERVED)
 def test_real_servers_of_unlike_splits_answer_from_each_others_blocks(launch, tmp_path, case):
     kind, changes, flags, splits = SERVED[case]
     if vllm.__version_tuple__[:2] == (0, 32):  # On a CPU, its own pipeline fails the first request.
         splits = [TP2]
     tiny_model(kind, **changes).save_pretrained(model := tmp_path / "model")
-    cache = [*flags, *blockmgr_flags(host_bytes="16MiB", registry=tmp_path / "registry")]
+    store = {"shared": (tmp_path / "store").as_uri(), "shared_bytes": "1GiB"}
+    cache = [*flags, *blockmgr_flags(host_bytes="16MiB", registry=tmp_path / "registry", **store)]
     plain, *servers = ready(
         *(launch(model, *each, env=ONE_PROCESS) for each in (flags, cache)),
         *(launch(model, *cache, *split) for split in splits),
     )
-    for seed, (first, second) in enumerate(itertools.permutations(servers, 2)):
-        prompt, before = tokens(300, seed), second.metric("blockmgr_hit_blocks_total", tier="peers")
+    whole = 0  # The bytes of a prompt's blocks, as the server with one rank stores them.
+    for seed, (tier, pair) in enumerate(itertools.product(("peers", "shared"), itertools.permutations(servers, 2))):
+        (first, second), prompt = pair, tokens(300, seed)
+        hits, stored = second.metric("blockmgr_hit_blocks_total", tier=tier), written(first, "shared")
         ask(first, prompt, 1, kv_transfer_params={"do_remote_decode": True})
+        whole = whole or written(first, "host", 1)
+        assert written(first, "shared", stored + whole) == stored + whole
+        if tier == "shared":
+            first.reset(connector=True)
         answer = ask(second, prompt)
         assert answer.cached == 288 and answer.agrees_with(ask(plain, prompt))
-        assert second.metric("blockmgr_hit_blocks_total", tier="peers") > before
+        assert second.metric("blockmgr_hit_blocks_total", tier=tier) > hits
     for server in (plain, *servers):
         assert "shares no blocks" not in server.log.read_text()
         server.stop()
