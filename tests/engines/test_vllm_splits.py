@@ -62,7 +62,7 @@ def test_what_is_not_known_to_be_equal_stays_within_its_split(llama, tmp_path, s
 
 def test_a_layer_whose_ranks_disagree_has_no_place():
     def claims(scale):
-        return {name: pages._Claim("kind", Place(2, 1, each)) for name, each in (("a", "1.0"), ("b", scale))}
+        return {name: pages._LayerClaim("kind", Place(2, 1, each)) for name, each in (("a", "1.0"), ("b", scale))}
 
     model = pages._agreed([claims("0.5"), claims("0.25"), claims("0.5")])
     assert [isinstance(claim.place, Place) for claim in model.values()] == [True, False]

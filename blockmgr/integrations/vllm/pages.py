@@ -31,7 +31,7 @@ class _Layer(NamedTuple):
     dtype: torch.dtype
 
 
-class _Claim(NamedTuple):
+class _LayerClaim(NamedTuple):
     """What a rank tells the others of a layer. Layers whose `kind` is equal go into one layout."""
 
     kind: str
@@ -97,7 +97,7 @@ def _place_groups(
                 cut[layer.name] = layer._replace(pages=pages)
         _, runs, _, tokens, size = cut[layer.name].pages.shape
         shape = [layer.group, runs, tokens, size, layer.dtype, isinstance(place, Place) and place._replace(meaning="")]
-        claims[layer.name] = _Claim(repr(shape), place)
+        claims[layer.name] = _LayerClaim(repr(shape), place)
     model = _agreed(gather(vllm_config, claims))
     alike: defaultdict[object, list[_Layer]] = defaultdict(list)
     for layer in layers:
@@ -125,14 +125,14 @@ def _place_groups(
     return groups
 
 
-def _agreed(ranks: Sequence[Mapping[str, _Claim]]) -> dict[str, _Claim]:
+def _agreed(ranks: Sequence[Mapping[str, _LayerClaim]]) -> dict[str, _LayerClaim]:
     """The whole model's layers, stage by stage. A stage's ranks must list the same ones, and say the same of each."""
-    model: dict[str, _Claim] = {}
+    model: dict[str, _LayerClaim] = {}
     holders: dict[str, list[str]] = {}
     for claims in ranks:
         for name, claim in claims.items():
             if model.setdefault(name, claim) != claim or holders.setdefault(name, list(claims)) != list(claims):
-                model[name] = _Claim("", "its ranks differ in their KV scales or their layers")
+                model[name] = _LayerClaim("", "its ranks differ in their KV scales or their layers")
     return model
 
 
