@@ -126,6 +126,7 @@ def test_a_decoder_whose_weights_changed_takes_nothing(pair):
     decoder.write_weights()
     decoder.forget()
     assert decoder.decode(PROMPT, params) == len(PROMPT)
+    assert decoder.workers[0]._worker.manager.stats()["peers_failures"] == 0
 
 
 def test_what_a_client_writes_is_never_an_address_nor_an_error(pair, tmp_path):

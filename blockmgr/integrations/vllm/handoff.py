@@ -182,7 +182,7 @@ class HandOffs:
             _log.warning(
                 "a request's hand-off is not used, since the prefiller had another prompt, weights or settings"
             )
-            self._brought[name] = None  # The loan may be that of another prompt in the same batch.
+            self._give_back(name)
             return 0
         if computed >= ticket.tokens or any(computed % rule.block_tokens for rule in self._rules.values()):
             return 0
@@ -192,7 +192,7 @@ class HandOffs:
     def allocated(self, request: Any, blocks: Any, tokens: int, keys: Sequence[bytes]) -> LoadJob | None:
         """The load of what `match` offered. `keys` name its full blocks, in case the hand-off fails."""
         name = request.request_id
-        if not tokens or name not in self._offered or (ticket := self._brought[name]) is None:
+        if (ticket := self._ticket(request)) is None or not tokens or name not in self._offered:
             self._give_back(name)
             return None
         start, weights = self._offered.pop(name)
