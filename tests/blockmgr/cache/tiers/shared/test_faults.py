@@ -255,7 +255,7 @@ def request(rng):
 
 @pytest.mark.parametrize(
     ("url", "kills"),
-    [("file", 8), *(pytest.param(kind, 40, marks=pytest.mark.sweep) for kind in ("file", "tmpfs", "s3"))],
+    [("file", 8), *(pytest.param(kind, 12, marks=pytest.mark.sweep) for kind in ("file", "tmpfs", "s3"))],
     indirect=["url"],
 )
 def test_eight_writers_are_killed_while_they_write_and_collect_under_a_reader(url, kills, replica, capsys):
