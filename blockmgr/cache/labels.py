@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from blockmgr.errors import ConfigError
 
-LABEL = np.dtype([("tenant", "<u8"), ("expires", "<f8"), ("keep", "?")], align=True)
+LABEL = np.dtype([("tenant", "<u8"), ("expires", "<f8"), ("keep", "?")])
 """`tenant` is what `keys.tenant_of` makes of a salt. `expires` is a Unix time, and infinite without a time to live."""
 Labels: TypeAlias = NDArray[np.void]
 

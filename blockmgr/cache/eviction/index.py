@@ -151,8 +151,8 @@ class BlockIndex:
             last = [slot for slot in slots if not self._pins[slot]]
             self._pinned -= len(last)
             self._free.extend(slot for slot in last if not self._keys[slot])
-            if released := [slot for slot in last if self._keys[slot]]:
-                self._order.release(batch(released))
+            if ageing := [slot for slot in last if self._keys[slot]]:
+                self._order.release(batch(ageing))
             return
         np.subtract.at(self._all_pins, chosen := batch(slots), ONE)
         left = self._all_pins[chosen]
