@@ -48,7 +48,7 @@ def measure(pid: int) -> dict[str, int]:
         return {}
 
 
-class History:
+class UsageHistory:
     def __init__(self) -> None:
         self._samples: dict[tuple[str, str], list[tuple[float, int]]] = {}
         self.interval = 0.25

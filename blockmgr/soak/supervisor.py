@@ -50,7 +50,7 @@ class Supervisor:
         self._kinds = [kind for kind in KINDS if any(kind in role.suffers for role in stage.cast)]
         self._faults = schedule(stage.seed, stage.cast)
         self._timers = sched.scheduler()
-        self._history = leaks.History()
+        self._history = leaks.UsageHistory()
         self._injected: Counter[str] = Counter()
         self._failures: list[Failure] = []
         self._began = self._ended = time.monotonic()

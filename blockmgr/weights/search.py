@@ -10,7 +10,7 @@ from blockmgr.errors import RefitError
 from blockmgr.weights.discovery import Head, History, Holder, ModelDirectory, Version
 
 
-class Offer(NamedTuple):
+class VersionOffer(NamedTuple):
     """A version with its `head` if the trainer offers it, and else with the `holders` that do."""
 
     key: str
@@ -34,12 +34,12 @@ class Offer(NamedTuple):
         return list(ranks.values())
 
 
-def newest(directory: ModelDirectory, after: str | None = None, lost: Collection[object] = ()) -> Offer | None:
+def newest(directory: ModelDirectory, after: str | None = None, lost: Collection[object] = ()) -> VersionOffer | None:
     """The last run's newest version on offer, if it came later than the key `after`. The sources in `lost` failed."""
     if (head := directory.head()) is not None:
         if head.key == after:
             return None
-        if (offer := Offer(head.key, head.version, head, [])).source not in lost:
+        if (offer := VersionOffer(head.key, head.version, head, [])).source not in lost:
             return offer
     holders = [holder for holder in directory.holders() if holder.ready]
     if head is not None:
@@ -52,14 +52,14 @@ def newest(directory: ModelDirectory, after: str | None = None, lost: Collection
 
 def named(
     directory: ModelDirectory, version: Version, lost: Collection[object] = (), past: History | None = None
-) -> Offer | None:
+) -> VersionOffer | None:
     """None if this version may yet come, and RefitError if it is gone.
 
     `past` is the history of a run that had ended before the caller began. The next run may use its labels again.
     """
     history, head = directory.history(), directory.head()  # In this order, a version is never in the history early.
     is_head = head is not None and str(head.version) == str(version)
-    if head is not None and is_head and (offer := Offer(head.key, head.version, head, [])).source not in lost:
+    if head is not None and is_head and (offer := VersionOffer(head.key, head.version, head, [])).source not in lost:
         return offer
     if history is None or (head is not None and head.run != history.run) or not history.has_passed(version):
         return None
@@ -77,13 +77,13 @@ def gone(directory: ModelDirectory, version: Version, why: str) -> RefitError:
     )
 
 
-def _held_by(holders: list[Holder], lost: Collection[object]) -> Offer | None:
+def _held_by(holders: list[Holder], lost: Collection[object]) -> VersionOffer | None:
     """The latest version that these have. They come in a random order, which spreads the reads."""
     if (last := max(holders, key=lambda holder: _place(holder.key), default=None)) is None:
         return None
     holders = [holder for holder in holders if holder.key == last.key]
     random.SystemRandom().shuffle(holders)
-    offer = Offer(last.key, last.version, None, holders)
+    offer = VersionOffer(last.key, last.version, None, holders)
     return None if offer.source in lost else offer
 
 

@@ -30,7 +30,7 @@ def resolve(future: asyncio.Future[T], result: T | None, error: BaseException | 
         future.set_result(result) if error is None else future.set_exception(error)  # type: ignore[arg-type]
 
 
-class _Selector(selectors.EpollSelector):
+class _SparingSelector(selectors.EpollSelector):
     """The loop's own. While callbacks are ready it seldom looks at the sockets, since each look gives up the GIL."""
 
     _looked_at = 0.0
@@ -71,7 +71,7 @@ class EventLoop:
         self._lock = threading.RLock()
         self._closing = False
         try:
-            self.raw = _Loop(_Selector())
+            self.raw = _Loop(_SparingSelector())
         except OSError as error:
             raise CapacityError(f"cannot start the {name} loop: {error.strerror}; see `ulimit -n`") from error
         try:

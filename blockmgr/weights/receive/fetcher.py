@@ -25,7 +25,7 @@ from blockmgr.weights.receive.installer import Installer, Loader, PlanningLoader
 from blockmgr.weights.receive.live import LiveWeights
 from blockmgr.weights.receive.planner import RefitPlan, plan_everything, plan_refit
 from blockmgr.weights.receive.relay import Relay
-from blockmgr.weights.search import Offer, gone, named, newest
+from blockmgr.weights.search import VersionOffer, gone, named, newest
 from blockmgr.weights.state import Staging
 from blockmgr.weights.table import HOST
 
@@ -101,7 +101,7 @@ class Fetcher:
         """`version`, or else the newest publication once that is later than `unlike`."""
         directory, lost, trouble, failures = self._directory, set[object](), "", 0
 
-        def look() -> Offer | None:
+        def look() -> VersionOffer | None:
             return newest(directory, unlike, lost) if version is None else named(directory, version, lost, self._past)
 
         while True:
@@ -172,7 +172,7 @@ class Fetcher:
         if subscription is not None and subscription.relay is not None:
             subscription.relay.close()
 
-    def _take(self, offer: Offer, partial: bool, deadline: Deadline) -> Fetched:
+    def _take(self, offer: VersionOffer, partial: bool, deadline: Deadline) -> Fetched:
         head, subscription = self._subscribe(offer, partial)
         (_, plan, client, installer, buffer, relay, streamer), published = subscription, head.shard_digests
         if streamer is not None and offer.head is None:
@@ -211,7 +211,13 @@ class Fetcher:
         return Fetched(head.key, head.version, published is not None, plan, install, computed, *how)
 
     def _land(
-        self, client: ShardClient, buffer: ReceiveBuffer, relay: Relay, head: Head, offer: Offer, deadline: Deadline
+        self,
+        client: ShardClient,
+        buffer: ReceiveBuffer,
+        relay: Relay,
+        head: Head,
+        offer: VersionOffer,
+        deadline: Deadline,
     ) -> tuple[Origin, int, float]:
         """Fill the buffer from a parent in the tree, in half of the time that is left, or else from the offer."""
 
@@ -256,7 +262,7 @@ class Fetcher:
                 f"the trainer moved on from version {head.version!r} during the commit; update again"
             ) from error
 
-    def _subscribe(self, offer: Offer, partial: bool) -> tuple[Head, _Subscription]:
+    def _subscribe(self, offer: VersionOffer, partial: bool) -> tuple[Head, _Subscription]:
         purpose = offer.run, partial, self._target.layout if isinstance(self._target, LiveWeights) else 0
         known, peers = self._subscription, self._peers
         if known is not None and known.purpose == purpose:

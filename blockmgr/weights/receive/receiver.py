@@ -42,7 +42,7 @@ from blockmgr.weights.receive.loading import load_together
 from blockmgr.weights.receive.modules import state_of
 from blockmgr.weights.receive.planner import RefitPlan
 from blockmgr.weights.receive.review import Review, review
-from blockmgr.weights.search import Offer, newest
+from blockmgr.weights.search import VersionOffer, newest
 from blockmgr.weights.state import Staging, StateDict, checked_staging, mesh_ranks
 
 log = logging.getLogger(__name__)
@@ -174,7 +174,7 @@ class Receiver:
     def poll(self, timeout: float = 0.0) -> Version | None:
         """The version that `update` would take, if there is one within `timeout` seconds. Other ranks take no part."""
 
-        def newer() -> Offer | None:
+        def newer() -> VersionOffer | None:
             return newest(self._directory, None if self._broken else self._seen)
 
         offer = newer()

@@ -7,13 +7,13 @@ import pytest
 from blockmgr.soak import oracle
 from blockmgr.soak.cast import CAST
 from blockmgr.soak.faults import KINDS, schedule
-from blockmgr.soak.leaks import History
+from blockmgr.soak.leaks import UsageHistory
 
 MIB = 1 << 20
 
 
 def is_flat(seconds, resource, amount):
-    history, now = History(), 0.0
+    history, now = UsageHistory(), 0.0
     while now < seconds:
         history.add(now, "process", {resource: int(amount(now))})
         now += history.interval

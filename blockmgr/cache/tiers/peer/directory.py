@@ -49,7 +49,7 @@ class DirectoryView:
         return {node: np.sort(np.concatenate(each)).tobytes() for node, each in parts.items()}
 
 
-class _Holder:
+class _AnnouncedKeys:
     """One manager's fingerprints, since it began to send them under `view` and on `connection`."""
 
     def __init__(self, message: Announce, connection: rpc.Connection) -> None:
@@ -82,13 +82,13 @@ class KeyDirectory:
     """Owns this manager's share of the directory. It belongs to the engine's loop."""
 
     def __init__(self) -> None:
-        self._holders: dict[str, _Holder] = {}
+        self._holders: dict[str, _AnnouncedKeys] = {}
 
     def announce(self, message: Announce, connection: rpc.Connection) -> bool:
         holder = self._holders.get(message.owner)
         # Announcements may have been lost with an earlier connection.
         if holder is None or message.step == "begin" or (holder.view, holder.connection) != (message.view, connection):
-            holder = self._holders[message.owner] = _Holder(message, connection)
+            holder = self._holders[message.owner] = _AnnouncedKeys(message, connection)
         if holder.begun:
             holder.add(np.frombuffer(message.fingerprints, np.uint32))
             holder.complete |= message.step == "end"
