@@ -13,11 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from blockmgr.errors import RefitError
 from blockmgr.weights.state import LocalTensor, StateDict, bare_state
 
 _MARK = 17  # More writes than another thread makes to a tensor in one step.
+# On a storage: a weak reference to the module that has put another in its place.
+_REPLACED_IN = "_blockmgr_replaced_in"
 
 
 def state_of(tensors: StateDict | Module) -> StateDict:
@@ -42,10 +45,11 @@ class ModuleWatch:
     """
 
     def __init__(self, entries: Mapping[str, LocalTensor], is_from_a_module: bool) -> None:
+        replaced = {name for name, entry in entries.items() if _was_replaced(entry.tensor)}
         names = {
             _storage(entry.tensor): name
             for name, entry in entries.items()
-            if entry.tensor.numel() and (is_from_a_module or _may_be_in_a_module(entry.tensor))
+            if entry.tensor.numel() and (is_from_a_module or _may_be_in_a_module(entry.tensor) or name in replaced)
         }
         modules = _all_modules() if names else []
         parents = {id(child): (module, key) for module in modules for key, child in _members(module, "_modules")}
@@ -65,9 +69,9 @@ class ModuleWatch:
                 elif storage:
                     others[key, tuple(tensor.shape)].append(tensor)
         # The tensors of a module that has gone are only tensors. Those of one that lives on without them are stale.
-        for name in unused.values() if is_from_a_module else ():
-            alike = others[name.rpartition(".")[2], entries[name].full_shape]
-            if alike and (self._uses or _was_detached_from(entries[name].tensor, alike)):
+        for name in unused.values():
+            alike = others[name.rpartition(".")[2], entries[name].full_shape] if is_from_a_module else []
+            if name in replaced or (alike and (self._uses or _was_detached_from(entries[name].tensor, alike))):
                 raise RefitError(
                     f"no module uses the tensor that was given as {name!r} any more; pass the module itself as "
                     "tensors=, or its new state dict"
@@ -93,6 +97,17 @@ def _storage(tensor: object) -> int:
         with suppress(RuntimeError, ValueError):  # Sparse, fake and uninitialised tensors.
             return int(getattr(tensor, "_local_tensor", tensor).untyped_storage().data_ptr())
     return 0
+
+
+@register_module_parameter_registration_hook
+def _note_replacement(module: Module, name: str, _: object) -> None:
+    """`load_state_dict(assign=True)` leaves no other trace, so its old tensors would pass for a dropped module's."""
+    if (old := module._parameters.get(name)) is not None and not torch.compiler.is_compiling() and _storage(old):
+        setattr(getattr(old, "_local_tensor", old).untyped_storage(), _REPLACED_IN, weakref.ref(module))
+
+
+def _was_replaced(tensor: Tensor) -> bool:
+    return getattr(tensor.untyped_storage(), _REPLACED_IN, lambda: None)() is not None
 
 
 def _may_be_in_a_module(tensor: Tensor) -> bool:

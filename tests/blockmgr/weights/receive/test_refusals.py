@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from blockmgr import BlockManager, LayoutConfig, PhysicalLayout, RefitError
+from blockmgr import BlockManager, ConfigError, LayoutConfig, PhysicalLayout, RefitError
 from blockmgr.weights import Source
 from blockmgr.weights.receive.coverage import covers
-from tests.weights import assert_same, blank, common_error, groups, together, weights
+from tests.weights import assert_same, blank, common_error, groups, parts, together, weights
 
 FP8 = torch.float8_e4m3fn
 
@@ -213,13 +213,35 @@ def test_a_module_is_followed_and_its_stale_state_dict_is_refused(job, move):
             call()
 
 
-@pytest.mark.parametrize("move", ["converted and back", "a layer replaced", "converted"])
+@pytest.mark.parametrize("move", MOVES)
 def test_a_state_dict_that_is_already_stale_is_refused_but_not_one_whose_module_has_gone(job, move):
     state = (served := network()).state_dict()
     MOVES[move](served)
     with pytest.raises(RefitError, match=r"no module uses the tensor that was given as '0\.weight'"):
         job.receiver(state)
     job.receiver(network().state_dict())
+
+
+def test_a_plain_dict_whose_parameters_were_assigned_away_is_refused_while_their_module_lives(job):
+    state = dict((served := network()).state_dict())
+    MOVES["assigned"](served)
+    with pytest.raises(RefitError, match="no module uses"):
+        job.receiver(state)
+    job.receiver(served.state_dict())
+    del served
+    gc.collect()
+    job.receiver(state)
+
+
+def test_a_rank_that_torchrun_started_is_one_before_it_has_a_process_group(job, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    job.publisher().publish(weights(), version=1)
+    with pytest.raises(ConfigError, match="made before the process group"):
+        job.receiver(parts(blank(weights()), 0, 1, 2)).update()
+    with pytest.raises(ConfigError, match="cannot show that this rank holds a whole model"):
+        job.receiver(blank(weights())).update(partial=True)
+    assert job.receiver(blank(weights())).update().version == 1
 
 
 def test_a_module_is_watched_in_a_frozen_heap_which_stays_frozen(job):
