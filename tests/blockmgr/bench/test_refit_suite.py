@@ -9,3 +9,6 @@ def test_the_refit_suite_measures_every_contender(tmp_path):
     assert all(median > 0 for row in medians.values() for median in row)
     delta, full = medians["after an AdamW step at 1e-06: size"]
     assert delta < full / 4
+    for payload in ("full", "delta"):
+        eight, one = medians[f"what the trainer sends of a {payload} version"]
+        assert eight < 1.3 * one

@@ -6,7 +6,7 @@ import importlib.util
 from pathlib import Path
 
 from blockmgr.bench.harness import Bench
-from blockmgr.bench.suites.refit import deltas, planning, warm
+from blockmgr.bench.suites.refit import deltas, fanout, planning, warm
 from blockmgr.errors import UnavailableError
 from blockmgr.transfer.capabilities import probe
 
@@ -15,7 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def run(bench: Bench) -> None:
     planning.run(bench)
-    for part in (warm, deltas):
+    for part in (warm, deltas, fanout):
         try:
             if why := probe(trials=False).why_not("UCX"):
                 raise UnavailableError(why)
