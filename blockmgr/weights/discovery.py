@@ -58,7 +58,7 @@ class Run(NamedTuple):
     name: str
 
 
-class History(NamedTuple):
+class RunHistory(NamedTuple):
     """The labels of a run's latest versions, oldest first."""
 
     run: str
@@ -116,7 +116,7 @@ class ModelDirectory:
         self._run_name = f"{self.prefix}run"
         self._history_name = f"{self.prefix}history"
         self.readers_prefix, self.holders_prefix = f"{self.prefix}readers/", f"{self.prefix}holders/"
-        self._announced = History("", [])
+        self._announced = RunHistory("", [])
 
     def head(self) -> Head | None:
         data, run = self.registry.get_many([self.head_name, self._run_name])
@@ -128,14 +128,14 @@ class ModelDirectory:
         # of the last run to publish outlasts that run, so that the old head is not taken for a new version.
         self.registry.put(self._run_name, pack(Run(head.run)), ttl=_RUN_SECONDS)
         self.registry.keep(self.head_name, pack(head))
-        self._announced = History(head.run, [*self._announced.versions, head.version][-_HISTORY:])
+        self._announced = RunHistory(head.run, [*self._announced.versions, head.version][-_HISTORY:])
         self.registry.put(self._history_name, pack(self._announced), ttl=_RUN_SECONDS)
 
     def last_run(self) -> str | None:
         return None if (data := self.registry.get(self._run_name)) is None else unpack(Run, data).name
 
-    def history(self) -> History | None:
-        return None if (data := self.registry.get(self._history_name)) is None else unpack(History, data)
+    def history(self) -> RunHistory | None:
+        return None if (data := self.registry.get(self._history_name)) is None else unpack(RunHistory, data)
 
     def forget_history(self) -> None:
         """A new trainer has begun, and may publish any of the old labels again."""

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from blockmgr.errors import RefitError
-from blockmgr.weights.discovery import Head, History, Holder, ModelDirectory, Version
+from blockmgr.weights.discovery import Head, Holder, ModelDirectory, RunHistory, Version
 
 
 class VersionOffer(NamedTuple):
@@ -51,7 +51,7 @@ def newest(directory: ModelDirectory, after: str | None = None, lost: Collection
 
 
 def named(
-    directory: ModelDirectory, version: Version, lost: Collection[object] = (), past: History | None = None
+    directory: ModelDirectory, version: Version, lost: Collection[object] = (), past: RunHistory | None = None
 ) -> VersionOffer | None:
     """None if this version may yet come, and RefitError if it is gone.
 

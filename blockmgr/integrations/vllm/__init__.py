@@ -37,10 +37,12 @@ def register() -> None:
 
         # No hook of a connector's comes before the weights load, which is the time to refuse a wrong option.
         @functools.wraps(init_device)
-        def checked_init_device(worker: Any) -> Any:
+        def checked_init_device(worker: Any) -> None:
             if "BlockmgrConnector" in repr(worker.vllm_config.kv_transfer_config):
                 _module("startup").before_loading(worker.vllm_config, worker.local_rank)
-            return init_device(worker)
+            init_device(worker)
+            if worker.vllm_config.load_config.load_format == "blockmgr":
+                _module("loader").choose_source(worker.worker)
 
         WorkerWrapperBase.init_device = checked_init_device
         from vllm.v1.engine.core import EngineCore
@@ -50,12 +52,26 @@ def register() -> None:
         # A weight transfer engine lives in the workers, and cannot reach the scheduler.
         @functools.wraps(collective_rpc)
         def guarded_rpc(core: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None) -> Any:
-            ours = getattr(core.vllm_config.weight_transfer_config, "backend", None) == "blockmgr"
-            if ours and method in ("init_weight_transfer_engine", "update_weights"):
+            if _is_refitted(core) and method in ("init_weight_transfer_engine", "update_weights"):
                 return _module("guard").call_workers(core, method, args, kwargs)
             return collective_rpc(core, method, timeout, args, kwargs)
 
         EngineCore.collective_rpc = guarded_rpc
+        initialize_kv_caches = EngineCore._initialize_kv_caches
+
+        # It ends with the warm-up, the last slow step of a start.
+        @functools.wraps(initialize_kv_caches)
+        def initialize_and_catch_up(core: Any, *args: Any, **kwargs: Any) -> Any:
+            result = initialize_kv_caches(core, *args, **kwargs)
+            if _is_refitted(core) and (label := core.model_executor.collective_rpc(_module("loader").catch_up)[0]):
+                core.set_weight_version(label)
+            return result
+
+        EngineCore._initialize_kv_caches = initialize_and_catch_up
+
+
+def _is_refitted(core: Any) -> bool:
+    return getattr(core.vllm_config.weight_transfer_config, "backend", None) == "blockmgr"
 
 
 def _module(name: str) -> Any:

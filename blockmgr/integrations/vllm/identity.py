@@ -94,6 +94,8 @@ def private_name() -> str:
 
 def _starting_weights(vllm_config: Any, options: dict[str, Any]) -> tuple[int | str | None, ...]:
     """Their name, or None if it cannot be found. Nothing if nobody else could use their blocks."""
+    if vllm_config.load_config.load_format == "blockmgr":  # They get their name as they arrive.
+        return ()
     if options.keys().isdisjoint(("disk_dir", "registry", "shared")):
         return ()
     try:

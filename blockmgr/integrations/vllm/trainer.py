@@ -21,6 +21,7 @@ from blockmgr.runtime.signals import interruptible
 from blockmgr.runtime.threads import start_thread
 from blockmgr.weights.discovery import ModelDirectory, Version, checked_version
 from blockmgr.weights.receive.mapping import Source, encode_mapping
+from blockmgr.weights.search import newest
 
 log = logging.getLogger(__name__)
 
@@ -89,10 +90,10 @@ def refit(
 
 
 def _newest(directory: ModelDirectory, timeout: float) -> Version:
-    head = directory.registry.wait_until(directory.head, prefix=directory.head_name, timeout=timeout)
-    if head is None:
+    offer = directory.registry.wait_until(lambda: newest(directory), prefix=directory.head_name, timeout=timeout)
+    if offer is None:
         raise RefitError(f"nobody published {directory.model!r} at {directory.registry.url} within {timeout:g} s")
-    return head.version
+    return offer.version
 
 
 def _on_all(

@@ -241,6 +241,7 @@ class Receiver:
             if fetched.origin != "checkpoint":
                 self._presence.tell(has=fetched.key)
                 self._seen = fetched.key
+            log.info("installed version %r, with %d bytes from: %s", update.version, update.nbytes, update.origin)
             return update
 
     @entry_point

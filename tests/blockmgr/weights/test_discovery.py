@@ -7,7 +7,7 @@ import pytest
 from blockmgr import FormatError
 from blockmgr.registry import Registry
 from blockmgr.weights.agreement import Vote
-from blockmgr.weights.discovery import Head, History, Holder, Reader, Run, pack, unpack
+from blockmgr.weights.discovery import Head, Holder, Reader, Run, RunHistory, pack, unpack
 from tests.weights import blank, groups, together, weights
 
 GOLDEN = Path(__file__).parent / "golden/registry-entries-v1.json"
@@ -16,7 +16,7 @@ ENTRIES = {
     "head": Head("00112233aabbccdd", 3, "step-7", ["publisher:global-rank:0"], [LANES], False),
     "run": Run("00112233aabbccdd"),
     "readers": Reader("receiver:global-rank:0 on node", "00112233aabbccdd.2", "", False),
-    "history": History("00112233aabbccdd", [6, "step-7"]),
+    "history": RunHistory("00112233aabbccdd", [6, "step-7"]),
     "holders": Holder("00112233aabbccdd.3", "step-7", "0a1b", "2c3d", b"\x00agent", 1, "00112233aabbccdd.2", True),
     "votes": Vote(4, "commit", None, ["RefitError", "nothing is prepared"]),
 }
