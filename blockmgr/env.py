@@ -30,7 +30,7 @@ class Variable:
 
 DEVICE_MASK = Variable("BLOCKMGR_DEVICE_MASK", "Device classes to leave unused, such as `gpu_discrete, cpu`.")
 HOST_KERNEL = Variable("BLOCKMGR_HOST_KERNEL", "The host kernel to use in place of the fastest one that the CPU runs.")
-NET_DEVICE = Variable("BLOCKMGR_NET_DEVICE", "The network devices that peers are reached on. Loopback by default.")
+NET_DEVICE = Variable("BLOCKMGR_NET_DEVICE", "`auto`, or the network devices that peers use. Loopback by default.")
 WEIGHT_DIGESTS = Variable("BLOCKMGR_WEIGHT_DIGESTS", "0 publishes weights without digests. On by default.")
 COPY_SMS = Variable("BLOCKMGR_COPY_SMS", "How many of a GPU's SMs one copy may take, whatever warm-up measures.")
 STREAM_FLAGS = Variable("BLOCKMGR_STREAM_FLAGS", "1 lets `stream_wait` park a stream on a staged copy, not the host.")

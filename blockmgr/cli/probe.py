@@ -11,7 +11,7 @@ from rich.text import Text
 
 from blockmgr import env
 from blockmgr.cli.terminal import console, table
-from blockmgr.transfer.capabilities import Capabilities, Device, DeviceClass, Row, Status, probe
+from blockmgr.transfer.capabilities import Capabilities, Device, DeviceClass, Limits, Row, Status, probe
 
 _COLOURS = {Status.RUNNABLE: "green", Status.FAILED: "red"}
 
@@ -37,11 +37,13 @@ def run(args: argparse.Namespace) -> int:
 
 def show(capabilities: Capabilities, output: Console) -> None:
     output.print(_hardware(capabilities.devices))
-    output.print(_verdicts((*capabilities.devices, *capabilities.backends)))
+    output.print(_verdicts((*capabilities.devices, *capabilities.backends, *capabilities.rdma)))
+    output.print(_limits(capabilities.limits))
 
 
 def _hardware(devices: tuple[Device, ...]) -> Table:
-    rows = table("Present", "device", "class", "model", "pool", "own memory", "weight formats", "runs")
+    extra = ["adapter"] if any(device.adapter for device in devices) else []
+    rows = table("Present", "device", "class", "model", "pool", "own memory", "weight formats", "runs", *extra)
     for device in devices:
         size = device.memory_bytes
         rows.add_row(
@@ -52,7 +54,16 @@ def _hardware(devices: tuple[Device, ...]) -> Table:
             "unknown" if size is None else f"{size / (1 << 30):.1f} GiB" if size else "none",
             ", ".join(device.formats),
             "exported graphs only" if device.exported_graphs_only else "any code",
+            *(device.adapter or "" for _ in extra),
         )
+    return rows
+
+
+def _limits(limits: Limits) -> Table:
+    rows = table("Limits", "cores", "memory", "locked memory (ulimit -l)", "open files (ulimit -n)")
+    memory = limits.memory_bytes, limits.locked_bytes
+    sizes = ("no limit" if size is None else f"{size >> 20:,} MiB" for size in memory)
+    rows.add_row(str(limits.cores), *sizes, str(limits.open_files))
     return rows
 
 

@@ -12,8 +12,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from blockmgr.cache.eviction import POLICIES
 from blockmgr.cache.labels import checked_share, checked_ttl
 from blockmgr.cache.naming import MAX_VERSION_LENGTH
@@ -21,6 +19,7 @@ from blockmgr.cache.tiers.shared.url import checked_store
 from blockmgr.errors import ConfigError
 from blockmgr.paths import local_path
 from blockmgr.registry import url
+from blockmgr.runtime.limits import memory_bytes
 from blockmgr.sizes import parse_size
 
 _SIZES = ("host_bytes", "disk_bytes", "shared_bytes", "queue_bytes")
@@ -31,7 +30,6 @@ CACHE_OPTIONS = (*_SIZES, *_TEXTS, *_SHARES, "shared", "ttl", "weight_version")
 DEFAULT_HOST_BYTES = 2 << 30
 # Other connectors' words for the same things.
 _SYNONYMS = {"size": "bytes", "path": "dir", "cpu": "host", "storage": "disk", "remote": "shared"}
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def check_names(given: object, known: Collection[str], where: str) -> None:
@@ -88,7 +86,7 @@ def _make_directory(path: str, where: str) -> None:
 
 def check_budgets(options: Mapping[str, Any], ranks: int, where: str) -> None:
     """Refuse what `ranks` managers with these options could never get from this machine, however idle it were."""
-    limits = {"host_bytes": (_memory_limit(), "this machine or its container has")}
+    limits = {"host_bytes": (memory_bytes(), "this machine or its container has")}
     if "disk_dir" in options:
         limits["disk_bytes"] = _file_system_size(options["disk_dir"]), f"the file system of {options['disk_dir']!r} has"
     for name, (limit, holder) in limits.items():
@@ -97,19 +95,6 @@ def check_budgets(options: Mapping[str, Any], ranks: int, where: str) -> None:
                 f"{name} in {where} is {options[name]:,} for each rank, so {total:,} for {ranks} here, but {holder} "
                 f"{limit:,} bytes; ask for less than {limit // ranks:,}"
             )
-
-
-def _memory_limit() -> int:
-    """The machine's memory, or the lowest limit of this process's cgroup and those above it, in version 1 or 2."""
-    limits = [int(psutil.virtual_memory().total)]
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for level in (own := Path(group.lstrip("/")), *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # Not mounted here, or "max".
-                    limits.append(int((_CGROUPS / controllers / level / name).read_text()))
-    return min(limits)
 
 
 def _file_system_size(path: str) -> int:

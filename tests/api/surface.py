@@ -26,7 +26,7 @@ PLUGINS = {"BlockmgrConnector", "BlockmgrStorage", "BlockmgrTrainerInitInfo", "l
 RETURNED = {
     *("BlockDigests", "CacheEvent", "PhysicalLayout", "Route", "TransferHandle", "TransferResult", "Digest"),
     *("Manifest", "Publication", "Update", "Export", "Notice", "Peers"),
-    *("Capabilities", "Device", "Row"),
+    *("Capabilities", "Device", "Limits", "Row"),
 }
 _TYPING = ("Generic", "Protocol", "ReprEnum")
 PROTOCOLS = {

@@ -60,6 +60,8 @@ def _import_bindings() -> Any:
         os.environ.setdefault("UCX_MODULES", "^efa")
     # UCX would take SIGHUP from the program, and answer it by printing debug lines for ever.
     os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
+    # Otherwise memory that was freed stays pinned for as long as UCX makes no progress.
+    os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
     os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
     # Importing NIXL calls dictConfig, which closes the program's log handlers and adds one that prints to stdout.
     configure, raise_exceptions = logging.config.dictConfig, logging.raiseExceptions

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 
 from blockmgr.runtime.entry import entry_point
 from blockmgr.transfer.capabilities.read import read_machine
-from blockmgr.transfer.capabilities.record import Capabilities, Device, DeviceClass, Row, Status
+from blockmgr.transfer.capabilities.record import Capabilities, Device, DeviceClass, Limits, Row, Status
 from blockmgr.transfer.capabilities.rules import judge, parse_mask
 from blockmgr.transfer.capabilities.trials import run_trials
 
-__all__ = ["Capabilities", "Device", "DeviceClass", "Row", "Status", "probe"]
+__all__ = ["Capabilities", "Device", "DeviceClass", "Limits", "Row", "Status", "probe"]
 
 
 @entry_point(pure=True)
@@ -28,4 +28,5 @@ def probe(mask: str | Iterable[str] | None = None, *, trials: bool = True) -> Ca
     found = judge(machine, masked)
     if not trials:
         return found
-    return judge(run_trials(machine, [row.name for row in (*found.devices, *found.backends) if row.runnable]), masked)
+    rows = (*found.devices, *found.backends, *found.rdma)
+    return judge(run_trials(machine, [row.name for row in rows if row.runnable]), masked)

@@ -4,10 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from blockmgr.transfer.capabilities.record import DeviceClass
+from blockmgr.transfer.capabilities.record import DeviceClass, Limits
 
 _USUAL_PACKAGES = frozenset({"nixl", "cuda.bindings"})
+
+
+class PciPlace(NamedTuple):
+    """`path` has the root complex, each bridge below it, and the device. It is empty if that is not known."""
+
+    path: tuple[str, ...] = ()
+    numa_node: int | None = None
+
+
+class Port(NamedTuple):
+    """Of an RDMA adapter, named as UCX names it. `problem` says why it cannot be used, and what to do."""
+
+    name: str
+    link: str = "InfiniBand"
+    gbps: float = 400
+    interfaces: tuple[str, ...] = ()
+    place: PciPlace = PciPlace()
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,8 @@ class Accelerator:
     cuda_index: int | None = None
     hidden_by: str | None = None
     uuid: str | None = None
+    bus_id: str | None = None
+    place: PciPlace = field(default_factory=PciPlace)
 
 
 @dataclass(frozen=True)
@@ -46,6 +67,8 @@ class Machine:
     packages: frozenset[str] = _USUAL_PACKAGES
     nvidia_fs: bool = False
     p2pdma: bool = False
+    ports: tuple[Port, ...] = ()
+    limits: Limits = field(default_factory=Limits)
     trials: Mapping[str, str | None] = field(default_factory=dict)
 
     @classmethod

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from blockmgr.transfer.capabilities.adapters import pci_place
 from blockmgr.transfer.capabilities.machine import Accelerator
 from blockmgr.transfer.capabilities.record import DeviceClass
 from blockmgr.transfer.capabilities.sysfs import PciDevice, entries, fields
@@ -27,6 +28,8 @@ def nvidia_gpus(root: Path, pci: list[PciDevice], *, ask_driver: bool) -> list[A
     # Sandboxes and WSL offer CUDA without showing the driver's files; there, only nvidia-smi knows.
     if (ask_driver or not any(map(_in_reach, cards.values()))) and (listed := _listed(fresh=ask_driver)):
         cards = {key: _out_of_reach(card) for key, card in cards.items() if ":" in key} | listed
+    for key in [key for key in cards if ":" in key]:
+        cards[key] = replace(cards[key], bus_id=key, place=pci_place(root / "sys/bus/pci/devices" / key))
     return _numbered([card for _, card in sorted(cards.items())], os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 

@@ -6,11 +6,14 @@ import importlib.util
 import os
 import platform
 import re
+import resource
 from pathlib import Path
 
+from blockmgr.runtime import limits
+from blockmgr.transfer.capabilities.adapters import rdma_ports
 from blockmgr.transfer.capabilities.machine import Accelerator, Machine
 from blockmgr.transfer.capabilities.nvidia import nvidia_gpus
-from blockmgr.transfer.capabilities.record import DeviceClass
+from blockmgr.transfer.capabilities.record import DeviceClass, Limits
 from blockmgr.transfer.capabilities.sysfs import PciDevice, bound_driver, entries, fields, pci_devices, text
 
 _PACKAGES = ("nixl", "cuda.bindings", "openvino", "onnxruntime", "voe")
@@ -42,6 +45,13 @@ def read_machine(root: Path = Path("/"), *, ask_driver: bool = False) -> Machine
         packages=frozenset(name for name in _PACKAGES if _origin(name) is not None),
         nvidia_fs=(root / "sys/module/nvidia_fs").exists() or (root / "proc/driver/nvidia-fs").exists(),
         p2pdma=_uses_p2pdma(root),
+        ports=tuple(rdma_ports(root)),
+        limits=Limits(
+            cores=limits.cores(),
+            memory_bytes=limits.memory_bytes(),
+            locked_bytes=limits.locked_bytes(),
+            open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        ),
     )
 
 

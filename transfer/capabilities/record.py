@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -76,6 +76,22 @@ class Device(Row):
     """The weight formats that it can run: dense, and any of int8, fp8, nvfp4 and gptq."""
     exported_graphs_only: bool = False
     """Whether it runs only compiled models, and no eager torch code."""
+    adapter: str | None = None
+    """The RDMA port that `net_device="auto"` gives an NVIDIA GPU, unless UCX_NET_DEVICES names another."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What this process is allowed. None stands for no limit."""
+
+    cores: int | None = None
+    """By its affinity and its cgroup's quota."""
+    memory_bytes: int | None = None
+    """The machine's, or its cgroup's limit."""
+    locked_bytes: int | None = None
+    """What an RDMA adapter may pin, as `ulimit -l` sets it."""
+    open_files: int | None = None
+    """As `ulimit -n` sets it. Each peer takes two."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +104,10 @@ class Capabilities:
     """NIXL's POSIX, UCX and GDS."""
     mask: frozenset[DeviceClass]
     """The device classes that are left unused."""
+    rdma: tuple[Row, ...] = ()
+    """Each port of an RDMA adapter, such as mlx5_0:1, and then GPUDirect:N for each cuda:N that has one."""
+    limits: Limits = field(default_factory=Limits)
+    """What the system allows this process."""
 
     @property
     def pools(self) -> dict[str, int | None]:
@@ -97,7 +117,7 @@ class Capabilities:
 
     def why_not(self, name: str) -> str | None:
         """None when `name` ("cpu", "cuda:0", "POSIX", "UCX", "GDS") can run; else the reason and the way out."""
-        rows = (*self.devices, *self.backends)
+        rows = (*self.devices, *self.backends, *self.rdma)
         for row in rows:
             if row.name == name:
                 return None if row.runnable else f"{row.why}; {row.fix}"
@@ -112,6 +132,6 @@ class Capabilities:
 
     def to_dict(self) -> dict[str, Any]:
         """What `blockmgr probe --json` prints."""
-        rows = {"devices": list(map(asdict, self.devices)), "backends": list(map(asdict, self.backends))}
+        rows = {name: list(map(asdict, getattr(self, name))) for name in ("devices", "backends", "rdma")}
         record = {"version": _JSON_VERSION, "mask": sorted(self.mask), "pools": self.pools, **rows}
-        return dict(json.loads(json.dumps(record)))
+        return dict(json.loads(json.dumps(record | {"limits": asdict(self.limits)})))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from blockmgr import env
 from blockmgr.errors import ConfigError
 from blockmgr.transfer.backends.registry import BACKENDS
+from blockmgr.transfer.capabilities.adapters import fabric, nearest_ports
 from blockmgr.transfer.capabilities.machine import Accelerator, Machine
 from blockmgr.transfer.capabilities.record import Capabilities, Device, DeviceClass, Row, Status
 
 R = TypeVar("R", bound=Row)
 
 HOST_POOL = "host"
+RDMA_LOCKED_BYTES = 512 << 20  # For the windows of both directions, and UCX's own buffers.
 
 # The first and last compute capability on which serving engines have kernels for each format.
 _CUDA_FORMATS = {"int8": (75, 99), "fp8": (89, 999), "nvfp4": (100, 999), "gptq": (60, 999)}
@@ -27,6 +29,8 @@ _KERNEL_DRIVERS = {
     ("intel", DeviceClass.NPU): "intel_vpu",
 }
 _SHARED_ROUTE = "host memory, which it shares"
+_PORT_FIX = "check the adapter with `ibv_devinfo`, and the UCX_* variables"
+_GPUDIRECT_FIX = "load nvidia-peermem or NVIDIA's open driver, and turn PCI ACS off; until then bytes go by the host"
 
 
 class _Runnable(NamedTuple):
@@ -61,6 +65,7 @@ def parse_mask(mask: str | Iterable[str] | None) -> frozenset[DeviceClass]:
 def judge(machine: Machine, mask: frozenset[DeviceClass] = frozenset()) -> Capabilities:
     devices = [_cpu(machine, mask)]
     seen: Counter[str] = Counter()
+    nearest = nearest_ports(machine, fabric(machine.ports))
     for card in machine.accelerators:
         if card.cuda_index is None:
             # "nvidia" is a GPU that has no CUDA number in this process.
@@ -69,22 +74,53 @@ def judge(machine: Machine, mask: frozenset[DeviceClass] = frozenset()) -> Capab
             seen[stem] += 1
         else:
             name = f"cuda:{card.cuda_index}"
-        devices.append(_accelerator(name, card, machine, mask))
+        port = nearest.get(card.bus_id or "")
+        devices.append(replace(_accelerator(name, card, machine, mask), adapter=None if port is None else port.name))
     backends = tuple(
         _settle(Row(name=name, status=Status.RUNNABLE), _backend(name, machine, devices), machine)
         for name, backend in BACKENDS.items()
         if backend.connects
     )
-    return Capabilities(devices=tuple(devices), backends=backends, mask=mask)
+    rdma = tuple(_rdma(machine, devices))
+    return Capabilities(devices=tuple(devices), backends=backends, mask=mask, rdma=rdma, limits=machine.limits)
 
 
-def _settle(row: R, verdict: _Runnable | _Blocked, machine: Machine) -> R:
+def locked_memory_problem(limit: int | None, needed: int = RDMA_LOCKED_BYTES) -> _Blocked | None:
+    if limit is None or limit >= needed:
+        return None
+    why = f"RDMA must pin {needed >> 20:,} MiB, and the locked-memory limit is {limit >> 20:,} MiB"
+    return _missing(why, "raise it with `ulimit -l unlimited`, or a container's `--ulimit memlock=-1` or IPC_LOCK")
+
+
+def _rdma(machine: Machine, devices: list[Device]) -> Iterator[Row]:
+    rows, ucx = {}, _backend("UCX", machine, devices)
+    for port in machine.ports:
+        verdict: _Runnable | _Blocked = _Runnable("verbs, through UCX", f"{port.link} at {port.gbps:g} Gb/s")
+        if port.problem is not None:
+            verdict = _missing(*port.problem.split("; "))
+        elif isinstance(ucx, _Blocked):
+            verdict = ucx
+        elif problem := locked_memory_problem(machine.limits.locked_bytes):
+            verdict = problem
+        rows[port.name] = _settle(Row(name=port.name, status=Status.RUNNABLE), verdict, machine, _PORT_FIX)
+        yield rows[port.name]
+    for gpu in devices:
+        if gpu.adapter is not None and gpu.name.startswith("cuda:"):
+            verdict = _Runnable("GPUDirect RDMA", f"{gpu.name} ↔ {gpu.adapter}")
+            for needed in (rows[gpu.adapter], gpu):
+                if not needed.runnable:
+                    verdict = _missing(f"it needs {needed.name}, which cannot run: {needed.why}", str(needed.fix))
+            row = Row(name=gpu.name.replace("cuda", "GPUDirect"), status=Status.RUNNABLE)
+            yield _settle(row, verdict, machine, _GPUDIRECT_FIX)
+
+
+def _settle(row: R, verdict: _Runnable | _Blocked, machine: Machine, fix: str = "check its driver") -> R:
     if isinstance(verdict, _Blocked):
         return replace(row, status=verdict.status, why=verdict.why, fix=verdict.fix)
     row = replace(row, driver=verdict.driver, route=verdict.route)
     if (failure := machine.trials.get(row.name)) is None:
         return replace(row, tried=row.name in machine.trials)
-    fix = backend.fix if (backend := BACKENDS.get(row.name.partition(":")[0])) else "check its driver"
+    fix = backend.fix if (backend := BACKENDS.get(row.name.partition(":")[0])) else fix
     return replace(row, status=Status.FAILED, tried=True, driver=None, route=None, why=failure, fix=fix)
 
 

@@ -76,5 +76,4 @@ def _environment() -> dict[str, str]:
     variables = {key: value for key, value in os.environ.items() if not key.startswith("NIXL_TELEMETRY")}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     variables[env.DEVICE_MASK.name] = ""  # The parent has applied its own.
-    variables.setdefault("UCX_NET_DEVICES", env.NET_DEVICE.text() or "lo")
     return variables

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 
 from blockmgr import env
 from blockmgr.errors import ConfigError, TransferCancelledError
 from blockmgr.layouts.geometry import Ints
+from blockmgr.runtime.limits import cores
 from blockmgr.transfer.kernels import _host
 from blockmgr.transfer.packing import Packing
 from blockmgr.transfer.plan import Mode, Parts, Plan
@@ -36,7 +35,7 @@ class HostKernel:
         if self.name not in KERNELS:
             raise ConfigError(f"{env.HOST_KERNEL.name} is {self.name!r}; this CPU runs {', '.join(KERNELS)}")
         self.number = KERNELS.index(self.name)
-        self.threads = threads or min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+        self.threads = threads or min(cores(), _MAX_THREADS)
 
     def threads_for(self, nbytes: int, most: int | None = None) -> int:
         return min(most or self.threads, nbytes // _THREAD_BYTES)

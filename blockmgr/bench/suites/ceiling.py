@@ -75,11 +75,14 @@ def _no_kernel(_: HostKernel, plan: Plan, src_ids: Ints = ONE_PAIR, *__: object,
 
 @contextlib.contextmanager
 def _stubbed_engine() -> Iterator[TransferEngine]:
-    with mock.patch.object(Network, "choose", lambda *_: Network(("lo",), "127.0.0.1", rdma=True)):
+    adapter = {"choose": lambda *_: Network(("lo",), "127.0.0.1", rdma=True), "check_locked_memory": lambda *_: None}
+    with mock.patch.multiple(Network, **adapter, variables=lambda _: {"UCX_NET_DEVICES": "lo"}):
         engine = TransferEngine(require=["UCX"])
+    vars(service_of(engine.peers)._context.locality).update(is_this_machine=lambda _: False)
     agent = service_of(engine.peers)._context.transport._agent
     agent.raw = _NoWire(agent.raw)
-    with mock.patch.object(HostKernel, "run", _no_kernel), engine:
+    no_limit = mock.patch("blockmgr.runtime.limits.locked_bytes", lambda: None)
+    with mock.patch.object(HostKernel, "run", _no_kernel), no_limit, engine:
         yield engine
 
 

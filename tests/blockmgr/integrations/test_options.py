@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from blockmgr import ConfigError
-from blockmgr.integrations import options
 from blockmgr.integrations.options import check_budgets, manager_options
 
 
@@ -64,11 +63,11 @@ def test_the_disk_budgets_of_all_ranks_must_fit_the_file_system(tmp_path):
     ],
 )
 def test_the_host_budgets_of_all_ranks_must_fit_the_container(own, limits, tmp_path, monkeypatch):
-    for name, text in {"own": own, **limits}.items():
+    for name, text in {"cgroup": own, **limits}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(options, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(options, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("blockmgr.runtime.limits.PROCESS", tmp_path)
+    monkeypatch.setattr("blockmgr.runtime.limits.CGROUPS", tmp_path)
     check_budgets({"host_bytes": 1000}, 4, "the flag")
     with pytest.raises(ConfigError, match="5,000 for 5 here, but this machine or its container has 4,000 bytes"):
         check_budgets({"host_bytes": 1000}, 5, "the flag")

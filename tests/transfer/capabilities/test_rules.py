@@ -157,7 +157,9 @@ def test_the_json_is_what_was_promised():
     found = probe("npu", replace(LAPTOP, trials={"cpu": None, "UCX": "it broke"})).to_dict()
     for row in (*found["devices"], *found["backends"]):
         row.update({prose: row[prose] and "…" for prose in ("driver", "route", "why", "fix")})
-    assert found == promised
+    for row in found["devices"]:  # Added since.
+        assert row.pop("adapter") is None
+    assert {name: found[name] for name in promised} == promised
 
 
 def test_a_failure_of_gds_costs_its_own_row_of_a_frozen_record():

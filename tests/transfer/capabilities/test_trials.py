@@ -18,8 +18,7 @@ for name in sys.argv[1:]:
     if name == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
     uuid = {"cuda:0": "GPU-fast", "cuda:1": "GPU-slow"}.get(name)
-    failure = os.environ["UCX_NET_DEVICES"] if name == "network" else None
-    print(json.dumps({"failure": failure, "uuid": uuid}), flush=True)
+    print(json.dumps({"failure": None, "uuid": uuid}), flush=True)
 """
 
 
@@ -42,14 +41,6 @@ def test_a_child_that_cannot_start_fails_every_row(monkeypatch):
     monkeypatch.setattr(trials, "COMMAND", (sys.executable, "-S", "-c", "raise SystemExit(3)"))
     outcomes = trials.run_trials(Machine(), ["cpu", "UCX"]).trials
     assert outcomes == dict.fromkeys(["cpu", "UCX"], "its trial crashed (exit status 3)")
-
-
-def test_trials_stay_on_loopback_unless_a_device_was_chosen(monkeypatch):
-    monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
-    monkeypatch.delenv("BLOCKMGR_NET_DEVICE", raising=False)
-    assert trials.run_trials(Machine(), ["network"]).trials == {"network": "lo"}
-    monkeypatch.setenv("BLOCKMGR_NET_DEVICE", "chosen0")
-    assert trials.run_trials(Machine(), ["network"]).trials == {"network": "chosen0"}
 
 
 def test_cudas_own_order_corrects_the_one_that_was_read():

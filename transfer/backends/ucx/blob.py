@@ -20,22 +20,28 @@ from blockmgr.layouts.config import LayoutConfig, decode_config, encode_config
 from blockmgr.layouts.geometry import Geometry
 from blockmgr.layouts.storage import Kind
 
-VERSION = 1
+VERSION = 2
 MAX_BLOB_BYTES = 256 << 10  # The geometry of the deepest layout takes 192 KiB.
 
 _HEADER = struct.Struct("<8sII")
 _CONTACT, _LAYOUT = b"BLKMPEER", b"BLKMEXPT"
 _NAME = re.compile("blockmgr-[0-9a-f]{32}")
+_CONTACT_TYPES = (str, str, int, str, str)
 _ADDRESS_LIMIT = 2.0**62
 _KINDS = {kind.value: kind for kind in Kind if kind is not Kind.REMOTE}
 
 
 class Contact(NamedTuple):
-    """One run of one engine. A process that restarts has a new `name`."""
+    """One run of one engine. A process that restarts has a new `name`.
+
+    Engines have the same `loopback` if they share one, and it is empty where that cannot be told.
+    """
 
     name: str
     host: str
     port: int
+    hostname: str
+    loopback: str
 
     @property
     def endpoint(self) -> str:
@@ -60,7 +66,7 @@ def encode_contact(contact: Contact) -> bytes:
 
 
 def decode_contact(blob: bytes) -> Contact:
-    return _contact(*_fields(blob, _CONTACT, "an engine's peers.metadata", (str, str, int)))
+    return _contact(*_fields(blob, _CONTACT, "an engine's peers.metadata", _CONTACT_TYPES))
 
 
 def encode_offer(offer: Offer) -> bytes:
@@ -71,12 +77,12 @@ def encode_offer(offer: Offer) -> bytes:
 
 
 def decode_offer(blob: bytes) -> Offer:
-    types = (str, str, int, int, int, str, bytes, bytes, bool, bool, bool)
-    name, host, port, export, memory, kind, config, table, *flags = _fields(blob, _LAYOUT, "engine.export", types)
+    fields = _fields(blob, _LAYOUT, "engine.export", (*_CONTACT_TYPES, int, int, str, bytes, bytes, bool, bool, bool))
+    export, memory, kind, config, table, *flags = fields[len(_CONTACT_TYPES) :]
     if kind not in _KINDS or min(export, memory) < 0:
         raise FormatError(f"the blob offers export {export} of {kind!r:.40} memory {memory}, which cannot be")
-    owner = _contact(name, host, port)
-    return Offer(owner, export, memory, _KINDS[kind], _geometry(name, config, table), *flags)
+    owner = _contact(*fields[: len(_CONTACT_TYPES)])
+    return Offer(owner, export, memory, _KINDS[kind], _geometry(owner.name, config, table), *flags)
 
 
 def _frame(magic: bytes, fields: list[Any]) -> bytes:
@@ -111,7 +117,7 @@ def _unpack(body: bytes) -> Any:
         raise FormatError(f"the blob cannot be parsed: {error!s:.80}") from error
 
 
-def _contact(name: str, host: str, port: int) -> Contact:
+def _contact(name: str, host: str, port: int, *machine: str) -> Contact:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -120,7 +126,7 @@ def _contact(name: str, host: str, port: int) -> Contact:
         raise FormatError(f"the blob's endpoint is {host!r:.80} port {port}; it must be one IP address and a port")
     if not _NAME.fullmatch(name):
         raise FormatError(f"the blob's {name!r:.80} is not an engine's name")
-    return Contact(name, host, port)
+    return Contact(name, host, port, *machine)
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from blockmgr.runtime.rpc import Call, Max, Message
 from blockmgr.transfer.backends.ucx.memfd import Ticket
-from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
+from blockmgr.transfer.backends.ucx.transport.locality import Whereabouts
 from blockmgr.transfer.backends.ucx.transport.registration import RegisteredMemory
 from blockmgr.transfer.backends.ucx.transport.window import WindowAddress
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from blockmgr import driver
 from blockmgr.errors import ClosedError, ConfigError, LayoutError, UnavailableError
 from blockmgr.layouts.config import LayoutConfig, first_difference, model_fields
 from blockmgr.layouts.file import BlockFile
@@ -55,7 +56,8 @@ class PeerService(Backend):
         super().__init__(resources)
         if why := resources.capabilities.why_not("UCX"):
             raise UnavailableError(f"peers need NIXL's UCX backend, which cannot run: {why}")
-        network = Network.choose(resources.net_device)
+        gpu = driver.active().in_use()
+        network = Network.choose(resources.net_device, None if gpu is None else gpu.bus_id)
         with contextlib.ExitStack() as undo:
             self.loop = rpc.EventLoop("peers")
             undo.callback(self.loop.close)
@@ -63,7 +65,7 @@ class PeerService(Backend):
             undo.callback(self._context.close, 0)
             self._server = Server(self._context)
             undo.pop_all()
-        self._contact = blob.Contact(self._context.transport.name, network.host, int(self._server.where[1]))
+        self._contact = self._context.locality.contact(self._context.transport.name, int(self._server.where[1]))
         self.name, self.endpoint = self._contact.name, self._contact.endpoint
         self.metadata = blob.encode_contact(self._contact)
         self._lock = threading.RLock()
@@ -89,9 +91,10 @@ class PeerService(Backend):
         self._context.transport.registrations.end(HeldMemory.of(layout))
 
     def _register_ahead(self, holder: HeldMemory) -> TransferHandle[Any]:
-        """Only an adapter makes that slow, since it needs the pages pinned."""
+        """Only an adapter or a GPU makes that slow."""
         context = self._context
-        return context.transport.registrations.begin(holder) if context.network.rdma else handle.finished(None)
+        is_slow = context.network.rdma or holder.device is not None
+        return context.transport.registrations.begin(holder) if is_slow else handle.finished(None)
 
     def memory_of(self, tensors: Iterable[Tensor]) -> SharedTensors:
         """These tensors, which are all on the host or all on one GPU. Those who use the same share one registration."""

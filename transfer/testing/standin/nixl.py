@@ -9,10 +9,13 @@ from blockmgr.transfer.testing.standin.memory import AddressSpace
 
 
 class NixlOnHost:
-    """It refuses a region that UCX would export wrongly. NIXL itself refuses a descriptor that leaves its region."""
+    """It refuses a region that UCX would export wrongly. NIXL itself refuses a descriptor that leaves its region.
+
+    Without `reaches_gpus`, as where CUDA IPC and GPUDirect are missing, a request with a GPU's memory fails.
+    """
 
     def __init__(self, memory: AddressSpace) -> None:
-        self._memory = memory
+        self._memory, self.reaches_gpus = memory, True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(bindings(), name)
@@ -27,4 +30,6 @@ class NixlOnHost:
         return bindings().nixlRegDList(bindings().DRAM_SEG, regions)
 
     def nixlXferDList(self, segment: Any, rows: Any) -> Any:
+        if segment == bindings().VRAM_SEG and not self.reaches_gpus:
+            raise RuntimeError("NIXL_ERR_REMOTE_DISCONNECT")
         return bindings().nixlXferDList(bindings().DRAM_SEG, rows)

@@ -48,6 +48,8 @@ class Member:
         self.breaker = CircuitBreaker()
         self.overdue = False
         self._stats = stats
+        if self.peer.why_out_of_reach is not None:
+            _log.warning("a peer shares no blocks with this manager: %s", self.peer.why_out_of_reach)
 
     @property
     def usable(self) -> bool:

@@ -17,7 +17,7 @@ from blockmgr.layouts.storage import Kind
 from blockmgr.transfer.backends.ucx import blob
 
 GOLDEN = Path(__file__).parent / "golden"
-CONTACT = blob.Contact("blockmgr-" + "0123456789abcdef" * 2, "127.0.0.1", 40000)
+CONTACT = blob.Contact("blockmgr-" + "0123456789abcdef" * 2, "127.0.0.1", 40000, "node-7", "0123456789abcdef")
 CONFIG = LayoutConfig(8, 2, 2, 16, 256, torch.bfloat16, 2, first_head=2, total_heads=8)
 OFFER = blob.Offer(CONTACT, 3, 1, Kind.PINNED, Geometry.packed(CONFIG, start=1 << 40), True, False, True)
 GOOD = blob.encode_offer(OFFER)
@@ -43,9 +43,9 @@ def refused_or_sound(data):
     assert geometry.starts.min() >= 0 and (geometry.ends > geometry.starts).all()
 
 
-def test_version_1_is_read_and_written_as_ever():
-    assert (GOLDEN / "export-v1.bin").read_bytes() == GOOD
-    assert (GOLDEN / "contact-v1.bin").read_bytes() == blob.encode_contact(CONTACT)
+def test_version_2_is_read_and_written_as_ever():
+    assert (GOLDEN / "export-v2.bin").read_bytes() == GOOD
+    assert (GOLDEN / "contact-v2.bin").read_bytes() == blob.encode_contact(CONTACT)
     assert blob.decode_contact(blob.encode_contact(CONTACT)) == CONTACT
     offer = blob.decode_offer(memoryview(GOOD))
     assert offer._replace(geometry=None) == OFFER._replace(geometry=None)
@@ -67,7 +67,7 @@ def test_every_flipped_bit_and_every_cut_is_refused():
         (GOOD.hex(), "is a str"),
         (None, "is a NoneType"),
         (GOOD + bytes(blob.MAX_BLOB_BYTES), "none has over"),
-        (GOOD[:8] + b"\2" + GOOD[9:], "version 2"),
+        (GOOD[:8] + b"\1" + GOOD[9:], "version 1"),
         (blob.encode_contact(CONTACT), "engine.export"),
         (blob.encode_offer(OFFER._replace(owner=CONTACT._replace(host="localhost"))), "one IP address"),
         (sealed(b"\x91" * 5000), "cannot be parsed"),
@@ -93,10 +93,10 @@ def test_any_bytes_under_a_right_checksum_are_refused_or_sound(at, cut, insert):
 
 
 @settings(max_examples=150)
-@given(st.integers(0, 10), values, st.data())
+@given(st.integers(0, 12), values, st.data())
 def test_any_value_in_any_field_is_refused_or_sound(index, value, data):
     fields = msgpack.unpackb(GOOD[16:])
     refused_or_sound(sealed(msgpack.packb([*fields[:index], value, *fields[index + 1 :]])))
-    config = msgpack.unpackb(fields[6])
+    config = msgpack.unpackb(fields[8])
     config[data.draw(st.sampled_from([*config, "other"]))] = value
-    refused_or_sound(sealed(msgpack.packb([*fields[:6], msgpack.packb(config), *fields[7:]])))
+    refused_or_sound(sealed(msgpack.packb([*fields[:8], msgpack.packb(config), *fields[9:]])))

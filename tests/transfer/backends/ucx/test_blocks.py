@@ -28,7 +28,7 @@ from blockmgr.transfer.backends.ucx import packing, service_of
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
 from blockmgr.transfer.backends.ucx.server.memory import SharedBlocks
-from blockmgr.transfer.backends.ucx.transport.network import Locality
+from blockmgr.transfer.backends.ucx.transport.locality import Locality
 from blockmgr.transfer.testing import Seeded, checksum, fill
 from blockmgr.transfer.testing.sleep import CudaSleep
 from blockmgr.transfer.testing.strategies import LayoutSpec, block_moves, layout_pairs

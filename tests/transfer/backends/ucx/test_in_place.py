@@ -19,7 +19,6 @@ from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.backends.ucx.client.blocks import BlockReader
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.transport import registration
-from blockmgr.transfer.backends.ucx.transport.network import Network
 from blockmgr.transfer.backends.ucx.transport.registration import (
     BlockRuns,
     DescriptorLists,
@@ -31,7 +30,7 @@ from blockmgr.transfer.testing import Seeded, fill
 from blockmgr.transfer.testing.standin import StandIn
 from blockmgr.transfer.testing.strategies import LayoutSpec
 from tests.oracle import contents
-from tests.transfer.backends.ucx.conftest import started
+from tests.transfer.backends.ucx.conftest import as_over_rdma, started
 from tests.transfer.backends.ucx.test_tensors import noise
 from tests.transfer.backends.ucx.workers import CONFIG, blocks_of, peer_of, read_of
 
@@ -48,10 +47,9 @@ def standin():
 
 @pytest.fixture(scope="module")
 def engines(standin):
-    with mock.patch.object(Network, "choose", lambda *_: Network(("lo",), "127.0.0.1", True)):
-        pair = started("all"), started("all")
-    with pair[0], pair[1], mock.patch.object(ClientConnection, "_measure", mock.AsyncMock(return_value=4096)):
-        yield pair
+    measured = mock.patch.object(ClientConnection, "_measure", mock.AsyncMock(return_value=4096))
+    with as_over_rdma(), started("all") as owner, started("all") as reader, measured:
+        yield owner, reader
 
 
 @pytest.fixture

@@ -229,7 +229,7 @@ class BlockReader(RemoteReader[_BlockPiece]):
         if len(request.region.heads) * request.src.config.part_bytes <= protocol.MAX_BATCH_BYTES:
             batches = _cut(self._job, protocol.MAX_BATCH_BYTES, target + block - 1)
             # Some layers alone can have shorter runs than all of them, and would then have to fit the window.
-            if all(batch.run_bytes >= self.connection.shortest_read for batch in batches):
+            if all(batch.run_bytes >= self.shortest_run for batch in batches):
                 return batches, 2 if request.background else width
         return self.pieces()
 
@@ -247,7 +247,7 @@ class BlockReader(RemoteReader[_BlockPiece]):
 
     def confirm(self, piece: _BlockPiece, parts: Parts, claimed: Parts) -> None:
         job, chunk = self._job, piece.chunk
-        _say(job, f"{self.connection.reach}, read in place in runs of {piece.run_bytes:,.0f} bytes", (Hop.UCX_FETCH,))
+        _say(job, f"{self.way}, read in place in runs of {piece.run_bytes:,.0f} bytes", (Hop.UCX_FETCH,))
         job.deliver(chunk, parts, Claim(claimed, np.zeros(chunk.blocks, np.bool_)).refutes(chunk.shaped(parts)))
 
 

@@ -17,10 +17,11 @@ from blockmgr.layouts.file import ALIGNMENT
 from blockmgr.transfer.backends.ucx import protocol
 from blockmgr.transfer.backends.ucx.blob import Contact
 from blockmgr.transfer.backends.ucx.client.scope import CancelScope
+from blockmgr.transfer.backends.ucx.client.trials import ReadTrials
 from blockmgr.transfer.backends.ucx.client.windows import ClientWindows
 from blockmgr.transfer.backends.ucx.transport.agent import UcxConnection, UcxRequest
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
-from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
+from blockmgr.transfer.backends.ucx.transport.locality import Whereabouts
 from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, RegisteredMemory
 from blockmgr.transfer.plan import Runs
 
@@ -30,6 +31,7 @@ _LOOKS = 8  # In `STALL_SECONDS`. Looks are counted, not time, so that a pause o
 _TRIAL_BYTES = 2 << 20
 _TRIAL_RUNS = 128
 _LONG_RUN_BYTES = 1 << 20  # These need no trial.
+_CUDA_IPC_RUN_BYTES = 32 << 10  # UCX calls the driver for each run, which takes as long as staging about this much.
 
 
 class StalledError(PeerError, TransferTimeoutError):
@@ -47,8 +49,10 @@ class ClientConnection(UcxConnection):
         super().__init__(context.transport, where, f"the peer at {contact.endpoint}", contact.name)
         self.context = context
         self.windows = ClientWindows(context, self, contact.host)
+        self.trials = ReadTrials(context.transport, self)
         self.tickets = itertools.count(1)
-        self.reach = "TCP"
+        self.reach, self.is_this_machine = "TCP", False
+        self._contact, self._why_no_bytes = contact, ""
         self.break_even: float | None = None
         self._greeted = asyncio.Event()
         self._measuring = asyncio.Lock()
@@ -65,8 +69,10 @@ class ClientConnection(UcxConnection):
         if error is not None:
             self.close(f"refused the connection{str(error).removeprefix(self.who)}")
         else:
-            self.reach = self.context.locality.reach(whereabouts)
-            self.windows.shared = self.context.locality.can_share(self.reach)
+            locality = self.context.locality
+            self.reach, self.is_this_machine = locality.reach(whereabouts), locality.is_this_machine(whereabouts)
+            self.windows.shared = locality.can_share(whereabouts)
+            self._why_no_bytes = locality.why_no_bytes(self._contact, whereabouts) or ""
         self._greeted.set()
 
     def leave(self, why: str, *, lives_on: bool) -> None:
@@ -85,6 +91,8 @@ class ClientConnection(UcxConnection):
             with scope.waiting():
                 await self._greeted.wait()
             self.check()
+            if self._why_no_bytes and not self.windows.shared:
+                raise PeerError(self._why_no_bytes)
             yield
         finally:
             self._scopes.pop(scope, None)
@@ -116,15 +124,21 @@ class ClientConnection(UcxConnection):
         """Only TCP takes longer for a quarter of the bytes than the codec does for all of them."""
         return self.reach == "TCP"
 
-    def can_read(self, *, on_gpu: bool, owner_digests: bool) -> bool:
-        if owner_digests and self.windows.shared:
-            return False  # A READ and a digest on each side are three passes over the bytes, and packing is two.
-        # On one machine UCX would reach a GPU's memory through TCP wherever CUDA IPC is missing.
-        return self.reach == "RDMA" or (self.reach == "CMA" and not on_gpu)
+    def way_in_place(self, from_gpu: bool, to_gpu: bool, *, owner_digests: bool) -> str | None:
+        """How a READ would go, for a route to say. With a GPU at either end, it has yet to pass its trial."""
+        if from_gpu and to_gpu and self.is_this_machine:
+            return "CUDA IPC or the adapter, as UCX chooses" if self.reach == "RDMA" else "CUDA IPC"
+        if self.windows.shared and (owner_digests or self.reach == "RDMA"):
+            return None  # A READ and a digest on each side are three passes over the bytes, and packing is two.
+        return self.reach if self.reach == "RDMA" or (self.reach == "CMA" and not (from_gpu or to_gpu)) else None
 
-    async def worth_reading(self, scope: CancelScope, run_bytes: list[float]) -> bool:
-        """Whether runs of any of these lengths are."""
-        if self.break_even is None and any(ALIGNMENT <= each < _LONG_RUN_BYTES for each in run_bytes):
+    async def shortest_run(self, scope: CancelScope, way: str, run_bytes: list[float]) -> float:
+        """From this length, runs are read in place. It is measured, unless all `run_bytes` leave no doubt."""
+        if way != self.reach:
+            return _CUDA_IPC_RUN_BYTES
+        # Over RDMA this also opens the endpoint, which a frozen peer can hold up, before any block is touched.
+        sure = math.inf if way == "RDMA" else _LONG_RUN_BYTES
+        if self.break_even is None and any(ALIGNMENT <= each < sure for each in run_bytes):
             with scope.waiting():
                 await self._measuring.acquire()
             try:
@@ -132,11 +146,6 @@ class ClientConnection(UcxConnection):
                     self.break_even = await self._measure(scope)
             finally:
                 self._measuring.release()
-        return max(run_bytes, default=0) >= self.shortest_read
-
-    @property
-    def shortest_read(self) -> float:
-        """The mean length of runs from which they are read in place."""
         return _LONG_RUN_BYTES if self.break_even is None else min(self.break_even, _LONG_RUN_BYTES) or 1
 
     async def _measure(self, scope: CancelScope) -> float:

@@ -39,6 +39,7 @@ class Peer:
         self.name = contact.name
         self.endpoint = contact.endpoint
         self.context = context
+        self.why_out_of_reach = context.locality.why_no_connection(contact)
         self._contact = contact
         self._connection: ClientConnection | None = None
         self._why_left: str | None = None
@@ -119,6 +120,8 @@ class Peer:
         if self._why_left is not None:
             raise PeerError(f"the peer at {self.endpoint} {self._why_left}; attach or connect again")
         if self._connection is None or self._connection.why_closed is not None:
+            if self.why_out_of_reach is not None:
+                raise PeerError(self.why_out_of_reach)
             self._connection = ClientConnection(self.context, self._contact)
             self._connection.on_close(lambda: self)  # The service holds a peer only weakly, and must find it to close.
         return self._connection

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Generic, TypeVar
@@ -59,6 +60,7 @@ class RemoteReader(abc.ABC, Generic[P]):
         self.connection, self.scope, self.lease, self.kinds = connection, scope, lease, (src, dst)
         self.context = connection.context
         self._on_worker = partial(self.context.loop.on, self.context.workers(dst))
+        self.way, self.shortest_run = "", math.inf  # Of reads in place.
         self._landed: list[tuple[P, Parts, Parts]] = []
 
     @property
@@ -98,37 +100,49 @@ class RemoteReader(abc.ABC, Generic[P]):
     def batching(self, nbytes: int) -> tuple[int, int]:
         """The bytes of a batch, and how many are in flight. Batches overlap their digests with the wire."""
         share = max(-(-nbytes * self.connection.transfers // _BATCHES), _MIN_BATCH_BYTES)
-        if self.connection.reach == "CMA":  # A core copies these, one at a time.
+        if self.way == "CMA":  # A core copies these, one at a time.
             return min(share, _MAX_CMA_BYTES), PIECES_IN_FLIGHT
         return int(min(share, _MAX_BATCH_RUNS * max(self.run_bytes), protocol.MAX_BATCH_BYTES)), _BATCHES_IN_FLIGHT
 
     async def run(self) -> None:
-        possible = self.connection.can_read(on_gpu=Kind.DEVICE in self.kinds, owner_digests=self.asks_owner)
-        if not (possible and Kind.DISK not in self.kinds and await self._read_in_place()):
+        if Kind.DISK in self.kinds or not await self._read_in_place():
             await self.scope.each(*self.pieces(), self._fetch)
 
     async def _read_in_place(self) -> bool:
         """False, with nothing read, if that would cost more than packing or UCX cannot reach the memory."""
         connection, scope, registrations = self.connection, self.scope, self.context.transport.registrations
-        if not await connection.worth_reading(scope, self.run_bytes):
+        to_gpu = self.kinds[1] is Kind.DEVICE
+        way = partial(connection.way_in_place, to_gpu=to_gpu, owner_digests=self.asks_owner)
+        if not await self._is_worth(way(self.kinds[0] is Kind.DEVICE)):
             return False
         ticket = next(connection.tickets)
         try:
             with scope.waiting():
                 registrations.begin(self.destination)
                 theirs = await connection.call(protocol.Expose(self.lease, ticket, self.wanted))
-                if not theirs or (theirs.device is not None and connection.reach != "RDMA"):
-                    return False
+            if not theirs or not await self._is_worth(way(theirs.device is not None)):
+                return False
+            with scope.waiting():
                 if not (ours := await registrations.of(self.destination)):
                     return False
-            if self.kinds[1] is Kind.DEVICE:
+            batches, width = self.batches()
+            if to_gpu or theirs.device is not None:
+                runs = max(batches, key=lambda batch: batch.run_bytes).runs
+                if not await connection.trials.passes(scope, theirs, runs, ours.device):
+                    return False
+            if to_gpu:
                 with scope.touching():
                     await self._on_worker(self.await_stream)
-            await scope.each(*self.batches(), partial(self._read, theirs, ours))
+            await scope.each(batches, width, partial(self._read, theirs, ours))
             await self._confirm_landed()
             return True
         finally:
             connection.send(protocol.DropTicket(ticket))
+
+    async def _is_worth(self, way: str | None) -> bool:
+        if way is not None:
+            self.way, self.shortest_run = way, await self.connection.shortest_run(self.scope, way, self.run_bytes)
+        return way is not None and max(self.run_bytes, default=0) >= self.shortest_run
 
     async def _fetch(self, piece: P) -> None:
         async with self.connection.windows.slot(self.scope, piece.nbytes) as slot:
@@ -137,7 +151,7 @@ class RemoteReader(abc.ABC, Generic[P]):
 
     async def _read(self, theirs: RegisteredMemory, ours: RegisteredMemory, piece: P) -> None:
         connection, scope = self.connection, self.scope
-        if piece.run_bytes < connection.shortest_read:
+        if piece.run_bytes < self.shortest_run:
             return await self._fetch(piece)
         claim = connection.call(protocol.DigestBatch(self.lease, piece.selection)) if self.asks_owner else None
         digest = partial(self.digest, piece) if self.verifies else lambda: _NO_PARTS

@@ -115,7 +115,8 @@ class SliceReader(RemoteReader[_SlicePiece]):
     def __init__(
         self, connection: ClientConnection, scope: CancelScope, lease: int, read: TensorRead, target: SliceTarget
     ) -> None:
-        super().__init__(connection, scope, lease, Kind.SYSTEM, Kind.SYSTEM if target.device is None else Kind.DEVICE)
+        kind = Kind.SYSTEM if target.device is None else Kind.DEVICE
+        super().__init__(connection, scope, lease, kind, kind)  # Only the owner can tell where its tensors are.
         self._slices, self._target = read, target
         self.verifies = True
         self.destination = read._inside or HeldMemory(read, lambda: extents(read._plan.boxes, "dst"), target.device)
@@ -151,7 +152,7 @@ class SliceReader(RemoteReader[_SlicePiece]):
 
     def batches(self) -> tuple[list[_SlicePiece], int]:
         nbytes, width = self.batching(self._slices.nbytes)
-        return self._slices._join(self.connection.shortest_read, nbytes, self._packed_bytes), width
+        return self._slices._join(self.shortest_run, nbytes, self._packed_bytes), width
 
     @property
     def _packed_bytes(self) -> int:

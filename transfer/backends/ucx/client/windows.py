@@ -16,8 +16,10 @@ from blockmgr.transfer.backends.ucx.transport.agent import UcxConnection
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
 from blockmgr.transfer.backends.ucx.transport.window import (
     MAX_NETWORK_WINDOW_BYTES,
+    MAX_PINNED_WINDOW_BYTES,
     MAX_WINDOW_BYTES,
     MIN_WINDOW_BYTES,
+    UNREGISTERED,
     WindowPair,
 )
 from blockmgr.transfer.staging import Buffer
@@ -45,8 +47,8 @@ class ClientWindows:
 
     def __init__(self, context: PeerContext, connection: UcxConnection, host: str) -> None:
         self._context, self._connection = context, connection
-        nearby = host == context.network.host and not context.network.rdma
-        limit = MAX_WINDOW_BYTES if nearby else MAX_NETWORK_WINDOW_BYTES
+        limit = MAX_WINDOW_BYTES if host == context.network.host else MAX_NETWORK_WINDOW_BYTES
+        limit = MAX_PINNED_WINDOW_BYTES if context.network.rdma else limit
         self.nbytes = max(min(context.resources.staging.nbytes, limit), MIN_WINDOW_BYTES)
         self.shared = False  # Whether the last window was, or else whether the first one should be.
         self._current: tuple[int, WindowPair] | None = None
@@ -82,9 +84,9 @@ class ClientWindows:
 
     async def _open(self) -> tuple[int, WindowPair]:
         connection, id = self._connection, next(self._ids)
-        pair = await self._context.client_windows.take(self.nbytes, connection)
-        pair.on_free = partial(connection.send, protocol.CloseWindow(id))
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as meanwhile:
+            pair = await self._context.client_windows.take(self.nbytes, connection, to_share=self.shared)
+            pair.on_free = partial(connection.send, protocol.CloseWindow(id))
             undo.callback(pair.retire)
             file, ticket = (memfd.create(self.nbytes) if self.shared else None) or (None, None)
             meanwhile.enter_context(file or contextlib.nullcontext())
@@ -92,6 +94,10 @@ class ClientWindows:
             connection.check()
             if file is not None and shared:
                 pair.window.share(file.fileno())
+            elif pair.window.memory is UNREGISTERED:
+                undo.close()
+                self.shared = False
+                return await self._open()
             undo.pop_all()
         pair.opened_at = pair.used_at = time.monotonic()
         pair.on_wanted = partial(self._give_way, pair)

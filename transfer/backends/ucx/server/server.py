@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import socket
 import time
@@ -22,7 +23,7 @@ from blockmgr.transfer.backends.ucx.server.memory import SharedBlocks, SharedMem
 from blockmgr.transfer.backends.ucx.transport import window
 from blockmgr.transfer.backends.ucx.transport.agent import UcxConnection
 from blockmgr.transfer.backends.ucx.transport.context import PeerContext
-from blockmgr.transfer.backends.ucx.transport.network import Whereabouts
+from blockmgr.transfer.backends.ucx.transport.locality import Whereabouts
 from blockmgr.transfer.backends.ucx.transport.registration import RegisteredMemory
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class ServerConnection(UcxConnection):
         if hello.wanted != self._context.transport.name:
             raise PeerError("it has restarted since the blob was made")
         locality, self.name, self.handlers = self._context.locality, hello.name, self._server
-        self.shares_memory = locality.can_share(locality.reach(hello.whereabouts))
+        self.shares_memory = locality.can_share(hello.whereabouts)
         self._server.clients.append(self)
         self.on_close(self._clean_up)
         return locality.describe()
@@ -93,17 +94,17 @@ class ServerConnection(UcxConnection):
                 earlier.close("has connected again")
         if older := [future for future, name in self._server.placing.items() if name == self.name]:
             await asyncio.wait(older)
-        pair = await self._context.server_windows.take(request.nbytes, self)
-        try:
-            if request.window not in self._windows:
-                raise PeerError("the window was closed before it had opened")
-            ticket = request.file if self.shares_memory else None
-            if ticket and ticket.nbytes == pair.window.nbytes and (file := memfd.attach(ticket, writable=True)):
-                with file:
+        ticket = request.file if self.shares_memory and request.file and request.file.nbytes == request.nbytes else None
+        with (file := ticket and memfd.attach(ticket, writable=True)) or contextlib.nullcontext():
+            pair = await self._context.server_windows.take(request.nbytes, self, to_share=file is not None)
+            try:
+                if request.window not in self._windows:
+                    raise PeerError("the window was closed before it had opened")
+                if file is not None:
                     pair.window.share(file.fileno())
-        except BaseException:
-            pair.retire()
-            raise
+            except BaseException:
+                pair.retire()
+                raise
         pair.theirs, pair.clean, pair.on_wanted = request.address, False, partial(self._recall, request.window)
         self._windows[request.window] = pair
         return pair.ours, pair.window.shared

@@ -39,9 +39,13 @@ _SHORTEST_PAUSE, _WATCH_SECONDS = 50e-6, 0.1
 
 @dataclass(eq=False)
 class UcxEndpoint:
-    """A peer's agent, loaded under an `alias`, so that a new endpoint can open while a broken one drains."""
+    """A peer's agent, loaded under an `alias`, so that a new endpoint can open while a broken one drains.
+
+    READs with a GPU at either end have an endpoint of their own, since a trial that fails breaks it.
+    """
 
     name: str
+    for_gpus: bool
     alias: str
     loaded: set[int] = field(default_factory=set)
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -76,6 +80,7 @@ class UcxRequest:
     pool: WorkerPool | None = None
     first: Callable[[], Any] = lambda: None
     then: Callable[[], Any] | None = None
+    is_trial: bool = False  # Its failure leaves the connection open.
     ended: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     handle: Any = None
     result: object = None
@@ -96,9 +101,9 @@ class UcxTransport:
         self.name = self._agent.name
         self._reader = reader
         self._serials = itertools.count(1)
-        self.registrations = Registrations(self._agent, loop, registrar)
+        self.registrations = Registrations(self._agent, network, loop, registrar)
         self._lists = DescriptorLists()
-        self._endpoints: dict[str, UcxEndpoint] = {}
+        self._endpoints: dict[tuple[str, bool], UcxEndpoint] = {}
         self._parked: deque[str] = deque()
         self._pending: dict[UcxEndpoint, deque[UcxRequest]] = {}
         self._unfinished = 0
@@ -112,18 +117,20 @@ class UcxTransport:
         NIXL frees an endpoint's socket only when its peer dies, so each one that is closed and opened again leaks.
         That is also why the endpoint of a connected peer is never closed to make room.
         """
-        if name in self._endpoints and name not in self._parked:
+        if self._endpoints.keys() & {(name, False), (name, True)} and name not in self._parked:
             self._parked.append(name)
             if len(self._parked) > _MAX_PARKED:
                 self.forget(self._parked.popleft())
 
     def forget(self, name: str) -> None:
         """Close the endpoint to a peer, once nothing uses it. The next transfer opens a new one."""
-        if (endpoint := self._endpoints.pop(name, None)) is not None:
-            self._invalidate_if_forgotten(endpoint)
+        for for_gpus in (False, True):
+            if (endpoint := self._endpoints.pop((name, for_gpus), None)) is not None:
+                self._invalidate_if_forgotten(endpoint)
 
     def _invalidate_if_forgotten(self, endpoint: UcxEndpoint) -> None:
-        if endpoint.loaded and not endpoint.users and self._endpoints.get(endpoint.name) is not endpoint:
+        is_current = self._endpoints.get((endpoint.name, endpoint.for_gpus)) is endpoint
+        if endpoint.loaded and not endpoint.users and not is_current:
             with contextlib.suppress(Exception):  # NIXL drops an agent by itself when a transfer finds it dead.
                 self._agent.raw.invalidateRemoteMD(endpoint.alias)
 
@@ -135,20 +142,31 @@ class UcxTransport:
         link.check()
         if (name := link.name) in self._parked:
             self._parked.remove(name)
-        if (endpoint := self._endpoints.get(name)) is None:
-            endpoint = self._endpoints[name] = UcxEndpoint(name, f"peer-{next(self._serials)}".ljust(len(name), "-"))
+        key = name, (request.src.device, request.dst.device) != (None, None)
+        if (endpoint := self._endpoints.get(key)) is None:
+            endpoint = self._endpoints[key] = UcxEndpoint(*key, self._alias(name))
         endpoint.users += 1
         self._unfinished += 1
         try:
             with waiting:
                 async with endpoint.loading:
                     await self._load(endpoint, request.dst if request.pool else request.src)
+                    if request.is_trial:  # It runs alone, for the same reason as a load.
+                        if endpoint.reads:
+                            await asyncio.wait(endpoint.reads)
+                        self._reader.submit(lambda: self._post(endpoint, request))
+                        return await request.ended
             (request.pool or self._reader).submit(lambda: self._post(endpoint, request))
             if request.pool is None:  # With no await since the load, so the next one sees it.
                 endpoint.reads.add(request.ended)
             return await request.ended
         except _BrokenEndpointError as error:
-            if self._endpoints.get(name) is endpoint:
+            if request.is_trial:  # Those that wait for their turn go on under a new alias.
+                with contextlib.suppress(Exception):
+                    self._agent.raw.invalidateRemoteMD(endpoint.alias)
+                endpoint.alias, endpoint.loaded = self._alias(name), set()
+                raise
+            if self._endpoints.get(key) is endpoint:
                 self.forget(name)
             link.close(str(error))
             raise link.error() from None
@@ -158,6 +176,9 @@ class UcxTransport:
                 endpoint.users -= 1
                 self._unfinished -= 1
                 self._invalidate_if_forgotten(endpoint)
+
+    def _alias(self, name: str) -> str:
+        return f"peer-{next(self._serials)}".ljust(len(name), "-")
 
     async def _load(self, endpoint: UcxEndpoint, memory: RegisteredMemory) -> None:
         """Never beside a READ: if this fails, NIXL forgets the peer, and calls a READ ended that is still landing."""
@@ -296,8 +317,10 @@ def _check_threads(count: int) -> None:
 def _start_agent(network: Network) -> Agent:
     check_descriptors(_START_DESCRIPTORS)
     _check_threads(_START_THREADS)
-    # A mutex, since a thread that spins on UCX's lock would take the core that a kernel needs.
-    params = {"engine_config": "USE_MT_MUTEX=y,TCP_CONN_NB=y"}
-    # NIXL's own parameters cannot name an Ethernet device, and give way to this variable anyway.
-    with variable("UCX_NET_DEVICES", ",".join(network.devices)):
-        return Agent("UCX", params)
+    network.check_locked_memory()
+    # NIXL's own parameters give way to UCX's variables, and cannot hold a list.
+    with contextlib.ExitStack() as meanwhile:
+        for name, value in network.variables().items():
+            meanwhile.enter_context(variable(name, value))
+        # A mutex, since a thread that spins on UCX's lock would take the core that a kernel needs.
+        return Agent("UCX", {"engine_config": "USE_MT_MUTEX=y" + ",TCP_CONN_NB=y" * (not network.rdma)})

@@ -6,7 +6,8 @@ from blockmgr.layouts.storage import Kind
 from blockmgr.runtime.rpc import EventLoop
 from blockmgr.runtime.threads import WorkerPool
 from blockmgr.transfer.backends.ucx.transport.agent import UcxTransport
-from blockmgr.transfer.backends.ucx.transport.network import Locality, Network
+from blockmgr.transfer.backends.ucx.transport.locality import Locality
+from blockmgr.transfer.backends.ucx.transport.network import Network
 from blockmgr.transfer.backends.ucx.transport.window import WindowPool
 from blockmgr.transfer.resources import Resources
 

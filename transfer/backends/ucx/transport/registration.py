@@ -22,6 +22,8 @@ from blockmgr.runtime.handle import TransferHandle
 from blockmgr.runtime.rpc.loop import resolve
 from blockmgr.runtime.threads import WorkerPool
 from blockmgr.transfer.backends.nixl import Agent, bindings
+from blockmgr.transfer.backends.ucx.transport.network import Network
+from blockmgr.transfer.capabilities.rules import RDMA_LOCKED_BYTES
 from blockmgr.transfer.kernels import _host
 from blockmgr.transfer.kernels.host import ONE_PAIR
 from blockmgr.transfer.plan import Runs
@@ -103,8 +105,8 @@ def _segment(device: int | None) -> Any:
 class Registrations:
     """Owns what an agent has registered. Any thread may call it, and the `worker` does what takes long."""
 
-    def __init__(self, agent: Agent, loop: rpc.EventLoop, worker: WorkerPool) -> None:
-        self._agent, self._loop, self._worker = agent, loop, worker
+    def __init__(self, agent: Agent, network: Network, loop: rpc.EventLoop, worker: WorkerPool) -> None:
+        self._agent, self._network, self._loop, self._worker = agent, network, loop, worker
         self._serials = itertools.count(1)
         self._regions: dict[int, Any] = {}
         self._held: weakref.WeakKeyDictionary[object, TransferHandle[RegisteredMemory | None]]
@@ -157,7 +159,10 @@ class Registrations:
 
     def _hold(self, holder: HeldMemory) -> RegisteredMemory | None:
         try:
-            memory = self.add(*holder.spans(), holder.device)
+            starts, ends = merged(*holder.spans())
+            if holder.device is None:  # It must leave room for the windows, which nothing can do without.
+                self._network.check_locked_memory(int((ends - starts).sum()) + RDMA_LOCKED_BYTES // 2)
+            memory = self.add(starts, ends, holder.device)
         except UnavailableError as error:
             _log.warning("%s; this memory goes through staging", error)
             return None

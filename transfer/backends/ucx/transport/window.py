@@ -37,6 +37,8 @@ MIN_WINDOW_BYTES = 8 << 20
 MAX_NETWORK_WINDOW_BYTES = 64 << 20
 MAX_WINDOW_BYTES = 128 << 20
 MAX_WINDOWS = 8  # For each direction, however many peers there are.
+MAX_PINNED_WINDOW_BYTES, MAX_PINNED_WINDOWS = 32 << 20, 4  # Of those, the ones that an adapter pins.
+UNREGISTERED = RegisteredMemory(0, None, b"", b"")
 RECALL_SECONDS = 0.02  # How often a window that is wanted back is asked for.
 
 _ENDPOINT_DESCRIPTORS = 8
@@ -58,14 +60,19 @@ class WindowAddress(NamedTuple):
 
 
 class StagingWindow:
-    """Owns one registered mapping. The loop's thread lends it out, and workers pack into it and unpack from it."""
+    """Owns one mapping. The loop's thread lends it out, and workers pack into it and unpack from it.
 
-    def __init__(self, transport: UcxTransport, nbytes: int) -> None:
+    An adapter goes on using the pages that it was given. So beside one, a window is either `pinned`, and keeps its
+    pages, or is not registered, and serves only for sharing.
+    """
+
+    def __init__(self, transport: UcxTransport | None, nbytes: int, pinned: bool) -> None:
         self.pool = StagingPool(nbytes)
         self.nbytes = self.pool.nbytes
         self.address = self.pool.memory.address
-        self.memory = transport.registrations.add(np.array([self.address]), np.array([self.address + self.nbytes]))
-        self.shared = False
+        span = np.array([self.address]), np.array([self.address + self.nbytes])
+        self.memory = UNREGISTERED if transport is None else transport.registrations.add(*span)
+        self.shared, self.pinned = False, pinned
         self._huge_bytes = 0
         self._locking = threading.Lock()
         self._page_locked: bool | None = None
@@ -170,33 +177,41 @@ class WindowPool:
     Windows are reused, since peers keep the key of each one for as long as they know us.
     """
 
-    def __init__(self, transport: UcxTransport, pinned_by_adapter: bool) -> None:
+    def __init__(self, transport: UcxTransport, has_adapter: bool) -> None:
         self.transport, self.loop = transport, transport.loop
-        self._pinned_by_adapter = pinned_by_adapter
+        self._has_adapter = has_adapter
         self._lent: set[WindowPair] = set()
         self._spare: deque[StagingWindow] = deque()
         self._abandoned: deque[StagingWindow] = deque(maxlen=MAX_WINDOWS)
         self._queue = asyncio.Lock()
         self._room = asyncio.Event()
 
-    async def take(self, nbytes: int, connection: UcxConnection) -> WindowPair:
+    async def take(self, nbytes: int, connection: UcxConnection, *, to_share: bool) -> WindowPair:
         """Wait for a place. Meanwhile windows are asked back, one more each time, the least recently used first."""
+        pinned = self._has_adapter and not to_share
         async with self._queue:
             asked = 0
-            while len(self._lent) >= MAX_WINDOWS and connection.why_closed is None:
+            while (rivals := self._in_the_way(pinned)) and connection.why_closed is None:
                 self._room.clear()
                 asked += 1
-                for pair in sorted(self._lent, key=lambda pair: pair.used_at)[:asked]:
+                for pair in sorted(rivals, key=lambda pair: pair.used_at)[:asked]:
                     pair.on_wanted()
                 self.loop.raw.call_later(RECALL_SECONDS, self._room.set)
                 await self._room.wait()
         connection.check()
         check_descriptors(_ENDPOINT_DESCRIPTORS)  # Both sides open a window before either opens an endpoint.
-        if (window := next((spare for spare in self._spare if spare.nbytes == nbytes), None)) is not None:
+        if (window := next((it for it in self._spare if (it.nbytes, it.pinned) == (nbytes, pinned)), None)) is None:
+            window = StagingWindow(None if self._has_adapter and to_share else self.transport, nbytes, pinned)
+        else:
             self._spare.remove(window)
-        self._lent.add(pair := WindowPair(self, window or StagingWindow(self.transport, nbytes), connection))
+        self._lent.add(pair := WindowPair(self, window, connection))
         self._trim(MAX_WINDOWS)
         return pair
+
+    def _in_the_way(self, pinned: bool) -> list[WindowPair]:
+        if pinned and len(alike := [pair for pair in self._lent if pair.window.pinned]) >= MAX_PINNED_WINDOWS:
+            return alike
+        return list(self._lent) if len(self._lent) >= MAX_WINDOWS else []
 
     def vacate(self, pair: WindowPair) -> None:
         """Give its place to another, though a request that a lost or frozen peer has not answered still uses it."""
@@ -209,7 +224,7 @@ class WindowPool:
         self._drop_late_writes()
         window = pair.window
         if pair.clean or window.shared:  # The peer keeps the old pages, and we get new ones.
-            if not self._pinned_by_adapter:  # The adapter would go on using the old pages.
+            if not window.pinned:
                 window.drop_pages()
             self._spare.append(window)
             return self._trim(MAX_WINDOWS)
@@ -225,6 +240,10 @@ class WindowPool:
     def _trim(self, limit: int) -> None:
         while self._spare and len(self._spare) + len(self._lent) > limit:
             self._free(self._spare.popleft())
+        spare = [window for window in self._spare if window.pinned]
+        for window in spare[max(MAX_PINNED_WINDOWS - sum(pair.window.pinned for pair in self._lent), 0) :]:
+            self._spare.remove(window)
+            self._free(window)
 
     def _free(self, window: StagingWindow) -> None:
         self.transport.registrations.remove(window.memory)

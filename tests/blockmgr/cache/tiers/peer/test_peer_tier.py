@@ -262,6 +262,14 @@ def test_the_field_in_which_a_live_peer_differs_is_said_once(tmp_path, engines, 
             assert "found 1 peers to share blocks with, of 3" in caplog.text
 
 
+def test_a_peer_on_another_machines_loopback_is_named_with_the_way_out(tmp_path, engines, caplog, monkeypatch):
+    with TransferEngine() as elsewhere:
+        monkeypatch.setattr(service_of(elsewhere.peers)._context.locality, "_loopback", "another")
+        here, there = (make_cache(make_kv(), registry=tmp_path, engine=each) for each in (engines[0], elsewhere))
+        with here, there:
+            until(lambda: "only on its own loopback" in caplog.text and "BLOCKMGR_NET_DEVICE=auto" in caplog.text)
+
+
 def test_a_frozen_peer_delays_no_miss_and_a_schedulers_lookup_says_not_yet(tmp_path, join):
     with Child(Owner, tmp_path / "registry") as owner:
         owner.put(1)
