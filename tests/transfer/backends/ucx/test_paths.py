@@ -10,7 +10,7 @@ from blockmgr import PeerError
 from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
 from blockmgr.transfer.backends.ucx.transport import window
-from blockmgr.transfer.backends.ucx.transport.registration import BlockRuns, Registrations
+from blockmgr.transfer.backends.ucx.transport.registration import DescriptorLists, Registrations
 from blockmgr.transfer.testing import Seeded, fill
 from blockmgr.transfer.testing.strategies import LayoutSpec
 from tests.gpus import standin  # noqa: F401
@@ -37,9 +37,9 @@ def test_gpus_on_one_machine_need_no_setting_and_go_by_the_host_where_cuda_ipc_f
         assert way(owner, reader, "device", "system") == way(owner, reader, "system", "device")
         theirs, ours = standin.tensor(values := noise(4, 1 << 16)), standin.tensor(torch.zeros_like(values))
         export = service_of(owner.peers).share_tensors([theirs])
-        with mock.patch.object(BlockRuns, "lists", autospec=True, side_effect=BlockRuns.lists) as posted:
+        with mock.patch.object(DescriptorLists, "of", autospec=True, side_effect=DescriptorLists.of) as posted:
             peer_of(reader, owner).read(export.id, read_of((theirs, ours)), device=0).wait()
-        assert torch.equal(ours, values) and sum(call.args[0].nbytes for call in posted.call_args_list) > ours.nbytes
+        assert torch.equal(ours, values) and sum(call.args[1].nbytes for call in posted.call_args_list) > ours.nbytes
         standin.nixl.reaches_gpus = False
         assert way(owner, reader, "device", "device") == "shared memory, packed"
         assert "neither CUDA IPC nor GPUDirect" in caplog.text
