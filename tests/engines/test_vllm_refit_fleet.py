@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,7 +27,7 @@ class Fleet:
         self.launch, self.registry, self.checkpoint, self.bare = launch, folder / "job", folder / "old", folder / "bare"
         tiny_model(seed=0).save_pretrained(self.checkpoint)
         tiny_model(seed=1).save_pretrained(folder / "new")
-        tiny_model().config.save_pretrained(self.bare)
+        shutil.copytree(self.checkpoint, self.bare, ignore=shutil.ignore_patterns("*.safetensors"))
         self.servers = [self.start(self.checkpoint), self.start(self.checkpoint)]
         *_, fresh = ready(*self.servers, launch(folder / "new", env=ONE_PROCESS))
         self.old, self.new = ask(self.servers[0], PROMPT), ask(fresh, PROMPT)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from concurrent.futures import Future
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -20,6 +22,7 @@ from blockmgr.registry import Registry
 from blockmgr.runtime.handle import seconds
 from blockmgr.runtime.threads import start_thread
 from blockmgr.weights import Receiver
+from blockmgr.weights.discovery import Version
 from blockmgr.weights.receive.mapping import decode_mapping
 from blockmgr.weights.state import Staging, checked_staging
 
@@ -57,6 +60,8 @@ class WeightReceiver(WeightTransferEngine):
         self._receiver: Receiver | None = None
         self._served: ServedModel
         self._fetch: Future[object] | None = None
+        self._last_fetch: Future[object] | None = None
+        self._abandoned = threading.Event()
         self._ticket = contextlib.ExitStack()  # Holds the registry entry of the fetch's progress.
         self._group = get_world_group().cpu_group
         self.half_written = False
@@ -78,8 +83,7 @@ class WeightReceiver(WeightTransferEngine):
         settings = ("registry", "model", "mapping", "skip", "staging")
         moved = any(getattr(info, name) != getattr(self._info, name) for name in settings)
         mapping = decode_mapping(info.mapping or {})
-        # Closing is how a fetch is ended. Whether it has ended by itself is not asked: ranks could differ on that.
-        if self._receiver is None or moved or self._fetch is not None:
+        if self._receiver is None or moved:
             self.shutdown()
             self._served = ServedModel(self.model, self.vllm_config, self.device, info.model, mapping, info.staging)
             self._receiver = Receiver(
@@ -92,10 +96,25 @@ class WeightReceiver(WeightTransferEngine):
                 timeout=max(info.timeout, _COMMIT_SECONDS),
                 follow=False,
             )
-        self._info = info
+        # The Receiver outlives a fetch that failed or was left behind, since it may have a version's only copy.
+        self._abandoned.set()
+        self._receiver._interrupt()
+        self._ticket.close()
+        self._info, self._abandoned, self._fetch = info, threading.Event(), None
         if info.ticket:
             registry = self._ticket.enter_context(Registry(info.registry))
-            self._fetch = _prefetch(self._receiver, self._served, registry, info)
+            self._fetch = self._last_fetch = _prefetch(self._prepare(self._receiver), self._served, registry, info)
+
+    def _prepare(self, receiver: Receiver) -> Callable[[], Version]:
+        """The next fetch, for any thread. It follows the last one, so that all ranks make them in one order."""
+        info, abandoned, earlier = self._info, self._abandoned, self._last_fetch
+
+        def prepare() -> Version:
+            wait([earlier] if earlier else [])
+            receiver._abandon_with(abandoned)
+            return receiver.prepare(info.timeout, version=info.version, partial=info.partial).version
+
+        return prepare
 
     def start_weight_update(self) -> None:
         """Nothing is touched before `update_weights`."""
@@ -109,7 +128,7 @@ class WeightReceiver(WeightTransferEngine):
             raise RefitError("a partial update cannot mend them; publish the whole model, and refit without partial")
         fetch, self._fetch = self._fetch, None
         if fetch is None:
-            self._receiver.prepare(self._info.timeout, version=self._info.version, partial=self._info.partial)
+            self._prepare(self._receiver)()
         else:
             with self._ticket:
                 fetch.result()
@@ -131,21 +150,22 @@ class WeightReceiver(WeightTransferEngine):
         """`update_weights` has left nothing to do."""
 
     def shutdown(self) -> None:
-        receiver, self._receiver, self._fetch = self._receiver, None, None
+        receiver, self._receiver, self._fetch, self._last_fetch = self._receiver, None, None, None
         with self._ticket:
             if receiver is not None:
                 receiver.close()
 
 
-def _prefetch(receiver: Receiver, served: ServedModel, registry: Registry, info: InitInfo) -> Future[object]:
+def _prefetch(
+    prepare: Callable[[], Version], served: ServedModel, registry: Registry, info: InitInfo
+) -> Future[object]:
     """Run `prepare` on a thread, and report its progress under the ticket for as long as `registry` is open."""
     name = tickets.prefix(info.ticket) + secrets.token_hex(8)
     ended: Future[object] = Future()
 
     def fetch() -> None:
         try:
-            version = receiver.prepare(info.timeout, version=info.version, partial=info.partial).version
-            status = tickets.FetchStatus(version, adapter=served.adapter_path)
+            status = tickets.FetchStatus(prepare(), adapter=served.adapter_path)
             ended.set_result(None)
         except Exception as error:
             status = tickets.FetchStatus(error=f"{type(error).__name__}: {error}")

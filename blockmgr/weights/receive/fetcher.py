@@ -5,12 +5,20 @@ from __future__ import annotations
 import fnmatch
 import functools
 import logging
+import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from blockmgr.errors import ConfigError, IntegrityError, PeerError, RefitError, TransferTimeoutError
+from blockmgr.errors import (
+    ConfigError,
+    IntegrityError,
+    PeerError,
+    RefitError,
+    TransferCancelledError,
+    TransferTimeoutError,
+)
 from blockmgr.transfer.backends.ucx import PeerService, service_of
 from blockmgr.transfer.engine import TransferEngine, resources_of
 from blockmgr.transfer.plan import Parts
@@ -95,6 +103,8 @@ class Fetcher:
         self._launch, self._past = launch, None if directory.head() else directory.history()
         self._staged = staging != "in_place"
         self._subscription: _Subscription | None = None
+        self.abandoned = threading.Event()
+        """Set from another thread to end the wait for a version."""
         self._gpus()
 
     def fetch(self, unlike: str | None, version: Version | None, partial: bool, deadline: Deadline) -> Fetched:
@@ -102,6 +112,8 @@ class Fetcher:
         directory, lost, trouble, failures = self._directory, set[object](), "", 0
 
         def look() -> VersionOffer | None:
+            if self.abandoned.is_set():
+                raise TransferCancelledError("the fetch was abandoned for another")
             return newest(directory, unlike, lost) if version is None else named(directory, version, lost, self._past)
 
         while True:

@@ -364,6 +364,13 @@ class Receiver:
             self._prepared = _Prepared(mine, update, identity, layout)
             return update
 
+    def _abandon_with(self, abandoned: threading.Event) -> None:
+        """Later fetches fail on all ranks once this is set and `_interrupt` called. What is held stays on offer."""
+        self._fetcher.abandoned = abandoned
+
+    def _interrupt(self) -> None:
+        self._fetcher.interrupt()
+
     def _free(self) -> None:
         with self._lock, self._resources:
             self._prepared = self._review = None
