@@ -30,9 +30,9 @@ def as_over_rdma(*, one_machine=False):
 TRANSPORTS = {"rdma": "rc,ud"} if ADAPTER else {"one-machine": "all", "tcp": "tcp"}
 
 
-@pytest.fixture(scope="module", params=TRANSPORTS)
+@pytest.fixture(scope="module", params=TRANSPORTS.values(), ids=list(TRANSPORTS))
 def transport(request):
-    return TRANSPORTS[request.param]
+    return request.param
 
 
 @pytest.fixture(scope="module")

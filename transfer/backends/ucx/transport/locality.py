@@ -60,6 +60,9 @@ class Locality:
 
     def can_share(self, peer: Whereabouts) -> bool:
         """Whether both ends may map one file."""
+        return self._can_peek(peer)
+
+    def _can_peek(self, peer: Whereabouts) -> bool:
         is_alike = self.is_this_machine(peer) and bool(self._namespaces) and peer.namespaces == self._namespaces
         # A container or a ptrace policy can forbid the call that CMA is made of, so it is tried on the peer's token.
         return is_alike and _peek(peer.pid, peer.address) == peer.token
@@ -68,7 +71,7 @@ class Locality:
         """How UCX reaches its host memory: "RDMA", "CMA" or "TCP"."""
         if peer.rdma or self._network.rdma:
             return "RDMA"
-        return "CMA" if self.can_share(peer) else "TCP"
+        return "CMA" if self._can_peek(peer) else "TCP"
 
     def why_no_connection(self, peer: Contact) -> str | None:
         """Its loopback address would lead to some other program here."""
