@@ -126,7 +126,7 @@ def _compare(bench: Bench, engine: TransferEngine, shape: Shape, remote: Physica
                 raise IntegrityError(f"a copy that was timed as verified and {way} was {result}")
 
         handles = deque[TransferHandle[TransferResult]]()
-        with mock.patch.object(ClientConnection, "can_read", lambda *_, **__: way != "packed"):
+        with mock.patch.object(ClientConnection, "way_in_place", lambda *_, **__: None if way == "packed" else "RDMA"):
             for _ in range(copies):
                 if len(handles) == IN_FLIGHT:
                     end(handles.popleft())
