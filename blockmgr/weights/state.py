@@ -172,8 +172,9 @@ def _from_sharded_tensor(name: str, value: Any) -> LocalShard:
     shape, shards = tuple(value.size()), value.local_shards()
     if len(shards) > 1:
         raise RefitError(f"this rank holds {len(shards)} shards of {name!r}; give FSDP a device_mesh, or a LocalShard")
-    if not shards:
-        return LocalShard(torch.empty((0,) * len(shape), dtype=value.dtype, device="cpu"), (0,) * len(shape), shape)
+    if not shards:  # On the other ranks' kind of device, or a collective over it would leave them waiting.
+        device, nothing = value.metadata().shards_metadata[0].placement.device().type, (0,) * len(shape)
+        return LocalShard(torch.empty(nothing, dtype=value.dtype, device=device), nothing, shape)
     return LocalShard(shards[0].tensor, shards[0].metadata.shard_offsets, shape)
 
 

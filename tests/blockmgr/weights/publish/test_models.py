@@ -13,6 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from blockmgr import Publisher, Receiver, RefitError, TransferEngine
+from blockmgr.weights import state
 from tests.architectures import ADAPTERS, CACHED, LORA
 from tests.processes import Child
 from tests.tiny_models import tiny_model, tokens
@@ -181,6 +182,21 @@ def with_adapter(name):
 def test_what_cannot_be_published_is_refused(job, make, options, fault):
     with pytest.raises(RefitError, match=fault):
         job.publisher(**options).publish(make(), version=1)
+
+
+@pytest.mark.filterwarnings("ignore:Please use DTensor")
+def test_a_rank_with_no_rows_of_an_adapter_joins_the_gather_on_the_others_device():
+    """NCCL refuses a tensor on the host. The meta device stands for the GPU."""
+    from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
+    try:
+        sharded = _create_chunk_sharded_tensor(torch.ones(4, 16), 5, 8, 8, dist.group.WORLD, torch.device("meta"))
+        tensor = state._from_sharded_tensor("lora_A.weight", sharded).tensor
+    finally:
+        dist.destroy_process_group()
+    assert (tensor.numel(), tensor.device.type) == (0, "meta")
 
 
 class Rank:
