@@ -46,7 +46,6 @@ class CastSlices:
         self.moves = after_casts(moves, cast, 0 * cast)
         self._sizes = slices.nbytes_of(moves.shape[rows], self.moves.itemsize[rows])
         self._starts = starts = slices.end_to_end(self._sizes)
-        self._for_gpu = int(devices.max())
         self.buffer = allocate(int(starts[-1]), HOST)
         self.moves.src[rows] += self.buffer.data_ptr()
         self._batches: list[_Batch] = []
@@ -63,7 +62,8 @@ class CastSlices:
 
     def refresh(self) -> Parts:
         """Cast the present version, and return the digests of what was read. An overflow is a RefitError."""
-        scratch, starts = allocate(self._scratch_bytes, HOST, for_gpu=self._for_gpu), self._starts
+        # Not page-locked: unlocking it would wait for the whole GPU, on which the trainer has gone on.
+        scratch, starts = allocate(self._scratch_bytes, HOST), self._starts
         digests = np.empty((len(self.rows), 2), np.uint64)
         for rows, before, after, gather in self._batches:
             digests[rows] = gather.run(dst_base=scratch.data_ptr(), stream=NO_STREAM)

@@ -1,6 +1,7 @@
 """Loaders: those that plan their own slices, which the trainer casts, and the names of those that do not."""
 
 import functools
+import gc
 import json
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from blockmgr.weights.receive.installer import Assembler, PlanningLoader
 from blockmgr.weights.receive.mapping import View, decode_mapping, encode_mapping, recipe_of
 from blockmgr.weights.receive.planner import Assembly, Placement, plan_placements
 from blockmgr.weights.table import HOST
+from tests.gpus import standin  # noqa: F401
 
 DTYPES = {"a": torch.bfloat16, "b": torch.float16, "router": torch.float32, "wide": torch.float32, "c": torch.bfloat16}
 
@@ -69,6 +71,18 @@ def test_only_the_cast_slices_travel(job, trainer, staging):
         share = sum(tensor.nbytes for tensor in loader.tensors.values()) + published["extra"].nbytes
         assert update.verified
         assert update.nbytes < share / 10 if version and "payload" in trainer else update.nbytes == share
+
+
+def test_casts_for_a_receiver_make_no_call_that_waits_for_the_trainers_gpu(standin, job):  # noqa: F811
+    publisher, loader = job.publisher(), RightColumns()
+    receiver, published = job.receiver(loader=loader), {name: standin.tensor(t) for name, t in masters().items()}
+    for version in range(2):
+        gc.collect()
+        standin.bindings.calls.clear()
+        publisher.publish(published, version=version)
+        receiver.update()
+    loader.check(masters())
+    assert not standin.bindings.calls["cuMemHostUnregister"]
 
 
 def test_a_cast_that_overflows_is_refused_to_its_receiver_alone(job):
