@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
+from verl.utils.device import get_device_name, get_torch_device
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from blockmgr.errors import ConfigError, RefitError
@@ -77,6 +78,8 @@ class BlockmgrCheckpointEngine(CheckpointEngine):
                 group=alone,
                 timeout=self._timeout,
             )
+        # verl hands a tensor that is larger than its bucket to the server by CUDA IPC, which host memory lacks.
+        device = get_device_name() if get_torch_device().is_available() else "cpu"
         # A thread reads, and hands the loop one tensor at a time, so that only a few are in memory.
         handed, taken = asyncio.Queue[tuple[str, Tensor] | None](), queue.Queue[bool]()
         self._round = asyncio.get_running_loop(), handed, taken
@@ -84,7 +87,7 @@ class BlockmgrCheckpointEngine(CheckpointEngine):
         update.add_done_callback(lambda _: handed.put_nowait(None))
         try:
             while (pair := await handed.get()) is not None:
-                yield pair
+                yield pair[0], pair[1].to(device)
                 taken.put(True)
         finally:
             taken.put(False)

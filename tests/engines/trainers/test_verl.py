@@ -5,6 +5,7 @@ import datetime
 from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from blockmgr import ConfigError, RefitError
@@ -82,6 +83,24 @@ def test_each_round_reaches_every_rollout_worker_as_they_come_and_go(tmp_path):
     finally:
         for worker in actors + rollouts:
             worker.kill()
+
+
+def test_tensors_arrive_on_the_workers_accelerator(tmp_path, monkeypatch):
+    """As from verl's own engines. The meta device stands for the GPU."""
+    actor, rollout = (registry().new("blockmgr", bucket_size=1, registry=str(tmp_path)) for _ in range(2))
+    monkeypatch.setattr("blockmgr.integrations.verl.get_device_name", lambda: "meta")
+    monkeypatch.setattr("blockmgr.integrations.verl.get_torch_device", lambda: torch.cpu)
+
+    async def devices():
+        await actor.send_weights(iter(weights().items()))
+        return {tensor.device.type async for _, tensor in rollout.receive_weights()}
+
+    for engine in (actor, rollout):
+        engine.init_process_group(model="m", version="1")
+    found = asyncio.run(devices())
+    rollout._receiver.close()
+    actor._publisher.close()
+    assert found == {"meta"}
 
 
 @pytest.mark.parametrize(("options", "fault"), [({}, "registry"), ({"registri": "/x"}, "did you mean 'registry'")])
