@@ -38,3 +38,9 @@ def test_without_a_gpu_it_says_why_and_runs_nothing_on_the_stand_in(tmp_path):
     status, report = check(tmp_path, '*allocate*) echo "cuda:0 cannot be used"; exit 1 ;;')
     assert status == 1
     assert "cuda:0 cannot be used" in report and "| tests |" not in report
+
+
+def test_without_nixl_the_two_processes_are_skipped_and_do_not_fail(tmp_path):
+    status, report = check(tmp_path, '*find_spec*) exit 1 ;; *two_processes*) echo "1 skipped in 0.1s"; exit 5 ;;')
+    assert status == 0
+    assert "| two-processes | skipped: nixl is not installed |" in report
