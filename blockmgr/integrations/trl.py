@@ -26,6 +26,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     def __init__(
         self, *args: Any, registry: str | os.PathLike[str], publisher: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
+        if (publisher or {}).get("adapter"):
+            raise ConfigError("TRL asks the server's base model, never a LoRA; leave out adapter, and it is merged in")
         # TRL has no switch for this: it would open an NCCL group that a server with our backend never joins.
         with patch.object(VLLMClient, "init_communicator"):
             super().__init__(*args, **kwargs)

@@ -8,6 +8,7 @@ from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
+from blockmgr import ConfigError
 from blockmgr.integrations.vllm import BlockmgrTrainerInitInfo, sender
 from tests.engines.client import ask
 from tests.tiny_models import tiny_model, tokens
@@ -57,3 +58,23 @@ def test_a_source_of_local_pieces_is_placed_as_torch_chunks_it():
         tensor, (row, column), _ = sender._weights(Pieces(), rank)["w"]
         rebuilt[row : row + len(tensor), column : column + tensor.shape[1]] += tensor
     assert torch.equal(rebuilt, whole)
+
+
+@pytest.mark.skipif(IS_OLD, reason="parameters have had owners since 0.33")
+def test_a_scalar_is_published_by_its_owner_alone():
+    class Stage(base.WeightSource):
+        @cached_property
+        def metadata(self):
+            return [base.ParamMeta("scale", torch.float32, (), owners=(1,))]
+
+        def iter_full(self):
+            return [("scale", torch.tensor(0.5))] * rank
+
+    for rank in range(2):
+        assert [shard.tensor.item() for shard in sender._weights(Stage(), rank).values()] == [0.5] * rank
+
+
+def test_an_adapter_that_the_server_would_never_load_is_refused(tmp_path):
+    info = BlockmgrTrainerInitInfo(tmp_path, rank=0, publisher={"adapter": True})
+    with pytest.raises(ConfigError, match="cannot load a LoRA"):
+        WeightTransferTrainerFactory.trainer_init(info, client=None, source=base.ModuleSource(torch.nn.Linear(1, 1)))

@@ -42,6 +42,8 @@ class WeightSender(TrainerWeightTransferEngine):
     def __init__(self, info: BlockmgrTrainerInitInfo, client: Any, source: Any) -> None:
         if source is None:
             raise ConfigError("blockmgr sends whole models; pass source=ModuleSource(model), or another WeightSource")
+        if info.publisher.get("adapter"):
+            raise ConfigError("vLLM's weight sync cannot load a LoRA; leave out adapter to merge it, or call refit")
         super().__init__(client=client, source=source, is_sender=info.is_sender)
         self._info, self._version = info, 0
         self._publisher = Publisher(info.registry, model=info.model, **info.publisher)
@@ -73,6 +75,7 @@ def _weights(source: Any, rank: int) -> StateDict | Module:
     state = {
         name: LocalShard(torch.empty([0] * len(meta.shape), dtype=meta.dtype), [0] * len(meta.shape), meta.shape)
         for name, meta in described.items()
+        if meta.shape  # A scalar has no empty part.
     }
     is_local = not is_old and source.implements_iter_local()
     for name, tensor in source if is_old else source.iter_local() if is_local else source.iter_full():

@@ -86,3 +86,11 @@ def test_a_trainer_with_no_server_is_refused(folder, tmp_path):
 
     with pytest.raises(ConfigError, match="use_vllm=True"):
         make_trainer(folder, tmp_path, lambda completions, **_: [0.0] * len(completions))
+
+
+def test_an_adapter_that_trl_would_never_ask_for_is_refused(tmp_path):
+    from blockmgr import ConfigError
+    from blockmgr.integrations.trl import GRPOTrainer
+
+    with pytest.raises(ConfigError, match="leave out adapter"):
+        GRPOTrainer(registry=tmp_path, publisher={"adapter": True})
