@@ -11,6 +11,7 @@ import tokenizers
 import transformers
 from PIL import Image
 
+from blockmgr import RefitError
 from blockmgr.bench.suites.engines.server import blockmgr_flags
 from tests.engines.refitting import engine_process
 from tests.tiny_models import VOCABULARY, save_llava, tokens
@@ -19,6 +20,7 @@ from tests.tiny_models import VOCABULARY, save_llava, tokens
 sys.modules.setdefault("transformers.models.pixtral.image_processing_pixtral", mock.Mock())
 
 IMAGE = VOCABULARY - 1
+UNUSED = ["model.vision_tower.encoder.layers.1.*", "model.vision_tower.post_layernorm.*"]
 OPTIONS = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1}}
 
 
@@ -47,10 +49,13 @@ def look_after_a_refit(engine, tensors, busy):
     from vllm import SamplingParams
 
     before, steps = look(engine), engine.llm.llm_engine
+    with pytest.raises(RefitError, match=r"name model\.vision_tower\.encoder\.layers\.1\.\S+ in skip"):
+        engine.refit(tensors, skip=UNUSED[1:])
+    look(engine)
     if busy:
         steps.add_request("running", prompt(), SamplingParams(max_tokens=6, ignore_eos=True))
         steps.step()
-    engine.refit(tensors)
+    engine.refit(tensors, skip=UNUSED)
     while steps.has_unfinished_requests():
         steps.step()
     return before, look(engine)

@@ -63,7 +63,7 @@ class ServedModel(PlanningLoader):
         def together(votes: list[Any]) -> tuple[Ties, list[list[float]]]:
             reports = list(map(DryRunReport._make, votes))
             kept = [list(each) for each in dict.fromkeys(tuple(report.calibrated) for report in reports)]
-            return judge(reports, self._views, self._config.model_config.get_vocab_size()), kept
+            return judge(reports, self._views, plan.catalog.names, self._config.model_config.get_vocab_size()), kept
 
         # Each rank takes only its own layers, experts and slices, so none can judge the publication alone.
         report = self._rank[0].report

@@ -30,7 +30,9 @@ Ties = list[tuple[str, list[str]]]
 """Tensors that must each be equal to one of some others."""
 
 
-def judge(reports: Sequence[DryRunReport], views: Mapping[str, View], vocabulary: int) -> Ties:
+def judge(
+    reports: Sequence[DryRunReport], views: Mapping[str, View], published: Sequence[str], vocabulary: int
+) -> Ties:
     """Raise RefitError unless the ranks between them take every byte, but for those that must equal other bytes."""
     taken = {name for report in reports for name in report.taken}
     by_token = [name for name, view in views.items() if len(view.shape) == 2 and view.shape[0] == vocabulary]
@@ -39,9 +41,10 @@ def judge(reports: Sequence[DryRunReport], views: Mapping[str, View], vocabulary
         if name in taken or name.endswith(_DERIVED_FROM_CONFIG):
             continue
         if name not in by_token:
+            source = next((published[leaf.tensor] for leaf in views[name].leaves), name)
             raise RefitError(
                 f"nothing in the server's model takes {name}; start the server with the trainer's configuration, "
-                "rename the tensor with a mapping, or name it in skip"
+                f"rename the tensor with a mapping, or name {source} in skip"
             )
         # A tied head is published beside the embedding, and the loader takes only one of them.
         ties.append((name, [other for other in by_token if other in taken]))
