@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from blockmgr import BlockManager, LayoutConfig, PhysicalLayout, Publisher, Receiver
 from blockmgr.errors import BlockIdError, PeerError
 from blockmgr.runtime.rpc import Connection
-from blockmgr.transfer.backends.ucx import service_of
+from blockmgr.transfer.backends.ucx import protocol, service_of
 from blockmgr.transfer.backends.ucx.client.blocks import BlockReader
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
+from blockmgr.transfer.backends.ucx.server.memory import SharedBlocks
 from blockmgr.transfer.backends.ucx.transport import registration
 from blockmgr.transfer.backends.ucx.transport.registration import (
     BlockRuns,
@@ -31,6 +32,7 @@ from blockmgr.transfer.testing.standin import StandIn
 from blockmgr.transfer.testing.strategies import LayoutSpec
 from tests.oracle import contents
 from tests.transfer.backends.ucx.conftest import as_over_rdma, started
+from tests.transfer.backends.ucx.test_faults import eventually
 from tests.transfer.backends.ucx.test_tensors import noise
 from tests.transfer.backends.ucx.workers import CONFIG, blocks_of, peer_of, read_of
 
@@ -244,3 +246,30 @@ def test_a_trainer_whose_stream_is_busy_serves_a_version(standin, engines, regis
         go_on.set()
     assert all(torch.equal(live[name], values[name].to(live[name].dtype)) for name in values)
     assert max(Counter(address for address, _ in registered).values()) == 1
+
+
+def test_the_owner_keeps_its_memory_until_the_last_batch_of_a_cancelled_read_has_landed(engines, monkeypatch, go_on):
+    def digest(self, piece, digest=BlockReader.digest):
+        if piece.chunk.rows.start:
+            landing.set()
+            go_on.wait()
+        return digest(self, piece)
+
+    (owner, reader), landing = engines, threading.Event()
+    monkeypatch.setattr(BlockReader, "batching", lambda *_: (SMALL.block_bytes, 2))
+    monkeypatch.setattr(BlockReader, "digest", digest)
+    monkeypatch.setattr(SharedBlocks, "digest", lambda *_: go_on.wait() and b"")  # The first batch waits for this.
+    remote = reader.attach(owner.export(blocks_of(SMALL, seed=1)))
+    sent = mock.create_autospec(Connection.send, side_effect=Connection.send)
+    monkeypatch.setattr(Connection, "send", sent)
+
+    def dropped():
+        return any(isinstance(call.args[1], protocol.DropTicket) for call in sent.call_args_list)
+
+    handle = reader.copy(remote, [0, 1], blocks_of(SMALL), [0, 1])
+    assert landing.wait(LONG)
+    handle.cancel()
+    eventually(lambda: not remote._storage.peer._connection.transfers)
+    assert not dropped() and not handle.released()
+    go_on.set()
+    eventually(dropped)

@@ -137,7 +137,9 @@ class RemoteReader(abc.ABC, Generic[P]):
             await self._confirm_landed()
             return True
         finally:
-            connection.send(protocol.DropTicket(ticket))
+            # The ticket keeps the owner's memory alive, and after one batch has failed others may still be reading it.
+            outcome, drop = scope.job.completion, partial(connection.send, protocol.DropTicket(ticket))
+            outcome.when(lambda: outcome.released, partial(self.context.loop.here, drop))
 
     async def _is_worth(self, way: str | None) -> bool:
         if way is not None:
