@@ -11,6 +11,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 import vllm
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.interface import PauseState
 
 from blockmgr import Registry
@@ -87,6 +88,14 @@ def test_the_decoder_computes_one_token_of_any_prompt(start, specs, sizes, optio
         assert decoder.decode(prompt, prefiller.prefill(prompt)) == 1
         prefiller.drain()
     assert prefiller.prefill([7]) is None
+
+
+def test_with_a_drafter_the_decoder_computes_what_it_looks_ahead_to(start, monkeypatch):
+    monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 3)
+    prefiller, decoder = start("producer"), start("consumer")
+    assert decoder.decode(PROMPT, prefiller.prefill(PROMPT)) == 3
+    decoder.forget()
+    assert decoder.decode([*PROMPT[:-1], PROMPT[-1] + 1], prefiller.prefill(PROMPT)) == len(PROMPT)
 
 
 def test_a_model_with_a_state_goes_by_the_tiers(start):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import vllm
 
-from blockmgr.bench.suites.engines.server import blockmgr_flags
+from blockmgr.bench.suites.engines.server import FOR_PREFILL, blockmgr_flags
 from blockmgr.integrations.vllm import pages
 from blockmgr.integrations.vllm.places import Place
 from tests.engines.client import ONE_PROCESS, ask, ready
@@ -134,6 +134,12 @@ def test_real_servers_of_unlike_splits_answer_from_each_others_blocks(launch, tm
         answer = ask(second, prompt)
         assert answer.cached == 288 and answer.agrees_with(ask(plain, prompt))
         assert second.metric("blockmgr_hit_blocks_total", tier=tier) > hits
+    for seed, (prefiller, decoder) in enumerate(itertools.permutations(servers, 2), 100):
+        prompt = tokens(300, seed)
+        params = prefiller.complete(prompt, 1, kv_transfer_params=FOR_PREFILL)["kv_transfer_params"]
+        answer = ask(decoder, prompt, kv_transfer_params=params)
+        assert answer.cached == 299 and answer.agrees_with(ask(plain, prompt))
     for server in (plain, *servers):
+        assert "hand-off" not in server.log.read_text()
         assert "shares no blocks" not in server.log.read_text()
         server.stop()
