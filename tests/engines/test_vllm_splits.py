@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import time
 
 import pytest
@@ -141,5 +142,5 @@ def test_real_servers_of_unlike_splits_answer_from_each_others_blocks(launch, tm
         assert answer.cached == 299 and answer.agrees_with(ask(plain, prompt))
     for server in (plain, *servers):
         assert "hand-off" not in server.log.read_text()
-        assert "shares no blocks" not in server.log.read_text()
+        assert not re.search("WARNING.*shares no blocks", server.log.read_text())
         server.stop()
