@@ -17,6 +17,7 @@ from blockmgr.integrations.vllm.metadata import HandshakeMetadata, StepMetadata,
 from blockmgr.integrations.vllm.metrics import ConnectorPromMetrics, ConnectorStats
 from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
 from blockmgr.integrations.vllm.startup import checked_options, has_peers, log_as_vllm_does
+from blockmgr.integrations.vllm.terms import passed_on
 from blockmgr.integrations.vllm.updates import UpdateWatch, calling_core
 from blockmgr.integrations.vllm.worker import ConnectorWorker
 
@@ -121,9 +122,9 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.reported(report)
         self._scheduler.handoffs.loaded(connector_output.finished_recving or set())
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, str] | None]:
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self._scheduler.finished(request)
-        return False, self._scheduler.handoffs.finished(request)
+        return False, (self._scheduler.handoffs.finished(request) or {}) | passed_on(request) or None
 
     request_finished_all_groups = request_finished
 

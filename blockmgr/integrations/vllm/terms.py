@@ -15,6 +15,7 @@ from blockmgr.errors import ConfigError
 _log = logging.getLogger(__name__)
 
 _OURS = ("blockmgr.ttl", "blockmgr.keep")
+_PASSED_ON = "blockmgr.passed_on"
 _PLACES = {
     "host": {"medium": "CPU", "locality": "LOCAL"},
     "disk": {"medium": "STORAGE", "locality": "LOCAL"},
@@ -56,6 +57,16 @@ def terms_of(request: Any) -> RequestTerms:
     return terms
 
 
+def passed_on(request: Any) -> dict[str, Any]:
+    """For a prefiller's reply, whose fields take the place of the caller's on their way to the decoder."""
+    fields = request.kv_transfer_params
+    if not (isinstance(fields, Mapping) and fields.get("do_remote_decode")):
+        return {}
+    starts = ("blockmgr.", "lmcache.", "max_offload_tokens")
+    terms = {name: value for name, value in fields.items() if str(name).startswith(starts)}
+    return {_PASSED_ON: terms} if terms else {}
+
+
 @functools.lru_cache(maxsize=256)
 def _warn_once(why: str) -> None:
     _log.warning("a request is not cached: %s", why)
@@ -65,6 +76,9 @@ def _read_fields(terms: RequestTerms, fields: Any, prompt_tokens: int) -> None:
     if not isinstance(fields, Mapping):
         raise ConfigError(f"kv_transfer_params is {fields!r:.80}; give an object")
     given = {str(name): value for name, value in fields.items() if value is not None}
+    if isinstance(given.get(_PASSED_ON), Mapping):
+        earlier = given.pop(_PASSED_ON)
+        given = {str(name): value for name, value in earlier.items() if value is not None} | given
     for name in given:
         if name.startswith("blockmgr.") and name not in _OURS:
             raise ConfigError(f"there is no field {name!r:.80}; ours are {' and '.join(_OURS)}")
