@@ -41,7 +41,7 @@ class Upkeep:
         self._collector = Collector(client, limits, self._mark_uses, self._collected)
         self._uses: dict[tuple[bytes, int], tuple[RunFinder, list[bytes], int, bool]] = {}
         self._marked: RecentDict[str, float] = RecentDict(_MARKS_REMEMBERED)
-        self._marking = threading.Lock()
+        self._marking, self._marks_queued = threading.Lock(), False
         self._due, self._idle = math.inf, 1.0
         self._cancel: Callable[[], object] = lambda: None
 
@@ -56,8 +56,8 @@ class Upkeep:
 
         self.worker.submit(first)
 
-    def soon(self, work: Callable[[], object]) -> None:
-        """Unless the store hangs or the tier is closed."""
+    def soon(self, work: Callable[[], object]) -> bool:
+        """Returns whether it will be done, which is unless the store hangs or the tier is closed."""
 
         def guarded() -> None:
             try:
@@ -70,6 +70,8 @@ class Upkeep:
         if not self._client.stalled:
             with contextlib.suppress(ClosedError):
                 self.worker.submit(guarded)
+                return True
+        return False
 
     def settled(self) -> TransferHandle[None]:
         """It ends when the work so far is done, and what was written is safe."""
@@ -100,7 +102,14 @@ class Upkeep:
         """A request has used these keys, and wants to `keep` so many. If it has `written` the last, that shows it."""
         if keys and len(self._uses) < _MAX_PENDING and (keep or not written or self._collector.samples):
             self._uses[keys[-1], keep] = finder, keys, keep, written
-            self.soon(self._mark_uses)
+        if self._uses and not self._marks_queued:  # One turn takes them all, and a deletion waits behind it.
+            self._marks_queued = True
+            if not self.soon(self._take_turn):
+                self._marks_queued = False
+
+    def _take_turn(self) -> None:
+        self._marks_queued = False
+        self._mark_uses()
 
     def _mark_uses(self) -> None:
         with self._marking:
