@@ -2,7 +2,8 @@
 
 - A store goes to the first tier. What does not fit there also goes straight to the next.
 - A store is dropped if the queue is full, or if the piece of its request that it continues was lost.
-- Whatever lands in a tier is written through to the tiers below it, in the background.
+- Whatever lands in a tier is written through to the tiers below it, in the background. A remote one that has fallen
+  far behind is left out.
 - A load takes each block from the first tier that has it, and then promotes the hit to the first tier.
 - A block takes its labels with it from tier to tier.
 - A flush brings the local durable tiers whatever only the others hold.
@@ -35,6 +36,8 @@ from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle, completion_
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
+
+_BACKLOG_SHARE = 0.5  # Of a tier. Blocks that wait for a remote one are pinned, and leave no room for new ones.
 
 
 class PinnedHit(NamedTuple):
@@ -239,6 +242,8 @@ class TierChain:
         for lower in below:
             lacking, joined = self.work.lacking(lower, group, keys, rows)
             self._label_after(joined if task.options.offload else [], keys, labels)
+            if lower.remote and self.work.arriving_bytes(lower) > tier.gauges()[2] * _BACKLOG_SHARE:
+                lacking = []
             if not self._write(task, tier, lower, group, keys, lacking, labels.copy()) and task.options.offload:
                 lower.touch(group, keys, labels)
 
@@ -460,6 +465,6 @@ class TierChain:
 
 def _fetched(request: CacheRequest, group: int, rows: Rows) -> Labels:
     """Labels for a request whose blocks at `rows` move up, until their tier reports. Its other blocks keep theirs."""
-    labels = Terms(request.terms.tenant).labels(len(request.keys[group]))
-    labels["expires"][np.asarray(rows, np.intp)] = request.terms.expires
+    labels = Terms().labels(len(request.keys[group]))
+    labels[np.asarray(rows, np.intp)] = request.terms.labels(1)
     return labels

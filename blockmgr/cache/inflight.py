@@ -124,7 +124,7 @@ class InFlight:
             task
             for task in self.tasks
             if isinstance(task, TierTransfer) and task.labels is not None
-            if selector.matches(task.labels["tenant"]).any()
+            if _moves_up(task) or selector.matches(task.labels["tenant"]).any()
         ]
         if selector.tenant is None:
             self._context.epoch.over, self._context.epoch = True, Epoch()
@@ -151,7 +151,12 @@ class InFlight:
     def prefetches(self, keys: Sequence[list[bytes]]) -> list[TransferHandle[Rows]]:
         """The prefetches that are bringing some of a request's blocks."""
         writes = {write for (_, group), each in self.arriving.items() if each for write in map(each.get, keys[group])}
-        return [write.handle for write in writes if write and not (write.options.background or write.options.offload)]
+        return [write.handle for write in writes if write and _moves_up(write)]
+
+    def arriving_bytes(self, tier: Tier) -> int:
+        return sum(
+            len(self.arriving[tier, group]) * size for group, size in enumerate(self._context.groups.block_bytes)
+        )
 
     def check_integrity(self) -> None:
         arriving = {write for writes in self.arriving.values() for write in writes.values()}
@@ -203,6 +208,11 @@ def released_within(tasks: Sequence[Task[Any]], seconds: float) -> bool:
     except TransferTimeoutError:
         return False
     return True
+
+
+def _moves_up(write: TierTransfer) -> bool:
+    """Whether a load or a prefetch began it. Only the tier that it reads can tell whose its blocks are."""
+    return not (write.options.background or write.options.offload)
 
 
 def _take_out(arriving: dict[bytes, TierTransfer], write: TierTransfer) -> None:

@@ -76,8 +76,7 @@ class Blocks(NamedTuple):
             wanted, rows = self.sink
             wanted["expires"][rows] = labels["expires"]
             wanted["keep"][rows] |= labels["keep"]
-            known = labels["tenant"] != UNKNOWN_TENANT
-            wanted["tenant"][rows] = np.where(known, labels["tenant"], wanted["tenant"][rows])
+            wanted["tenant"][rows] = labels["tenant"]
 
 
 # Copies the blocks at some rows of a store's keys into so many blocks, and gives the positions there that arrived.

@@ -17,7 +17,7 @@ from blockmgr.cache.events import CacheEvent
 from blockmgr.cache.eviction import BlockIndex
 from blockmgr.cache.eviction.slots import Slots, batch
 from blockmgr.cache.groups import Mask
-from blockmgr.cache.labels import NO_TENANT, Labels
+from blockmgr.cache.labels import NO_TENANT, UNKNOWN_TENANT, Labels
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Pin, Rows, Selector, Source, Tier, TierContext, TierOptions, at
 from blockmgr.cache.tiers.retention import Retention
@@ -121,6 +121,8 @@ class SlotTier(Tier, ABC):
         good = yield from self._fill(task, group, at(keys, rows), slots, lambda some, to: source(at(rows, some), to))
         if good:
             pool.tags[slots] = _number(keys[rows[0]])
+            if np.count_nonzero(labels["tenant"] != tenant):  # The source has said whose they are.
+                pool.retention.tenants[slots] = UNKNOWN_TENANT
             self._insert(group, keys, labels, at(rows, good), at(slots, good))
         return at(rows, good)
 

@@ -8,7 +8,7 @@ import pytest
 
 from blockmgr import BlockPool, CacheClient, ConfigError
 from blockmgr.cache import events
-from blockmgr.cache.tiers.disk import files
+from blockmgr.cache.tiers.disk import files, idle
 from blockmgr.cli.main import main
 from tests.blockmgr.cache.rig import (
     BLOCK_BYTES,
@@ -303,3 +303,53 @@ def test_a_trace_that_cannot_be_written_stops_nothing(start, tmp_path, caplog):
     with start(host=8, trace=tmp_path / "missing" / "trace") as cache:
         until(lambda: "no more requests are recorded" in caplog.text)
         assert put(cache, keys := own(cache, None)) == cache.match(keys) == 4
+
+
+@pytest.mark.parametrize("salt", [None, "another"])
+def test_a_block_that_moves_up_keeps_the_tenant_that_its_store_named(start, tmp_path, salt):
+    with start(disk=8) as cache:
+        put(cache, cache.bind([b"1", b"2"], salt=salt), tenant="gone")
+    with start(host=8, disk=8) as cache:
+        assert cache.prefetch(keys := cache.bind([b"1", b"2"], salt=salt)).wait() == 2
+        cache.forget(salt="gone"), cache.flush(), cache.check_integrity()
+        assert (cache.match(keys), in_files(tmp_path, KV, keys)) == (0, 0)
+
+
+@pytest.mark.parametrize("move", [get, lambda cache, keys: cache.prefetch(keys).wait()], ids=["load", "prefetch"])
+def test_a_block_of_an_unknown_tenant_gets_none_by_moving_up(start, tmp_path, move):
+    unpack_golden(tmp_path)
+    with start(host=8, disk=4, weight_version="golden") as cache:
+        assert move(cache, keys := own(cache, None, 2, 3)) == 3
+        put(cache, keys, tenant="gone"), cache.forget(salt="gone")
+        assert cache.match(keys) == 0
+
+
+def test_a_prefetch_in_flight_brings_no_forgotten_block_back(start, disk):  # noqa: F811
+    with start(disk=8) as cache:
+        put(cache, cache.bind([b"1", b"2"]), tenant="gone")
+    with start(host=8, disk=8) as cache:
+        disk.hang()
+        prefetch = cache.prefetch(keys := cache.bind([b"1", b"2"]))
+        assert disk.reached.wait(60)
+        (forgetting := threading.Thread(target=cache.forget, kwargs={"salt": "gone"})).start()
+        until(lambda: cache._context.undeleted.over)
+        disk.open.set(), forgetting.join(), prefetch.wait_released()
+        assert cache.match(keys) == 0
+
+
+def test_a_deletion_waits_for_another_that_has_an_idle_directory(start, tmp_path, monkeypatch):
+    with start(disk=8, model="idle") as cache:
+        put(cache, first := own(cache, "a")), put(cache, second := own(cache, "b"))
+    inside, waits, holding_of = threading.Event(), threading.Event(), idle.holding_of
+
+    def slowly(*group):
+        inside.set(), waits.wait(60)
+        return holding_of(*group)
+
+    with start(disk=8) as one, start(disk=8) as other:
+        monkeypatch.setattr(idle, "holding_of", slowly)
+        monkeypatch.setattr(idle, "time", mock.Mock(monotonic=lambda: 0, sleep=lambda _: waits.set()))
+        (forgetting := threading.Thread(target=one.forget, kwargs={"salt": "a"})).start()
+        assert inside.wait(60)
+        other.forget(salt="b"), waits.set(), forgetting.join()
+        assert in_files(tmp_path, KV, first + second) == 0

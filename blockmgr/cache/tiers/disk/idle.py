@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from blockmgr.cache.tiers.base import Selector
@@ -11,20 +14,47 @@ from blockmgr.cache.tiers.disk import blocks, index, migration
 from blockmgr.cache.tiers.disk.directory import ENGINE_FILE, group_paths, groups_in, rank_directories, shown_name
 from blockmgr.cache.tiers.disk.files import Occupied, WriterLock, open_private, read_start
 from blockmgr.cache.tiers.disk.survey import holding_of
-from blockmgr.errors import BlockmgrError
+from blockmgr.errors import BlockmgrError, TransferTimeoutError
 from blockmgr.layouts.file import storage_error
 from blockmgr.layouts.framing import HEADER_BYTES
+
+_TURN_SECONDS = 30.0
 
 
 def purge_idle(disk_dir: str, model: str, selector: Selector) -> None:
     """A tenant's blocks of every model, or all blocks of this one. A directory that fails does not hold up the rest."""
+    if not os.path.isdir(disk_dir):
+        return
     try:
-        with contextlib.ExitStack() as steps:
-            for path in rank_directories(disk_dir) if os.path.isdir(disk_dir) else ():
+        with _turn(disk_dir), contextlib.ExitStack() as steps:
+            for path in rank_directories(disk_dir):
                 if groups_in(path) and (selector.tenant is not None or _model_of(path) == shown_name(model)):
                     steps.callback(_purge, path, selector)
     except OSError as error:
         raise storage_error(error, f"delete blocks from the idle directories in {disk_dir!r}") from error
+
+
+@contextlib.contextmanager
+def _turn(disk_dir: str) -> Iterator[None]:
+    """One deletion at a time, since a directory that another has locked would pass for one in use."""
+    deadline, fd = time.monotonic() + _TURN_SECONDS, os.open(disk_dir, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        while not _lock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if time.monotonic() > deadline:
+                raise TransferTimeoutError(f"another deletion is still at work in {disk_dir!r}; try again")
+            time.sleep(0.01)
+        yield
+    finally:
+        _lock(fd, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
+        os.close(fd)
+
+
+def _lock(fd: int, operation: int) -> bool:
+    try:
+        fcntl.flock(fd, operation)
+    except OSError as error:  # Some file systems lock no directories.
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _model_of(directory: str) -> object:

@@ -91,13 +91,12 @@ class Membership:
             self._registry.close()
 
     def contacts(self) -> dict[str, bytes]:
-        """For any thread: the other managers that hold some of our layers and heads, as the registry has them now."""
+        """For any thread: all other managers, of any model and rank, as the registry has them now."""
         found = {}
         with contextlib.closing(Registry(self._url)) as registry:
             for name, entry in registry.items(_PREFIX).items():
                 with contextlib.suppress(FormatError):
-                    if self._fleets.is_useful((theirs := rpc.decode(ManagerEntry, entry)).shards):
-                        found[name.rpartition("/")[2]] = theirs.contact
+                    found[name.rpartition("/")[2]] = rpc.decode(ManagerEntry, entry).contact
         found.pop(self._fleets.own.own.name, None)
         return found
 

@@ -35,7 +35,7 @@ from blockmgr.transfer.engine import resources_of
 
 _log = logging.getLogger(__name__)
 
-LOOKUP_SECONDS = 1.0
+LOOKUP_SECONDS = 0.8  # A scheduler gives up after a second, and then loses the local tiers' hit too.
 _UPLOAD_SECONDS = 1.0  # How long a store of the engine's blocks waits for the objects, once it has staged them.
 _WATCH_SECONDS = 0.25
 _WALKERS, _LISTERS = 8, 16
@@ -185,8 +185,8 @@ class SharedTier(Tier):
         model = short_hash(self._owner().model)
 
         def chosen(name: ObjectName) -> bool:
-            if name.model != model:
-                return name.tenant == selector.tenant
+            if selector.tenant is None:
+                return name.model == model
             return bool(selector.matches(np.array(name.tenant, np.uint64)))
 
         if not selector.local:

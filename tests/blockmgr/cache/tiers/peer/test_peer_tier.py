@@ -96,6 +96,15 @@ def test_forgetting_a_tenant_reaches_the_peers_and_says_if_one_failed(tmp_path, 
             other.forget(salt="s")
 
 
+@pytest.mark.parametrize("setup", [{"rank": 1, "world_size": 2}, {"model": "another"}], ids=str)
+def test_forgetting_reaches_managers_that_share_no_blocks(join, setup):
+    """Such as the ranks on an engine's other machines."""
+    with join(0, host=8, **setup) as other, join(1, host=8, rank=0, world_size=2) as told:
+        put(other, keys := other.keys(prompt(1, 4), salt="gone"))
+        told.forget(salt="gone")
+        assert other.match(keys) == 0
+
+
 def test_a_prefetch_keeps_a_peers_blocks_after_it_has_left(tmp_path, join):
     with join(1, host=8, disk=8, path=tmp_path) as reader:
         keys = reader.keys(prompt(1, 5))

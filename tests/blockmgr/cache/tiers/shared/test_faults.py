@@ -1,5 +1,6 @@
 """Damaged objects, stores that misbehave, and writers that die. `Replica.get` compares every block that it loads."""
 
+import contextlib
 import errno
 import itertools
 import json
@@ -14,7 +15,7 @@ import uuid
 
 import pytest
 
-from blockmgr import StorageError
+from blockmgr import StorageError, TransferEngine
 from blockmgr.cli.main import main
 from blockmgr.transfer.engine import resources_of
 from tests.api.output import assert_promised
@@ -217,6 +218,37 @@ def test_a_store_that_hangs_holds_up_no_call_and_no_block(s3, proxy, replica, mo
     set_patience(60, monkeypatch.setattr)
     until(lambda: looking.get(prompt(1, 3)) == 3 and resources_of(loading.cache._context.engine).staging.in_use == 0)
     assert all(map(lambda a, b: a.equal(b), before, loading._views())), "a late read wrote to the engine's blocks"
+
+
+@contextlib.contextmanager
+def held_up(cache, call):
+    """The store's `call` is slow, but not late. The event says that one has begun."""
+    client, begun, released = cache.cache._chain.tiers[-1]._client, threading.Event(), threading.Event()
+    real = getattr(client, call)
+    setattr(client, call, lambda *given: (begun.set(), released.wait(), real(*given)))
+    try:
+        yield begun
+    finally:
+        released.set()
+
+
+def test_a_store_that_falls_behind_leaves_the_host_tier_its_room(tmp_path, replica):
+    with TransferEngine(staging_bytes="256KiB") as engine, replica(tmp_path, engine=engine, host_bytes="1MiB") as cache:
+        with held_up(cache, "put"):
+            for seed in range(24):
+                keys = cache.compute(prompt(seed, 8))
+                assert cache.cache.store(keys, range(8)).wait(20) == 8
+                assert cache.cache.stats()["host_stored_blocks"] == 8 * (seed + 1)
+        cache.cache.flush()
+        assert cache.put(prompt(23, 8)) == replica(tmp_path).get(prompt(23, 8)) == 8
+
+
+def test_hits_that_outrun_their_marks_queue_no_work_ahead_of_a_deletion(tmp_path, replica):
+    (cache := replica(tmp_path, host_bytes="1MiB")).put(prompt(1, 1))
+    with held_up(cache, "mark") as begun:
+        assert cache.get(prompt(1, 1)) == 1 and begun.wait(60)
+        assert sum(cache.get(prompt(1, 1)) for _ in range(20)) == 20
+        assert cache.cache._chain.tiers[-1]._upkeep.worker._unfinished <= 2
 
 
 def test_a_lookup_costs_a_request_for_each_run_and_a_rank_reads_only_its_part(s3, proxy, replica, monkeypatch):

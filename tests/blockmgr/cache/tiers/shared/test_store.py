@@ -154,6 +154,26 @@ def test_forget_deletes_a_tenant_under_any_model_weights_and_split_and_no_other(
     assert len(Objects(url).paths()) == 4
 
 
+def test_objects_of_an_unknown_tenant_go_with_any_tenant_whatever_their_model(tmp_path, replica):
+    other, maker = replica(tmp_path, model="other"), replica(tmp_path, model="other")
+    other.cache.store(list(maker.compute(prompt(1, 3), "gone")), range(3)).wait(), other.cache.flush()
+    assert objects(tmp_path)
+    replica(tmp_path).cache.forget(salt="gone")
+    assert not objects(tmp_path)
+
+
+@pytest.mark.parametrize("packable", [True, False])
+def test_an_object_has_nothing_of_what_was_in_staging_before(tmp_path, replica, packable):
+    found = []
+    for filler in (0, 255):
+        with TransferEngine(staging_bytes="1MiB") as engine:
+            resources_of(engine).staging.memory.array[:] = filler
+            with replica(tmp_path / str(filler), engine=engine, packable=packable) as writer:
+                writer.put(prompt(1, 3))
+        found.append([path.read_bytes() for path in objects(tmp_path / str(filler))])
+    assert found[0] == found[1] != []
+
+
 def test_clear_deletes_the_bytes_of_its_own_model_only(tmp_path, replica):
     (other := replica(tmp_path, model="other")).put(prompt(1, 3))
     before, clearing = bytes_in(tmp_path), replica(tmp_path)
