@@ -154,9 +154,8 @@ class InFlight:
         return [write.handle for write in writes if write and _moves_up(write)]
 
     def arriving_bytes(self, tier: Tier) -> int:
-        return sum(
-            len(self.arriving[tier, group]) * size for group, size in enumerate(self._context.groups.block_bytes)
-        )
+        sizes = self._context.groups.block_bytes
+        return sum(len(self.arriving[tier, group]) * size for group, size in enumerate(sizes))
 
     def check_integrity(self) -> None:
         arriving = {write for writes in self.arriving.values() for write in writes.values()}

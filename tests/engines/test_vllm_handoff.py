@@ -112,6 +112,16 @@ def test_a_prefiller_reads_its_own_tiers(start):
     assert prefiller.computed["1"] == len(PROMPT) % 16
 
 
+def test_what_a_request_asks_of_the_prefiller_holds_for_the_decoder(start):
+    prefiller, decoder = start("producer"), start("both", extra=HOST)
+    asked = [({}, 128), ({"lmcache.skip_save": True}, 0), ({"max_offload_tokens": 50}, 48), ({"lmcache.tag.a": 1}, 0)]
+    for seed, (fields, hit) in enumerate(asked):
+        prompt = tokens(135, seed)
+        assert decoder.decode(prompt, prefiller.prefill(prompt, FOR_PREFILL | fields)) == 1
+        decoder.forget()
+        assert decoder.run(prompt) == hit, fields
+
+
 def test_a_ticket_is_good_only_for_its_own_prompt_and_weights(start, pair):
     prefiller, decoder = pair
     other = [*PROMPT[:-2], PROMPT[-2] + 1, PROMPT[-1]]

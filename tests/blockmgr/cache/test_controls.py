@@ -319,7 +319,8 @@ def test_a_block_that_moves_up_keeps_the_tenant_that_its_store_named(start, tmp_
 def test_a_block_of_an_unknown_tenant_gets_none_by_moving_up(start, tmp_path, move):
     unpack_golden(tmp_path)
     with start(host=8, disk=4, weight_version="golden") as cache:
-        assert move(cache, keys := own(cache, None, 2, 3)) == 3
+        keys = own(cache, None, 2, 3)
+        assert move(cache, keys) == 3
         put(cache, keys, tenant="gone"), cache.forget(salt="gone")
         assert cache.match(keys) == 0
 
