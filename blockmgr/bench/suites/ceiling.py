@@ -75,7 +75,10 @@ def _no_kernel(_: HostKernel, plan: Plan, src_ids: Ints = ONE_PAIR, *__: object,
 
 @contextlib.contextmanager
 def _stubbed_engine() -> Iterator[TransferEngine]:
-    adapter = {"choose": lambda *_: Network(("lo",), "127.0.0.1", rdma=True), "check_locked_memory": lambda *_: None}
+    adapter: dict[str, Any] = {
+        "choose": lambda *_: Network(("lo",), "127.0.0.1", rdma=True),
+        "check_locked_memory": lambda *_: None,
+    }
     with mock.patch.multiple(Network, **adapter, variables=lambda _: {"UCX_NET_DEVICES": "lo"}):
         engine = TransferEngine(require=["UCX"])
     vars(service_of(engine.peers)._context.locality).update(is_this_machine=lambda _: False)

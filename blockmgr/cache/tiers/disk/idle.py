@@ -23,11 +23,9 @@ _TURN_SECONDS = 30.0
 
 def purge_idle(disk_dir: str, model: str, selector: Selector) -> None:
     """A tenant's blocks of every model, or all blocks of this one. A directory that fails does not hold up the rest."""
-    if not os.path.isdir(disk_dir):
-        return
     try:
-        with _turn(disk_dir), contextlib.ExitStack() as steps:
-            for path in rank_directories(disk_dir):
+        with contextlib.ExitStack() as steps:
+            for path in rank_directories(disk_dir) if os.path.isdir(disk_dir) else ():
                 if groups_in(path) and (selector.tenant is not None or _model_of(path) == shown_name(model)):
                     steps.callback(_purge, path, selector)
     except OSError as error:
@@ -35,13 +33,13 @@ def purge_idle(disk_dir: str, model: str, selector: Selector) -> None:
 
 
 @contextlib.contextmanager
-def _turn(disk_dir: str) -> Iterator[None]:
+def _turn(directory: str) -> Iterator[None]:
     """One deletion at a time, since a directory that another has locked would pass for one in use."""
-    deadline, fd = time.monotonic() + _TURN_SECONDS, os.open(disk_dir, os.O_RDONLY | os.O_DIRECTORY)
+    deadline, fd = time.monotonic() + _TURN_SECONDS, os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         while not _lock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB):
             if time.monotonic() > deadline:
-                raise TransferTimeoutError(f"another deletion is still at work in {disk_dir!r}; try again")
+                raise TransferTimeoutError(f"another deletion is still at work in {directory!r}; try again")
             time.sleep(0.01)
         yield
     finally:
@@ -65,7 +63,7 @@ def _model_of(directory: str) -> object:
 
 
 def _purge(directory: str, selector: Selector) -> None:
-    with contextlib.suppress(Occupied), contextlib.closing(WriterLock(directory)):
+    with _turn(directory), contextlib.suppress(Occupied), contextlib.closing(WriterLock(directory)):
         Path(directory, ENGINE_FILE).unlink(missing_ok=True)
         for group in groups_in(directory):
             paths = index_path, blocks_path = group_paths(directory, group)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from itertools import islice
 
@@ -11,7 +12,7 @@ from blockmgr.cache.keys import unpack_keys
 from blockmgr.cache.tiers.base import Pin, Selector, TierContext, at
 from blockmgr.cache.tiers.peer.messages import Find, Forget, LeaseBlocks, RemoteLease, ReportCorrupt, respelled
 from blockmgr.runtime import rpc
-from blockmgr.runtime.handle import RELEASE_SECONDS
+from blockmgr.runtime.handle import RELEASE_SECONDS, TransferHandle
 from blockmgr.runtime.threads import WorkerPool
 from blockmgr.transfer.backends.ucx import Lease, PeerService
 
@@ -25,6 +26,7 @@ class PeerServer:
         self._context, self._service = context, service
         self._leases: set[Lease] = set()
         self._deleting = WorkerPool("cache-clear", 1)
+        self._waiting: dict[int, TransferHandle[None]] = {}
 
     def find(self, message: Find, caller: rpc.Connection) -> bytes:
         following, masks = iter(self._own(message.keys)), []
@@ -60,7 +62,17 @@ class PeerServer:
                     tier.discard(message.group, keys)
 
     async def forget(self, message: Forget, caller: rpc.Connection) -> bool:
-        await self._deleting.call(self._context.options.delete, Selector(tenant=message.tenant, local=True))
+        """All ranks of an engine ask at once, so those that ask before a deletion begins share it."""
+
+        def delete() -> None:
+            with self._context.lock:
+                del self._waiting[message.tenant]
+            self._context.options.delete(Selector(tenant=message.tenant, local=True))
+
+        with self._context.lock:
+            if (deletion := self._waiting.get(message.tenant)) is None:
+                deletion = self._waiting[message.tenant] = self._deleting.call(delete)
+        await asyncio.shield(deletion)
         return True
 
     def close(self) -> None:

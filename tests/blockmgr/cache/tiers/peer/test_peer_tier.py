@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -103,6 +104,20 @@ def test_forgetting_reaches_managers_that_share_no_blocks(join, setup):
         put(other, keys := other.keys(prompt(1, 4), salt="gone"))
         told.forget(salt="gone")
         assert other.match(keys) == 0
+
+
+def test_those_who_ask_a_busy_peer_to_forget_a_tenant_share_one_deletion(join):
+    with join(0, host=8) as peer, join(1, host=8) as caller:
+        tier, begun, go_on = caller._chain.tiers[-1], threading.Event(), threading.Event()
+        peer._chain.tiers[0].purge = lambda _: (begun.set(), go_on.wait(60))
+        [(name, contact)] = tier._membership.contacts().items()
+        ask = partial(tier._service.connect(contact).call, service=name, timeout=60)
+        calls = [ask(messages.Forget(7))]
+        assert begun.wait(60)
+        calls += [ask(messages.Forget(tenant)) for tenant in (7, 7, 7, 8)]
+        ask(messages.Find(keys=b"", counts=[0])).wait(), go_on.set()
+        assert all(call.wait() for call in calls)
+        assert [each.tenant for each in peer._deletions.entries] == [7, 7, 8]
 
 
 def test_a_prefetch_keeps_a_peers_blocks_after_it_has_left(tmp_path, join):
