@@ -297,7 +297,7 @@ def test_after_ctrl_c_the_next_call_waits_for_the_store_that_still_reads_the_buf
                     cache.manager.store(*self.arguments).wait_released()
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(type(cache.manager), "store", lambda _, *arguments: Slow(*arguments))
+            patch.setattr(type(cache.manager), "store", lambda _, *arguments, **terms: Slow(*arguments))
             cache.generate(**first, **GREEDY)
         check(cache, model, second, [0])
         check(cache, model, first, [32])
