@@ -106,8 +106,9 @@ class NativeCopy:
 class _Submitted:
     """Owns a job's hold while C has its copy, and tells the job what C has done. Any thread may call it."""
 
-    def __init__(self, job: Job, copy: NativeCopy) -> None:
+    def __init__(self, job: Job, copy: NativeCopy, runner: object) -> None:
         self.job, self.copy = job, copy
+        self._runner = runner  # The copy points to it, and a waiter may outlive the engine.
         self._unclaimed = [True]
 
     def collect(self) -> None:
@@ -179,7 +180,7 @@ class NativeRunner:
     def submit(self, job: Job, copy: NativeCopy, queue: str) -> Callable[[], bool]:
         """Run all of a job, under a hold of the caller's. Returns its `is_idle`."""
         queue += "-background" * job.request.background
-        submitted, number = _Submitted(job, copy), next(self._ids)
+        submitted, number = _Submitted(job, copy, self._runner), next(self._ids)
         address = self._staging.address if copy.end else 0
         with self._lock:
             self.start(queue, self._unfinished[queue] + 1)

@@ -53,3 +53,13 @@ def test_whatever_is_stopped_the_rest_arrives_right_and_nothing_stays_held(tmp_p
     with TransferEngine(staging_bytes=staging, threads=3) as engine, ThreadPoolExecutor(3) as threads:
         assert sum(threads.map(lambda seed: serve(engine, tmp_path, seed), range(3)))
     assert not resources_of(engine).jobs and not resources_of(engine).staging.in_use
+
+
+def test_thousands_of_small_scattered_reads_do_not_overfill_nixls_queue(tmp_path):
+    count = 4200  # A first layer lies apart from its seals, so each block takes two requests.
+    shaped = PhysicalLayout.builder(LayoutConfig(count, 3, 2, 8, 128, torch.bfloat16, 1)).fully_contiguous()
+    host, disk = shaped.allocate_system().build(), shaped.allocate_disk(tmp_path / "blocks").build()
+    blocks, slots = range(count), random.Random(0).sample(range(count), count)
+    with TransferEngine() as engine:
+        engine.copy(host, blocks, disk, slots).wait()
+        assert engine.copy(disk, slots, host, blocks, layers=range(1)).wait().verified

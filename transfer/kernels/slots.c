@@ -258,6 +258,7 @@ int slots_run(Copy *copy, Agent *agent, int64_t buffer) {
     const int64_t steps_a_group = (copy->call.num_pairs + file->step_blocks - 1) / file->step_blocks;
     const int64_t first = copy->steps_done, steps = steps_a_group * copy_groups(copy);
     const int64_t room = request_room(3 * file->step_blocks, file->step_bytes);
+    if (file->depth * room > MAX_PIECES) copy->file.depth = MAX_PIECES / room;
     Stage *stages = calloc(file->ring, sizeof(Stage) + room * sizeof(Piece));
     if (!stages) return ENOMEM;
     for (int64_t at = 0; at < file->ring; at++)
