@@ -3,12 +3,15 @@
 import errno
 import os
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from vllm.config import WeightTransferConfig
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.offloader import get_offloader
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from tests.engines.driver import Engine
@@ -301,3 +304,49 @@ def test_a_request_that_keeps_its_kv_through_a_pause_stores_nothing_even_if_it_i
         engine.drain()
         assert not engine.workers[0]._worker.manager.stats()["host_used_bytes"]
         assert engine.run(spanning.all_token_ids) == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapping steps"])
+@pytest.mark.parametrize("state", ["loading", "loaded"])
+def test_a_pause_that_keeps_requests_empties_the_cache_though_one_has_a_hit(llama, state, overlap):
+    with Engine(llama, DENSE, ranks=2, overlap=overlap, extra=HOST, max_num_seqs=1) as engine:
+        engine.run(PROMPT)
+        engine.forget()
+        kept = engine.admit(PROMPT, 3)
+        if state == "loaded":  # As when a step has no room left for it.
+            with patch.object(engine.scheduler.kv_cache_manager, "allocate_slots", return_value=None):
+                while kept.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                    engine.step()
+        engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        while engine.scheduler.has_requests() or engine._steps:  # A server's pause waits for this.
+            engine.step()
+        engine.core.pause_scheduler("keep")
+        engine.write_weights()
+        engine.core.resume_scheduler()
+        engine.drain()
+        assert engine.computed[kept.request_id] == len(PROMPT) + 2
+
+
+@pytest.mark.parametrize("folder", ["first", "second"])
+def test_a_request_that_continues_on_a_new_adapter_has_no_part_in_the_old_ones_blocks(llama, folder, tmp_path):
+    def load(folder, content):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "adapter_model.safetensors").write_bytes(content)
+        engine.core.add_lora(LoRARequest("policy", 1, str(tmp_path / folder), load_inplace=True))
+        return LoRARequest("policy", 1, str(tmp_path / folder))
+
+    with Engine(llama, DENSE, extra=HOST) as engine:
+        kept = engine.admit(PROMPT, 40, lora_request=load("first", b"old"))
+        while not kept.num_output_tokens:
+            engine.step()
+        engine.core.pause_scheduler("keep", clear_cache=False)
+        while engine.scheduler.has_requests():
+            engine.step()
+        engine.core.pause_scheduler("keep")
+        load(folder, b"newer")
+        engine.core.resume_scheduler()
+        before = engine.computed[kept.request_id]
+        engine.drain()
+        assert engine.computed[kept.request_id] - before == len(PROMPT) + 39
+        engine.forget()
+        assert engine.run(kept.all_token_ids, lora_request=load("first", b"old")) == 128

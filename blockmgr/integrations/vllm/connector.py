@@ -132,7 +132,7 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.frees_blocks_soon
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.has_work
+        return self._scheduler.has_work or self._watch.holds_pause
 
     def take_events(self) -> Iterable[Any]:
         events, self._scheduler.events = self._scheduler.events, []

@@ -201,7 +201,15 @@ class ConnectorScheduler:
         name, replaced = ("", False) if lora is None else self.adapters.of(lora)
         if replaced:
             self._forget_old_weights()
+            self.isolate_adapter(lora, name)
         return name, replaced
+
+    def isolate_adapter(self, lora: Any, name: str | None) -> None:
+        """Requests that know this adapter under an earlier name will run on what the workers hold now."""
+        for tracked in self._tracked.values():
+            own = tracked.request.lora_request
+            if own is not None and own.lora_int_id == lora.lora_int_id and tracked.adapter not in (None, name):
+                self._isolate(tracked)
 
     def _nameable(self, tracked: _RequestState) -> int:
         """How many of a request's first tokens have KV whose causes are all known."""

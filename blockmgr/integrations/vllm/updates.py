@@ -15,6 +15,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.request import RequestStatus
 
@@ -29,6 +30,7 @@ _HARMLESS_CALLS = (
     *("has_incomplete_weight_update", "release_late_interaction_query_cache", "compute_weight_checksums"),
     *("init_weight_transfer_engine", "shutdown_weight_transfer_engine"),
 )
+_QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 
 def calling_core() -> Any:
@@ -67,6 +69,14 @@ class UpdateWatch:
         if not isinstance(core, EngineCoreProc):
             _wrap(core, "add_request", self._add_request)
 
+    @property
+    def holds_pause(self) -> bool:
+        """Whether a pause must wait for loads. vLLM would take it for complete, and then fail to reset its cache."""
+        scheduler = self._core.scheduler
+        return scheduler.pause_state != PauseState.UNPAUSED and any(
+            _is_loading(scheduler, request) for request in scheduler.requests.values()
+        )
+
     def _collective_rpc(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         method = arguments["method"]
         own = method if self._own_receiver else None
@@ -95,8 +105,8 @@ class UpdateWatch:
         return call()
 
     def _add_lora(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-        added = call()
-        self._connector.name_adapter(arguments["lora_request"])
+        added, lora = call(), arguments["lora_request"]
+        self._connector.isolate_adapter(lora, self._connector.name_adapter(lora)[0])
         return added
 
     def _remove_lora(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
@@ -111,8 +121,10 @@ class UpdateWatch:
         finally:
             self.pausing = False
 
-    def _reset_prefix_cache(self, call: Callable[[], Any], _: object) -> Any:
+    def _reset_prefix_cache(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         self._in_doubt = True  # Also if vLLM refuses the reset: few callers look.
+        if arguments.get("reset_running_requests"):
+            _drop_loads(self._core.scheduler)
         if self._connector.handoffs.lends and all(self._on_workers(_revoke_loans)):
             self._connector.handoffs.revoked()
         done, core = call(), self._core
@@ -160,13 +172,27 @@ class UpdateWatch:
 
 def _recompute_requests(scheduler: Any) -> None:
     """Those that run or load start over, with the tokens that they have."""
-    for name, request in scheduler.requests.items():
-        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            request.num_computed_tokens = 0
-            scheduler.failed_recving_kv_req_ids.add(name)
+    _drop_loads(scheduler)
     if scheduler.running:
         with contextlib.suppress(RuntimeError):  # It has preempted them, but cannot reset while a copy holds blocks.
             type(scheduler).reset_prefix_cache(scheduler, reset_running_requests=True)
+
+
+def _drop_loads(scheduler: Any) -> None:
+    """vLLM preempts only requests that run. Those that wait on what was loaded for them start over too."""
+    for name, request in scheduler.requests.items():
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            scheduler.failed_recving_kv_req_ids.add(name)
+        elif request.status not in _QUEUED or request.resumable or not request.num_computed_tokens:
+            continue
+        request.num_computed_tokens = 0
+        if not _is_loading(scheduler, request):
+            scheduler.kv_cache_manager.free(request)
+
+
+def _is_loading(scheduler: Any, request: Any) -> bool:
+    waits = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    return bool(waits) and request.request_id not in scheduler.finished_recving_kv_req_ids
 
 
 def _weights_changed(worker: Any, addresses: list[str]) -> bool:
