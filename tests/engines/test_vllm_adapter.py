@@ -1,12 +1,17 @@
 """An adapter that is published alone, against the same adapter as PEFT saves it and vLLM loads it."""
 
+import copy
+
 import peft
 import pytest
+import torch
 
 from blockmgr import Publisher, RefitError
 from blockmgr.bench.suites.engines.server import blockmgr_flags
 from blockmgr.integrations.vllm import refit
+from blockmgr.integrations.vllm.reload.adapter import CONFIG, AdapterFiles
 from tests.engines.client import ask, ready
+from tests.engines.driver import vllm_config
 from tests.tiny_models import tiny_model, tokens
 
 PROMPT = tokens(100, 0)
@@ -54,3 +59,20 @@ def test_an_adapter_that_does_not_fit_leaves_the_last_one_served(server, tmp_pat
         with pytest.raises(RefitError, match=told):
             refit(server.url, tmp_path, model="policy")
     assert ask(server, PROMPT, model="policy").agrees_with(before)
+
+
+@pytest.mark.parametrize("suffix", ["", "_dp{}"], ids=["processes", "Ray"])
+def test_data_parallel_replicas_put_an_adapter_at_one_path(llama, suffix, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    config, replicas = vllm_config(llama, enable_lora=True), []
+    for index in range(2):
+        own = copy.deepcopy(config)
+        own.instance_id, own.parallel_config.data_parallel_index = own.instance_id + suffix.format(index), index
+        replicas.append(AdapterFiles(own, "policy"))
+    text = b'{"r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]}'
+    for files in replicas:
+        files.stage({CONFIG: torch.tensor(list(text), dtype=torch.uint8), "factor": torch.ones(2)})
+    for files in replicas:
+        files.install()
+    (path,) = {files.path for files in replicas}
+    assert (path / CONFIG).read_bytes() == text

@@ -32,11 +32,13 @@ class AdapterFiles:
     Its path never changes, because requests that wait in the server's queue have that path and will get the new files.
     """
 
-    def __init__(self, vllm_config: Any, name: str, rank: int) -> None:
-        self._config = vllm_config
-        self._server = Path(envs.VLLM_CACHE_ROOT, "blockmgr-adapters", quote(vllm_config.instance_id, safe=""))
+    def __init__(self, vllm_config: Any, name: str) -> None:
+        self._config, parallel = vllm_config, vllm_config.parallel_config
+        # All data-parallel replicas are told one path, and Ray gives each an id of its own.
+        server = vllm_config.instance_id.removesuffix(f"_dp{parallel.data_parallel_index}")
+        self._server = Path(envs.VLLM_CACHE_ROOT, "blockmgr-adapters", quote(server, safe=""))
         self.path = self._server / f"adapter-{quote(name, safe='')}"
-        self._next = self._server / f"next-{rank}"
+        self._next = self._server / f"next-{parallel.data_parallel_index}-{parallel.rank}"
         # An adapter outlives the Receiver that brought it, and goes with the server.
         weakref.finalize(vllm_config, shutil.rmtree, self._server, ignore_errors=True)
 

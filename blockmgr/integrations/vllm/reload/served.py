@@ -33,7 +33,7 @@ class ServedModel(PlanningLoader):
     ) -> None:
         self._model, self._config, self._device, self._mapping = model, vllm_config, device, mapping
         self._staging = device if staging == "device" else torch.device("cpu")
-        self._adapter = adapter.AdapterFiles(vllm_config, name, vllm_config.parallel_config.rank)
+        self._adapter = adapter.AdapterFiles(vllm_config, name)
         self.gpu = gpu_of(device)
         self.writing = False
         """Set before the first write of an install. The caller clears it."""
