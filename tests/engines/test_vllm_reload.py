@@ -261,6 +261,30 @@ def test_an_int8_engine_needs_int8_weights_and_every_scale(tmp_path):
         run(refused, without(new, DOWN) | {DOWN: new[DOWN] / 0}, f"{DOWN} holds a value that is not finite")
 
 
+def kv_scales_around_a_refit(engine, tensors):
+    def scales():
+        return [float(module._k_scale) for module in engine.model.modules() if hasattr(module, "_k_scale")]
+
+    def cache_in_fp8(worker):  # A CPU has no kernel for it, so nothing is run.
+        worker.vllm_config.cache_config.cache_dtype = "fp8"
+
+    before = scales()
+    engine.llm.collective_rpc(cache_in_fp8)
+    engine.refit(tensors)
+    return before, scales()
+
+
+def test_a_server_that_quantises_only_its_kv_keeps_those_scales(tmp_path):
+    save_int8(model := random_model(), tmp_path, static=True)
+    scales = {name: scale for name, scale in tensors_of(tmp_path).items() if name.endswith((".k_scale", ".v_scale"))}
+    save_file(model.state_dict() | scales, tmp_path / "model.safetensors")
+    model.config.quantization_config["config_groups"] = {}
+    model.config.save_pretrained(tmp_path)
+    with engine_process(tmp_path, dtype="bfloat16", kv_cache_dtype="bfloat16") as run:
+        before, after = run(kv_scales_around_a_refit, random_model(seed=1).state_dict())
+    assert before == after and 0 < max(before) < 1
+
+
 def test_experts_must_all_be_there_and_have_their_shapes(tmp_path):
     saved(tmp_path / "old", "qwen3_moe", 0, **EXPERTS)
     new = saved(tmp_path / "new", "qwen3_moe", **EXPERTS)

@@ -135,14 +135,14 @@ class WeightReceiver(WeightTransferEngine):
         self._served.writing = False
         try:
             update = self._receiver.commit()
+            if self._served.adapter_path is not None:
+                return
+            for connector in LIVE:  # New weights under the old name must not serve either.
+                connector.set_weights(update.identity, partial=self._info.partial)
         except BaseException:
             self.half_written |= self._served.writing
             raise
-        if self._served.adapter_path is not None:
-            return
         self.half_written, self.version = False, update.version
-        for connector in LIVE:
-            connector.set_weights(update.identity, partial=self._info.partial)
 
     update_weights = receive_weights  # vLLM's own needs an accelerator.
 

@@ -62,7 +62,8 @@ def plan_rank(model: Any, vllm_config: Any, catalog: Catalog, views: Mapping[str
     if scales:
         tracer.run(scales.items())
     uses, written, calibrated = tracer.uses, set(), dict[str, float]()
-    keeps_kv_scales = bool(quantisers) and vllm_config.cache_config.cache_dtype.startswith("fp8")
+    has_kv_scheme = getattr(vllm_config.quant_config, "kv_cache_scheme", None)  # The weights may be unquantised.
+    keeps_kv_scales = bool(quantisers or has_kv_scheme) and vllm_config.cache_config.cache_dtype.startswith("fp8")
     for layer in layers:
         own = [uses[weight.name] for weight in layer.weights.values()]
         if any(use.sources & quantisers.keys() for use in own):
