@@ -16,7 +16,7 @@ from blockmgr.runtime.forks import keep_in_child, on_fork
 
 _SYSTEM_CONFIG = "/etc/nixl.cfg"
 
-_locks: dict[str, threading.Lock] = {}
+_locks: dict[str, threading.RLock] = {}
 _bindings: Any = None
 on_fork(_locks.clear)
 
@@ -28,7 +28,7 @@ def variable(name: str, value: str | None) -> Iterator[None]:
     def become(value: str | None) -> None:
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
-    with _locks.setdefault(name, threading.Lock()):
+    with _locks.setdefault(name, threading.RLock()):
         before = os.environ.get(name)
         try:
             become(value)
@@ -41,7 +41,7 @@ def bindings() -> Any:
     """NIXL's low-level module, imported on first use."""
     global _bindings
     if _bindings is None:
-        with _locks.setdefault("import", threading.Lock()):
+        with _locks.setdefault("import", threading.RLock()):
             _bindings = _bindings or _import_bindings()
     return _bindings
 
