@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmgr.errors import CapacityError, ClosedError
+from blockmgr.errors import BlockmgrError, CapacityError, ClosedError
 from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Ints
 from blockmgr.runtime.signals import interruptible, run_deferring
@@ -119,6 +119,8 @@ class _Submitted:
             try:
                 copy.check(error)
                 job.deliver_whole(copy.parts, copy.bad, checked=copy.end is not None and not copy.end.write)
+            except BlockmgrError as failure:
+                job.fail(failure.with_traceback(None))  # Its frames would keep the file open.
             except Exception as failure:
                 job.fail(failure)
             finally:

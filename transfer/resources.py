@@ -109,16 +109,15 @@ class Resources:
 
     def release_if_stuck(self, job: Job, is_idle: Callable[[], bool]) -> None:
         """A read that never returns can only write staging, so a job that was stopped need not wait for it."""
+        job.on_stop(lambda: self._look_later(job, is_idle))
 
-        def look_later() -> None:
-            if not job.completion.released:
-                with contextlib.suppress(ClosedError):
-                    self.timer.call_later(_STUCK_SECONDS, look, unless=job.completion)
-
+    def _look_later(self, job: Job, is_idle: Callable[[], bool]) -> None:
         def look() -> None:
-            job.release() if is_idle() else look_later()
+            job.release() if is_idle() else self._look_later(job, is_idle)
 
-        job.on_stop(look_later)
+        if not job.completion.released:
+            with contextlib.suppress(ClosedError):
+                self.timer.call_later(_STUCK_SECONDS, look, unless=job.completion)
 
     @entry_point(closes=True)
     def close(self, *, cancel: bool = False) -> None:

@@ -3,10 +3,12 @@
 import dataclasses
 import errno
 import fcntl
+import gc
 import itertools
 import os
 import shutil
 import subprocess
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +30,7 @@ from blockmgr import (
 from blockmgr.layouts.file import slot_bytes
 from blockmgr.transfer.backends import posix
 from blockmgr.transfer.testing import Seeded, Sequential, checksum, fill
+from tests.blockmgr.cache.rig import until
 from tests.oracle import contents
 from tests.processes import Child
 from tests.stalls import intercept_disk
@@ -293,6 +296,20 @@ def test_a_deleted_file_takes_no_more_writes(engine, disk, path):
     for attempt in (disk.flush, lambda: engine.copy(host(), ALL, disk, ALL).wait()):
         with pytest.raises(StorageError, match="deleted"):
             attempt()
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_a_read_leaves_no_cycle_that_keeps_its_file_open(disk, cancel):
+    descriptor = weakref.ref(disk._storage.borrow())
+    gc.disable()
+    try:
+        with TransferEngine() as engine:
+            handle = engine.copy(disk, ALL, host(), ALL)
+            handle.cancel() if cancel else handle.wait()
+        disk.close()
+        until(lambda: descriptor() is None)
+    finally:
+        gc.enable()
 
 
 class WithoutNixlC:
