@@ -101,6 +101,11 @@ def test_a_partial_refit_replaces_whole_layers_and_keeps_the_rest(tied):
 
 
 def fail_while_writing(engine, new):
+    connector = mock.Mock(**{"set_weights.side_effect": MemoryError("no name")})
+    fails = mock.patch("blockmgr.integrations.vllm.receiver.LIVE", [connector])
+    with fails, pytest.raises(RefitError, match=r"half written.*no name"):
+        engine.refit(new)
+    engine.refit(new)
     fails = mock.patch("blockmgr.integrations.vllm.reload.install._derive", side_effect=MemoryError("no room"))
     with fails, pytest.raises(RefitError, match="half written"):
         engine.refit(new)
