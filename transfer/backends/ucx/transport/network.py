@@ -29,8 +29,9 @@ _VERBS = [
     {"srd", "ib"},
 ]
 _NO_ADAPTER = ("sm", "shm", "mm", "cma", "knem", "xpmem", "posix", "sysv", "self", "tcp")
-# Nothing cancels a READ, so its blocks are held until UCX gives up on the peer. RC tries eight times.
-_PATIENCE = {"UCX_RC_TIMEOUT": "500ms", "UCX_UD_TIMEOUT": "8s"}
+# Nothing cancels a READ, so its blocks are held until UCX gives up on the peer. A try takes a second, and soft-RoCE
+# takes UCX's count of 7 to mean for ever. UD opens the endpoints.
+_PATIENCE = {"UCX_RC_RETRY_COUNT": "6", "UCX_UD_TIMEOUT": "8s"}
 
 
 @dataclass(frozen=True)
