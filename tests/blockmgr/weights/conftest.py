@@ -4,6 +4,9 @@ import itertools
 import pytest
 
 from blockmgr import Publisher, Receiver, TransferEngine
+from tests.nodes import ADAPTER
+
+_SECONDS = 600 if ADAPTER else 30  # The adapter may be in an emulated machine.
 
 
 @pytest.fixture(scope="package")
@@ -20,10 +23,12 @@ class Job:
         self.url, self._engines, self._stack = url, engines, stack
 
     def publisher(self, **options):
-        return self._open(Publisher(self.url, **{"model": "m", "engine": self._engines[0], "timeout": 30, **options}))
+        return self._open(
+            Publisher(self.url, **{"model": "m", "engine": self._engines[0], "timeout": _SECONDS, **options})
+        )
 
     def receiver(self, tensors=None, **options):
-        options = {"model": "m", "engine": self._engines[1], "timeout": 30, **options}
+        options = {"model": "m", "engine": self._engines[1], "timeout": _SECONDS, **options}
         return self._open(Receiver(self.url, tensors=tensors, **options))
 
     def _open(self, end):
