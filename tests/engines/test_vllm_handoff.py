@@ -12,6 +12,7 @@ from unittest.mock import AsyncMock
 import pytest
 import vllm
 from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
 
 from blockmgr import Registry
@@ -146,6 +147,23 @@ def test_a_decoder_whose_weights_changed_takes_nothing(pair):
     decoder.forget()
     assert decoder.decode(PROMPT, params) == len(PROMPT)
     assert decoder.workers[0]._worker.manager.stats()["peers_failures"] == 0
+
+
+@pytest.mark.parametrize(("content", "computed"), [(None, 1), (b"newer", len(PROMPT))])
+def test_a_request_that_waits_for_room_takes_nothing_of_a_replaced_adapter(pair, tmp_path_factory, content, computed):
+    (prefiller, decoder), folder = pair, tmp_path_factory.mktemp("adapter")
+    (weights := folder / "adapter_model.safetensors").write_bytes(b"old")
+    lora, pool = LoRARequest("policy", 1, str(folder)), decoder.scheduler.kv_cache_manager.block_pool
+    params, room = prefiller.prefill(PROMPT, lora_request=lora), pool.get_new_blocks(pool.get_num_free_blocks())
+    request = decoder.add(PROMPT, extra_args={"kv_transfer_params": params}, lora_request=lora)
+    decoder.step()
+    if content:
+        weights.write_bytes(content)
+        decoder.core.add_lora(LoRARequest("policy", 1, str(folder), load_inplace=True))
+    pool.free_blocks(room)
+    decoder.drain()
+    prefiller.drain()
+    assert decoder.computed[request.request_id] == computed
 
 
 def test_what_a_client_writes_is_never_an_address_nor_an_error(pair, tmp_path):

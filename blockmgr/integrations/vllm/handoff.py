@@ -83,7 +83,7 @@ class HandOffs:
         self._loans: dict[bytes, _HeldBlocks] = {}
         self._issued: dict[str, HandOffTicket] = {}
         self._brought: dict[str, HandOffTicket | None] = {}
-        self._offered: dict[str, tuple[int, bytes]] = {}  # Where the load would start, and under which weights.
+        self._offered: dict[str, tuple[int, Cause]] = {}  # Where the load would start, and what the ticket fits.
         self._loading: set[str] = set()
         self._recalled: list[bytes] = []
         self._done_with: list[HandOffTicket] = []
@@ -176,7 +176,7 @@ class HandOffs:
             return 0
         limit = min(request.num_prompt_tokens - max(self._lookahead, 1), cause.tokens)
         _, checked = self._offered.pop(name, (0, None))
-        if checked != cause.weights and not (
+        if checked != cause and not (
             0 < ticket.tokens <= limit and ticket.name == self._name(request, ticket.tokens, cause)
         ):
             _log.warning(
@@ -186,7 +186,7 @@ class HandOffs:
             return 0
         if computed >= ticket.tokens or any(computed % rule.block_tokens for rule in self._rules.values()):
             return 0
-        self._offered[name] = computed, cause.weights
+        self._offered[name] = computed, cause
         return ticket.tokens - computed
 
     def allocated(self, request: Any, blocks: Any, tokens: int, keys: Sequence[bytes]) -> LoadJob | None:
@@ -195,7 +195,7 @@ class HandOffs:
         if (ticket := self._ticket(request)) is None or not tokens or name not in self._offered:
             self._give_back(name)
             return None
-        start, weights = self._offered.pop(name)
+        start, cause = self._offered.pop(name)
         self._loading.add(name)
         ids, zeroed, runs = {}, {}, {}
         for group, rule in self._rules.items():
@@ -207,8 +207,8 @@ class HandOffs:
             runs[group] = _run(table, places)
         # The key of the weights, which no tier has, stands for the partial block.
         count = max(map(len, ids.values()))
-        keys = [*keys, *[weights] * (count - len(keys))][:count]
-        job = HandOffJob(ticket.secret, ticket.name, ticket.ranks, weights, runs)
+        keys = [*keys, *[cause.weights] * (count - len(keys))][:count]
+        job = HandOffJob(ticket.secret, ticket.name, ticket.ranks, cause.weights, runs)
         return LoadJob(name, keys, ids, zeroed, handoff=job)
 
     def is_loading(self, request: str) -> bool:

@@ -219,7 +219,8 @@ class ConnectorScheduler:
         return 0 if tracked.adapter is None else min(unknown, default=sys.maxsize)
 
     def _cause(self, tracked: _RequestState) -> Cause:
-        return Cause(tracked.weights, tracked.adapter, tracked.terms.tags, tracked.media, self._nameable(tracked))
+        tokens = self._nameable(tracked)
+        return Cause(tracked.weights, tracked.adapter, tracked.terms.tags, tuple(tracked.media), tokens)
 
     def weights_replaced(self) -> None:
         self._weights = self._client.bind([_WEIGHTS])[0]
