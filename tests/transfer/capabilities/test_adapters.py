@@ -1,7 +1,9 @@
 """Which adapter each GPU gets on described machines, and what the probe then says."""
 
 import io
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -65,3 +67,11 @@ def test_the_probe_shows_adapters_trials_and_limits(node):
     show(tight, Console(file=(printed := io.StringIO()), width=200))
     assert any("cuda:7" in line and "mlx5_7:1" in line for line in printed.getvalue().splitlines())
     assert "8 MiB" in printed.getvalue().rpartition("Limits")[2]
+
+
+def test_the_rdma_suite_takes_only_an_adapter_that_its_container_can_open(node):
+    own_adapter = runpy.run_path(str(Path(__file__).parents[3] / "scripts/with-rdma"))["own_adapter"]
+    node.adapter("mlx5_0", None, node=False)
+    node.adapter("mlx5_1", None, state="1: DOWN")
+    assert own_adapter(node.root) is None
+    assert node.adapter("mlx5_2", None) == own_adapter(node.root)
