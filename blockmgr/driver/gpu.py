@@ -88,6 +88,14 @@ class Driver:
             index += 1
         return None
 
+    def worked_on(self) -> Gpu | None:
+        """As `in_use`, but this thread's current GPU goes first. A rank often has a stray context on the first GPU."""
+        if (gpu := self.in_use()) is not None and self.runtime.started():
+            index = self.runtime.current_device()
+            if self.call("cuDevicePrimaryCtxGetState", self.call("cuDeviceGet", index)):
+                return self.gpu(index)
+        return gpu
+
     @property
     def forked(self) -> bool:
         return self._pid not in (None, os.getpid())

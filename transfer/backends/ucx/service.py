@@ -56,7 +56,7 @@ class PeerService(Backend):
         super().__init__(resources)
         if why := resources.capabilities.why_not("UCX"):
             raise UnavailableError(f"peers need NIXL's UCX backend, which cannot run: {why}")
-        gpu = driver.active().in_use()
+        gpu = driver.active().worked_on()
         network = Network.choose(resources.net_device, None if gpu is None else gpu.bus_id)
         with contextlib.ExitStack() as undo:
             self.loop = rpc.EventLoop("peers")

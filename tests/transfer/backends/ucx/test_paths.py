@@ -1,18 +1,22 @@
 """Which way bytes take beside GPUs and adapters, and what an adapter asks of windows. The stand-in has the GPUs."""
 
 import dataclasses
+import os
 from unittest import mock
 
 import pytest
 import torch
 
 from blockmgr import PeerError
+from blockmgr.driver import Gpu
 from blockmgr.transfer.backends.ucx import service_of
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
-from blockmgr.transfer.backends.ucx.transport import window
+from blockmgr.transfer.backends.ucx.transport import agent, locality, window
+from blockmgr.transfer.backends.ucx.transport.network import Network
 from blockmgr.transfer.backends.ucx.transport.registration import DescriptorLists, Registrations
 from blockmgr.transfer.testing import Seeded, fill
 from blockmgr.transfer.testing.strategies import LayoutSpec
+from blockmgr.transfer.trial import attempt
 from tests.gpus import standin  # noqa: F401
 from tests.oracle import contents
 from tests.transfer.backends.ucx.conftest import as_over_rdma, started
@@ -54,6 +58,43 @@ def test_an_adapter_reads_a_gpu_in_place_only_with_gpudirect(standin, monkeypatc
     with as_over_rdma(), started("all") as owner, started("all") as reader:
         for kinds in (("device", "device"), ("device", "system"), ("system", "device")):
             assert way(owner, reader, *kinds) == said
+
+
+@pytest.mark.parametrize("has_gpudirect", [True, False])
+def test_the_probes_trial_of_gpudirect_passes_where_the_adapter_reads_the_gpu(standin, has_gpudirect):  # noqa: F811
+    standin.nixl.reaches_gpus = has_gpudirect
+    with as_over_rdma(one_machine=True):
+        failure = attempt("GPUDirect:0")["failure"]
+    assert failure is None if has_gpudirect else "cannot reach the memory" in failure
+
+
+def test_a_route_does_not_say_rdma_where_nvlink_joins_machines(standin, monkeypatch, tmp_path):  # noqa: F811
+    (tmp_path / "channel0").touch()
+    monkeypatch.setattr(locality, "_IMEX_CHANNELS", tmp_path)
+    with as_over_rdma(), started("all") as owner, started("all") as reader:
+        assert way(owner, reader, "device", "device") == "CUDA IPC or the adapter, as UCX chooses, read in place"
+
+
+def test_the_adapter_is_chosen_for_the_current_gpu_though_another_has_a_context_too(standin, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(Gpu, "bus_id", property(lambda gpu: f"bus {gpu.index}"))
+    monkeypatch.setattr(Network, "choose", choose := mock.Mock(return_value=Network.choose("lo")))
+    for used, current in ((1, 0), (0, 1), (0, 0)):
+        standin.zeros(1, used)
+        monkeypatch.setattr(standin, "current_device", lambda current=current: current)
+        started("all").close()
+    assert [call.args[1] for call in choose.call_args_list] == ["bus 1", "bus 1", "bus 0"]
+
+
+def test_ucx_is_told_to_read_by_cuda_ipc_without_nvlink_and_never_through_the_host(monkeypatch):
+    def start(plugin, params, start=agent.Agent):
+        told.extend([*params["engine_config"].split(","), f"RMA_PPLN_ENABLE={os.environ['UCX_RMA_PPLN_ENABLE']}"])
+        return start(plugin, params)
+
+    told = []
+    monkeypatch.setenv("UCX_RMA_PPLN_ENABLE", "y")
+    monkeypatch.setattr(agent, "Agent", start)
+    started("all").close()
+    assert {"CUDA_IPC_ENABLE_GET_ZCOPY=on", "RMA_PPLN_ENABLE=n"} <= set(told)
 
 
 def test_ucx_emulates_nothing(monkeypatch):

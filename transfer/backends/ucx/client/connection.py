@@ -51,7 +51,7 @@ class ClientConnection(UcxConnection):
         self.windows = ClientWindows(context, self, contact.host)
         self.trials = ReadTrials(context.transport, self)
         self.tickets = itertools.count(1)
-        self.reach, self.is_this_machine = "TCP", False
+        self.reach, self._may_use_cuda_ipc = "TCP", False
         self._contact, self._why_no_bytes = contact, ""
         self.break_even: float | None = None
         self._greeted = asyncio.Event()
@@ -70,7 +70,7 @@ class ClientConnection(UcxConnection):
             self.close(f"refused the connection{str(error).removeprefix(self.who)}")
         else:
             locality = self.context.locality
-            self.reach, self.is_this_machine = locality.reach(whereabouts), locality.is_this_machine(whereabouts)
+            self.reach, self._may_use_cuda_ipc = locality.reach(whereabouts), locality.may_use_cuda_ipc(whereabouts)
             self.windows.shared = locality.can_share(whereabouts)
             self._why_no_bytes = locality.why_no_bytes(self._contact, whereabouts) or ""
         self._greeted.set()
@@ -126,7 +126,7 @@ class ClientConnection(UcxConnection):
 
     def way_in_place(self, from_gpu: bool, to_gpu: bool, *, owner_digests: bool) -> str | None:
         """How a READ would go, for a route to say. With a GPU at either end, it has yet to pass its trial."""
-        if from_gpu and to_gpu and self.is_this_machine:
+        if from_gpu and to_gpu and self._may_use_cuda_ipc:
             return "CUDA IPC or the adapter, as UCX chooses" if self.reach == "RDMA" else "CUDA IPC"
         if self.windows.shared and (owner_digests or self.reach == "RDMA"):
             return None  # A READ and a digest on each side are three passes over the bytes, and packing is two.

@@ -323,4 +323,6 @@ def _start_agent(network: Network) -> Agent:
         for name, value in network.variables().items():
             meanwhile.enter_context(variable(name, value))
         # A mutex, since a thread that spins on UCX's lock would take the core that a kernel needs.
-        return Agent("UCX", {"engine_config": "USE_MT_MUTEX=y" + ",TCP_CONN_NB=y" * (not network.rdma)})
+        # Left to itself, UCX READs by CUDA IPC only on a machine that has NVLink.
+        config = "USE_MT_MUTEX=y,CUDA_IPC_ENABLE_GET_ZCOPY=on" + ",TCP_CONN_NB=y" * (not network.rdma)
+        return Agent("UCX", {"engine_config": config})

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from blockmgr import env
 from blockmgr.transfer.backends.ucx.blob import Contact
-from blockmgr.transfer.backends.ucx.transport.network import CMA, Network, ucx_may_use
+from blockmgr.transfer.backends.ucx.transport.network import CMA, CUDA_IPC, Network, ucx_may_use
 
 _ASK = f'net_device="auto", or set {env.NET_DEVICE.name}=auto'
+_IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")  # With one, CUDA IPC reaches other machines by NVLink.
 
 
 class Whereabouts(NamedTuple):
@@ -38,6 +39,8 @@ class Locality:
         self._network = network
         self._token = ctypes.create_string_buffer(os.urandom(16), 16)
         self._kernel = self._namespaces = self._loopback = ""
+        self._has_cuda_ipc = ucx_may_use(CUDA_IPC)
+        self._nvlink_goes_further = network.rdma and any(_IMEX_CHANNELS.glob("channel*"))
         try:
             self._kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
             net, *others = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid", "ipc", "user"))
@@ -57,6 +60,9 @@ class Locality:
 
     def is_this_machine(self, peer: Whereabouts) -> bool:
         return bool(self._kernel) and peer.kernel == self._kernel
+
+    def may_use_cuda_ipc(self, peer: Whereabouts) -> bool:
+        return self._has_cuda_ipc and (self.is_this_machine(peer) or self._nvlink_goes_further)
 
     def can_share(self, peer: Whereabouts) -> bool:
         """Whether both ends may map one file."""

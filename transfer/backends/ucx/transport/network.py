@@ -22,6 +22,7 @@ from blockmgr.transfer.capabilities.sysfs import text
 
 # Transports, each with all the names that UCX_TLS has for it.
 CMA = [{"cma", "sm", "shm"}]
+CUDA_IPC = [{"cuda_ipc", "cuda"}]
 _VERBS = [
     {"rc_verbs", "rc_v", "rc", "ib"},
     {"rc_mlx5", "rc_x", "rc", "ib"},
@@ -88,7 +89,8 @@ class Network:
 
         So a route can say how the bytes went, which UCX tells nobody.
         """
-        variables = {"UCX_NET_DEVICES": ",".join(self.devices), "UCX_PROTO_EMULATION_ENABLE": "n"}
+        variables = dict.fromkeys(("UCX_PROTO_EMULATION_ENABLE", "UCX_RMA_PPLN_ENABLE"), "n")
+        variables["UCX_NET_DEVICES"] = ",".join(self.devices)
         if self.rdma:
             variables |= {name: os.environ.get(name, value) for name, value in _PATIENCE.items()}
             excludes, names = _transports()
