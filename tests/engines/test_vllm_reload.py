@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from blockmgr import RefitError
+from blockmgr import Publisher, RefitError
 from blockmgr.integrations.vllm import tickets
+from blockmgr.registry import Registry
 from blockmgr.weights import Source
 from blockmgr.weights.receive.mapping import encode_mapping
 from tests.engines.refitting import ONLY_ON_0_32, engine_process, fresh_answer, random_model, save_int8, tensors_of
@@ -125,6 +126,35 @@ def fail_while_writing(engine, new):
 def test_half_written_weights_are_reported_and_never_run_until_a_refit_succeeds(tied):
     tied.run(refitted, tied.old)
     assert tied.run(fail_while_writing, tied.new) == tied.expected
+
+
+def fetch(engine, registry, ticket, **info):
+    info |= {"registry": registry, "model": ticket, "ticket": ticket, "timeout": 60}
+    engine.llm.collective_rpc("init_weight_transfer_engine", args=(info,))
+    with Registry(registry) as entries:
+        tickets.fetched(entries, ticket, 300)
+
+
+def install(engine, ticket):
+    engine.llm.collective_rpc("start_weight_update")
+    engine.llm.collective_rpc("update_weights", args=({"ticket": ticket},))
+    engine.llm.collective_rpc("finish_weight_update")
+
+
+def refit_twice_at_once(engine, old, new, registry):
+    before = refitted(engine, old)
+    with Publisher(registry, model="first") as first, Publisher(registry, model="second") as second:
+        first.publish(old, version=1), second.publish(new, version=2)
+        fetch(engine, registry, "first"), fetch(engine, registry, "second")
+        with pytest.raises(RefitError, match=tickets.REPLACED):
+            install(engine, "first")
+        assert engine.answer() == before
+        install(engine, "second")
+    return engine.answer()
+
+
+def test_a_refit_does_not_install_what_a_later_one_has_fetched(tied, tmp_path):
+    assert tied.run(refit_twice_at_once, tied.old, tied.new, str(tmp_path)) == tied.expected
 
 
 def refit_without_a_pause(engine, old, new):

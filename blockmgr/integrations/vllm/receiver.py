@@ -122,8 +122,9 @@ class WeightReceiver(WeightTransferEngine):
     def receive_weights(self, update_info: dict[str, Any]) -> None:
         if self._receiver is None:
             raise ConfigError("call init_weight_transfer_engine first, with the registry and model of the Publisher")
-        if update_info:
-            raise ConfigError("update_info must be empty: the publication says what there is to load")
+        check_names(update_info or {}, ["ticket"], "update_info")
+        if update_info and (self._fetch is None or update_info["ticket"] != self._info.ticket):
+            raise RefitError(tickets.REPLACED)
         if self.half_written and self._info.partial:
             raise RefitError("a partial update cannot mend them; publish the whole model, and refit without partial")
         fetch, self._fetch = self._fetch, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -57,9 +58,10 @@ class WeightSender(TrainerWeightTransferEngine):
         self._publisher.publish(_weights(self.source, self._info.rank), version=self._version)
         if self.is_sender:
             where = {"registry": absolute(self._info.registry), "model": self._info.model}
-            self.client.init_weight_transfer_engine(where | {"version": self._version})
+            ticket = {"ticket": secrets.token_hex(8)}
+            self.client.init_weight_transfer_engine(where | ticket | {"version": self._version})
             self.client.start_weight_update()
-            self.client.update_weights({})
+            self.client.update_weights(ticket)
             self.client.finish_weight_update(str(self._version))
 
     def shutdown(self) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import json
+from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
-from blockmgr.errors import FormatError, RefitError
+from blockmgr.errors import FormatError, RefitError, RegistryError
 from blockmgr.registry import Registry
 
 _FORMAT = 1
 HALF_WRITTEN = "the weights are half written"
 """In the error of an update after which the server must not go on."""
+REPLACED = "another refit has taken this one's place"
 
 
 class FetchStatus(NamedTuple):
@@ -50,9 +54,35 @@ def fetched(registry: Registry, ticket: str, timeout: float) -> FetchStatus:
     return found[0]
 
 
+@contextlib.contextmanager
+def turn(registry: Registry, server: str, ticket: str, timeout: float) -> Iterator[None]:
+    """One refit at a time pauses a server. Another would take that pause for its user's, and never end its own."""
+    folder = f"pauses/{hashlib.sha256(server.encode()).hexdigest()[:32]}/"
+    own, entered = folder + ticket, False
+
+    def is_alone() -> bool:
+        nonlocal entered
+        if not entered and not registry.names(folder):
+            registry.keep(own, b"")
+            entered = True
+        names = registry.names(folder)
+        if entered and names[:1] != [own]:  # Of those that came at once, the first by name stays.
+            registry.delete(own)
+            entered = False
+        return names == [own]
+
+    try:
+        if not registry.wait_until(is_alone, prefix=folder, timeout=timeout):
+            raise RefitError(f"another refit has kept {server} paused for {timeout:g} s, so this one did nothing")
+        yield
+    finally:
+        with contextlib.suppress(RegistryError):  # It then expires.
+            registry.delete(own)
+
+
 def _decode(entry: bytes | None) -> FetchStatus:
     if entry is None:
-        return FetchStatus(error="a rank has ended, or another refit has taken this one's place")
+        return FetchStatus(error=f"a rank has ended, or {REPLACED}")
     try:
         number, version, error, *adapter = json.loads(entry)
     except (TypeError, ValueError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import secrets
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from blockmgr.errors import ConfigError, FleetRefitError, RefitError
@@ -72,8 +74,7 @@ def refit(
     # The server has another working directory.
     info["registry"] = absolute(registry)
 
-    def fetch(client: ServerClient) -> tickets.FetchStatus:
-        ticket = secrets.token_hex(8)
+    def fetch(client: ServerClient, ticket: str) -> tickets.FetchStatus:
         client.call("init_weight_transfer_engine", init_info=info | {"version": version, "ticket": ticket})
         try:
             return tickets.fetched(directory.registry, ticket, timeout + _GRACE_SECONDS)
@@ -83,7 +84,8 @@ def refit(
     with directory.registry:
         if version is None and not isinstance(server, str):
             version = _newest(directory, timeout)
-        ended = _on_all({client.url: client for client in clients}, fetch, model, running == "finish")
+        turn = functools.partial(tickets.turn, directory.registry, timeout=timeout)
+        ended = _on_all({client.url: client for client in clients}, fetch, turn, model, running == "finish")
     if isinstance(server, str):
         return ended[clients[0].url].result()
     return _report({url: ended[client.url] for url, client in zip(urls, clients, strict=True)})
@@ -97,7 +99,11 @@ def _newest(directory: ModelDirectory, timeout: float) -> Version:
 
 
 def _on_all(
-    clients: dict[str, ServerClient], fetch: Callable[[ServerClient], tickets.FetchStatus], model: str, drain: bool
+    clients: dict[str, ServerClient],
+    fetch: Callable[[ServerClient, str], tickets.FetchStatus],
+    turn: Callable[[str, str], AbstractContextManager[None]],
+    model: str,
+    drain: bool,
 ) -> dict[str, Future[Version]]:
     """Each server has a thread, so that none waits for another."""
     ended = {url: Future[Version]() for url in clients}
@@ -105,12 +111,12 @@ def _on_all(
 
     def work(url: str) -> None:
         try:
-            version, _, path = fetch(clients[url])
+            version, _, path = fetch(clients[url], ticket := secrets.token_hex(8))
             assert version is not None
             adapter = None if path is None else {"lora_name": model, "lora_path": path, "load_inplace": True}
-            with installing[url]:
+            with turn(url, ticket), installing[url]:
                 if not stopped.is_set():
-                    _install(clients[url], version, adapter, drain)
+                    _install(clients[url], ticket, version, adapter, drain)
             ended[url].set_result(version)
         except Exception as error:
             ended[url].set_exception(error)
@@ -137,7 +143,7 @@ def _report(ended: dict[str, Future[Version]]) -> dict[str, Version]:
     return versions
 
 
-def _install(client: ServerClient, version: Version, adapter: dict[str, Any] | None, drain: bool) -> None:
+def _install(client: ServerClient, ticket: str, version: Version, adapter: dict[str, Any] | None, drain: bool) -> None:
     # A server that its user has paused may be asleep, and would run on memory that it does not have.
     resume = not client.call("is_paused", "GET")["is_paused"]
     client.outcome, start = ". It keeps its weights", time.perf_counter()
@@ -148,7 +154,7 @@ def _install(client: ServerClient, version: Version, adapter: dict[str, Any] | N
         client.call("pause?mode=keep&clear_cache=true")
         client.call("start_weight_update")
         try:
-            client.call("update_weights", update_info={})
+            client.call("update_weights", update_info={"ticket": ticket})
         except RefitError as error:
             if client.answered and tickets.HALF_WRITTEN not in str(error):
                 raise

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -34,6 +35,7 @@ class Routes(BaseHTTPRequestHandler):
                     registry.put(f"refits/{body['init_info']['ticket']}/{rank}", entry)
         else:
             server.routes.append(route)
+            server.bodies[route] = body
         self.answer(*server.update() if route == "update_weights" else (500 if route == server.broken else 200, {}))
 
     def answer(self, status, body):
@@ -50,6 +52,7 @@ def recording(registry):
     with HTTPServer(("127.0.0.1", 0), Routes) as server:
         server.paused, server.routes, server.broken, server.fetch = False, [], None, int
         server.entries, server.update = [b"[1, 7, null]"] * 2, lambda: (200, {})
+        server.bodies = {}
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.refit = lambda **options: refit(server.url, registry, model="policy", **options)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -132,6 +135,21 @@ def test_no_error_is_json(server, answer, told):
 def test_a_server_is_paused_only_for_the_update(server):
     assert server.refit() == 7
     assert server.routes == [DRAIN, PAUSE, *UPDATE, RESUME]
+
+
+def test_an_update_names_the_fetch_that_it_is_to_install(server):
+    server.refit()
+    assert server.bodies["update_weights"] == {"update_info": {"ticket": server.info["ticket"]}}
+
+
+def test_refits_of_one_server_pause_it_in_turn(server, tmp_path):
+    with Registry(tmp_path) as registry, tickets.turn(registry, server.url, "other", 30):
+        with pytest.raises(RefitError, match="another refit has kept"):
+            server.refit(timeout=0.1)
+        assert not server.routes
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda _: server.refit(), range(4))) == [7] * 4
+    assert server.routes == [DRAIN, PAUSE, *UPDATE, RESUME] * 4
 
 
 def test_a_server_that_its_user_has_paused_stays_so(server):
