@@ -32,7 +32,7 @@ from blockmgr.cache.tiers.host import HostTier
 from blockmgr.cache.tiers.peer.tier import PeerTier
 from blockmgr.cache.tiers.shared.tier import SharedTier
 from blockmgr.cache.tiers.shared.url import checked_store
-from blockmgr.errors import BlockmgrError, ClosedError, ConfigError, TransferTimeoutError
+from blockmgr.errors import BlockmgrError, ClosedError, ConfigError, StorageError, TransferTimeoutError
 from blockmgr.layouts import device
 from blockmgr.layouts.file import StrPath
 from blockmgr.layouts.layout import PhysicalLayout
@@ -121,6 +121,7 @@ class BlockManager:
         self._in_use = weight_version is not None  # Whether a request may have begun under the present weights.
         self._updated = self._warned_of_hashes = False
         self._tenants, self._deletions = RecentTenants(), DeletionLog()
+        self._left_out: list[str] = []  # The options of tiers that an engine asked for, and had to start without.
         self._closing = threading.RLock()
         options = TierOptions(
             model=model,
@@ -428,6 +429,11 @@ class BlockManager:
         if selector.tenant is not None or not selector.local:  # A local clear is the engine's own doing.
             self._deletions.add(selector.tenant)
         self._chain.delete(selector)
+        if missed := [name for name in self._left_out if _reaches(selector, name)]:
+            raise StorageError(
+                f"this rank started without its {' and '.join(missed)}, where such blocks may remain; "
+                "mend what its log names, restart it and try again"
+            )
 
     def _owned(self, keys: Keys, tenant: int) -> Keys:
         keys.tenant = tenant
@@ -490,13 +496,20 @@ class Internals(NamedTuple):
     disk_directory: str | None
     keep_share: float
     peers: PeerTier | None
+    left_out: list[str]
 
 
 def internals_of(manager: BlockManager) -> Internals:
     disk = next((tier.path for tier in manager._chain.tiers if isinstance(tier, DiskTier)), None)
     peers = next((tier for tier in manager._chain.tiers if isinstance(tier, PeerTier)), None)
     pin = partial(manager._match, counted=False)
-    return Internals(manager._deletions, pin, disk, manager._context.options.keep_share, peers)
+    return Internals(manager._deletions, pin, disk, manager._context.options.keep_share, peers, manager._left_out)
+
+
+def _reaches(selector: Selector, option: str) -> bool:
+    """Whether a deletion is meant for the tier that an option gives."""
+    forgets, spreads = selector.tenant is not None, not selector.local
+    return {"disk_dir": forgets or spreads, "registry": forgets and spreads, "shared": spreads}.get(option, False)
 
 
 def _answer(lookup: TransferHandle[T]) -> T:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -21,7 +22,7 @@ from blockmgr.cache.labels import RecentTenants
 from blockmgr.cache.manager import BlockManager
 from blockmgr.cache.tiers.disk.setups import holds_blocks
 from blockmgr.errors import BlockmgrError, ConfigError, UnavailableError
-from blockmgr.integrations.control import open_manager
+from blockmgr.integrations.control import start_manager
 from blockmgr.integrations.sglang import hooks, server
 from blockmgr.integrations.sglang.events import PageEvents
 from blockmgr.integrations.sglang.pages import Pages
@@ -137,20 +138,16 @@ class BlockmgrStorage(HiCacheStorage):
             _log.warning("%r holds pages from blockmgr 0.1, so only servers with such pages share", options["disk_dir"])
         elif groups:
             self._placed.add(pool)
-        make = functools.partial(
-            open_manager,
+        manager, _ = start_manager(
             groups if groups and pool in self._placed else pages.groups,
             model=model,
             weight_version=self._identity(pool),
             rank=rank,
             world_size=ranks,
             events=self.publishes_kv_events and pool == _KV,
+            **options,
         )
-        try:
-            return make(**options)
-        except BlockmgrError as error:
-            _log.warning("the %s pool has no storage, since its tiers did not open: %s", pool, error)
-            return make(control=options.get("control"))
+        return manager
 
     def _identity(self, pool: str) -> str:
         tp_size = "any" if pool in self._placed else self._config.tp_size
@@ -229,8 +226,9 @@ class BlockmgrStorage(HiCacheStorage):
     set = batch_get = batch_set = get
 
     def clear(self) -> None:
-        for pool in self._pages:
-            self._manager(pool).clear()
+        with contextlib.ExitStack() as steps:  # One that fails does not hold up the others.
+            for pool in self._pages:
+                steps.callback(self._manager(pool).clear)
 
     @entry_point(closes=True)
     def close(self) -> None:

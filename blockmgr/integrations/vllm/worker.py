@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import logging
 import secrets
 import time
 import weakref
@@ -18,9 +16,9 @@ from torch import Tensor
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.utils.network_utils import get_ip
 
-from blockmgr.cache.manager import BlockManager, internals_of
-from blockmgr.errors import BlockmgrError, TransferTimeoutError
-from blockmgr.integrations.control import open_manager
+from blockmgr.cache.manager import internals_of
+from blockmgr.errors import TransferTimeoutError
+from blockmgr.integrations.control import start_manager
 from blockmgr.integrations.vllm import journal
 from blockmgr.integrations.vllm.events import EventTranslator
 from blockmgr.integrations.vllm.identity import WeightVersions
@@ -32,14 +30,10 @@ from blockmgr.integrations.vllm.pages import open_groups, zero_blocks
 from blockmgr.integrations.vllm.snapshot import weights_snapshot
 from blockmgr.runtime.handle import TransferHandle, finished
 
-_log = logging.getLogger(__name__)
-
 _IDLE_WAIT = 0.005
 _STORE_WAIT = 10.0
 _STATS_INTERVAL = 0.5
 _WHOLE_STORE = {"shared_used_bytes", "shared_capacity_bytes", "shared_kept_bytes"}
-# A rank that cannot start with all these tiers does without as few as it can.
-_TIERS = (("disk_dir", "disk_bytes"), ("registry",), ("shared", "shared_bytes"), ("host_bytes",))
 
 LIVE: weakref.WeakSet[ConnectorWorker] = weakref.WeakSet()
 """The connectors of this process, which the weight receiver tells of an update."""
@@ -71,7 +65,7 @@ class ConnectorWorker:
         if listened and "disk_dir" in options:  # The budget covers the journal too.
             blocks = options["disk_bytes"] // min(group.layout.config.block_bytes for group in groups)
             options["disk_bytes"] -= blocks * journal.BYTES_PER_BLOCK
-        self.manager, reduced = _start_manager(
+        self.manager, reduced = start_manager(
             kv=groups,
             model=vllm_config.model_config.hf_config.model_type,
             rank=parallel.rank % parallel.world_size,
@@ -236,18 +230,3 @@ class ConnectorWorker:
         if self._events:
             self._events.close()
         self.manager.close()
-
-
-def _start_manager(**options: Any) -> tuple[BlockManager, bool]:
-    """A manager, and whether it lacks a tier. The model is loaded by now, and a cache is no reason to end it."""
-    try:
-        return open_manager(**options), False
-    except (BlockmgrError, OSError, MemoryError) as error:
-        tiers = [names for names in _TIERS if names[0] in options]
-        for count in range(1, len(tiers) + 1):
-            for left_out in (sorted(itertools.chain(*some)) for some in itertools.combinations(tiers, count)):
-                with contextlib.suppress(BlockmgrError, OSError, MemoryError):
-                    manager = open_manager(**{name: value for name, value in options.items() if name not in left_out})
-                    _log.warning("the cache starts without %s: %s", ", ".join(left_out), error)
-                    return manager, True
-        raise
