@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _MAX_TEXT = 200
 _SHARD_FIELDS = ("first_layer", "num_layers", "first_head", "num_heads", "inner_dim")
 _SPLIT_FIELDS = {"rank", "world_size", *(f"geometry ({name})" for name in _SHARD_FIELDS)}
+_PRIVATE_NAME = re.compile(r"no name \([0-9a-f]{32}\)")
+
+
+def private_name(unique: str | None = None) -> str:
+    """A name for weights that no peer and no later start will have. An engine's ranks give it the same `unique`."""
+    return f"no name ({secrets.token_hex(16) if unique is None else hashlib.sha256(unique.encode()).hexdigest()[:32]})"
 
 
 class DescribedVersion(str):
@@ -20,6 +28,11 @@ class DescribedVersion(str):
         version = super().__new__(cls, name)
         version.fields = dict(fields or {})
         return version
+
+    @property
+    def private(self) -> bool:
+        """Whether a `private_name` is part of it, so that nobody else could read its blocks."""
+        return any(_PRIVATE_NAME.search(str(value)) for value in self.fields.values())
 
     @property
     def settings(self) -> str:

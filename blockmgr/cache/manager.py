@@ -159,7 +159,7 @@ class BlockManager:
                     self._chain.tiers.append(tier)
             self._parts = parts.pop_all()
         _log.info("rank %d starts with these tiers: %s", rank, "; ".join(map(str, self._chain.tiers)) or "none")
-        if self._naming.private:
+        if weight_version is None:
             _log.log(
                 logging.WARNING if shares else logging.INFO,
                 "blocks are private to this manager, since its weights have no name; to share them with peers and the "

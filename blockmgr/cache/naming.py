@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from blockmgr.cache.description import DescribedVersion
 from blockmgr.cache.keys import KEY_BYTES, Field, Keys, KeySpace, Media, Tokens, continuing, unpack_keys
 from blockmgr.errors import ConfigError
 
@@ -81,6 +82,7 @@ class Naming:
         if partial or version is None:
             name = "after " + hashlib.sha256(f"{name} {base}".encode()).hexdigest()
         private = version is None or (partial and self.private)
+        private |= isinstance(version, DescribedVersion) and version.private
         own = self.own.with_weights(name, secrets.token_bytes(16) if private else None)
         if own is self.own:
             return self

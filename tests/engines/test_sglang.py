@@ -610,6 +610,14 @@ def test_a_later_server_goes_on_from_the_middle_of_a_request_in_the_shared_store
     assert (contents(target)[2:6], contents(restored)[0]) == (contents(source)[2:6], contents(states)[4])
 
 
+def test_pages_of_updated_weights_stay_out_of_the_shared_store(attach, server, tmp_path):
+    with server():
+        backend = attach(pool := filled(mha(), 0), shared=str(tmp_path / "store"), shared_bytes="64MiB")
+        update("new weight version")
+        stored(backend, pool).close()
+    assert not list(tmp_path.rglob("*.kv"))
+
+
 def test_a_tenant_is_known_from_sglangs_tree_and_forgotten(attach, tmp_path):
     tree_class = srt("mem_cache.unified_radix_cache").UnifiedRadixCache
     controller = object.__new__(srt("mem_cache.hybrid_cache.hybrid_cache_controller").HybridCacheController)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
-import secrets
 import traceback
 from importlib import metadata
 from typing import Any
 
 from sglang.srt.runtime_context import get_context, get_parallel
 
+from blockmgr.cache.description import private_name
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.options import check_budgets, manager_options
 from blockmgr.weights.fingerprint import file_stamps, fingerprint
@@ -75,22 +75,22 @@ def starting_weights(options: dict[str, Any], model_name: str) -> int | str:
     load_format = setting("load_format") or "auto"
     named: int | str | None = options.get("weight_version")
     if load_format == "dummy":
-        return private_name("the weights are dummies")
+        return unshared("the weights are dummies")
     if named is not None:
         return named
     if load_format not in _FROM_FILES:
-        return private_name(f"--load-format is {load_format}; set the option weight_version to share them")
+        return unshared(f"--load-format is {load_format}; set the option weight_version to share them")
     if setting("weight_cache_mode") == "client":
-        return private_name("the weights come from a daemon; set the option weight_version to share them")
+        return unshared("the weights come from a daemon; set the option weight_version to share them")
     path = setting("model_path") or model_name
     # Neither the files nor the model need be what they were when a running server loaded the one into the other.
     if _is_being_attached() and path not in _before_loading:
-        return private_name("the backend was attached to a running server; set the option weight_version to share them")
+        return unshared("the backend was attached to a running server; set the option weight_version to share them")
     if options.keys().isdisjoint(("disk_dir", "registry", "shared")):
-        return secrets.token_hex(16)
+        return private_name()
     name = _name_of(path, setting("revision"), setting("download_dir"))
     if _before_loading.get(path, stamps := file_stamps(path)) != stamps:
-        return private_name(f"{path!r} has changed since SGLang began to load it")
+        return unshared(f"{path!r} has changed since SGLang began to load it")
     return name
 
 
@@ -104,9 +104,9 @@ def takes_events(storage_config: Any) -> bool:
     return bool(setting("kv_events_config") and whole and not _is_being_attached())
 
 
-def private_name(why: str) -> str:
+def unshared(why: str) -> str:
     _log.warning("pages are not shared with peers or with the next start: %s", why)
-    return secrets.token_hex(16)
+    return private_name()
 
 
 def settings() -> dict[str, object]:
@@ -135,4 +135,4 @@ def _name_of(path: str, revision: str | None = None, download_dir: str | None = 
     try:
         return fingerprint(path, revision=revision, download_dir=download_dir)
     except ConfigError as error:
-        return private_name(str(error))
+        return unshared(str(error))

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import os
-import secrets
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -15,7 +14,7 @@ from urllib.parse import quote
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 from torch import Tensor
 
-from blockmgr.cache.description import DescribedVersion
+from blockmgr.cache.description import DescribedVersion, private_name
 from blockmgr.cache.groups import Groups
 from blockmgr.cache.keys import Keys, tenant_of
 from blockmgr.cache.labels import RecentTenants
@@ -55,7 +54,7 @@ class BlockmgrStorage(HiCacheStorage):
         hooks.install()
         self._settings, self._updates = server.settings(), hooks.weight_updates()
         if self._updates:
-            self._weights: int | str = server.private_name("the weights were updated before the backend was attached")
+            self._weights: int | str = server.unshared("the weights were updated before the backend was attached")
         else:
             self._weights = server.starting_weights(self._options, config.model_name or "")
         self._options.pop("weight_version", None)
@@ -112,7 +111,7 @@ class BlockmgrStorage(HiCacheStorage):
         self._slots, self._updates = slots, updates
         # Between an update and its flush, SGLang may still hand over pages of the old weights.
         if updated or (flushed and self._holds_old_pages):
-            self._weights = secrets.token_hex(16)
+            self._weights = private_name()
             for pool, manager in self._managers.items():
                 manager.set_weight_version(self._identity(pool))
             self._holds_old_pages = updated  # Even if it flushed too, since that may have come first.

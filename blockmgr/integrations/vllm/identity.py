@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import secrets
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +12,7 @@ import vllm.envs
 from vllm.distributed import get_world_group
 from vllm.platforms import current_platform
 
-from blockmgr.cache.description import DescribedVersion
+from blockmgr.cache.description import DescribedVersion, private_name
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.vllm.checkpoints import checkpoint_name
 from blockmgr.integrations.vllm.groups import layer_specs
@@ -85,11 +84,6 @@ def gather(vllm_config: Any, own: T) -> list[T]:
 def split_of(parallel: Any) -> str:
     sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.decode_context_parallel_size
     return "TP={} PP={} DCP={}".format(*sizes)
-
-
-def private_name() -> str:
-    """A name for weights that no peer and no later start will have."""
-    return f"no name ({secrets.token_hex(16)})"
 
 
 def _starting_weights(vllm_config: Any, options: dict[str, Any]) -> tuple[int | str | None, ...]:

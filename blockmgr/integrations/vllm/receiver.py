@@ -13,6 +13,7 @@ from typing import Any
 from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 
+from blockmgr.cache.description import private_name
 from blockmgr.errors import BlockmgrError, ConfigError, RefitError
 from blockmgr.integrations.options import check_names
 from blockmgr.integrations.vllm import tickets
@@ -64,7 +65,7 @@ class WeightReceiver(WeightTransferEngine):
         self._abandoned = threading.Event()
         self._ticket = contextlib.ExitStack()  # Holds the registry entry of the fetch's progress.
         self._group = get_world_group().cpu_group
-        self.half_written = False
+        self.half_written = self._knows_weights = False
         self.version: int | str | None = None
 
     @staticmethod
@@ -85,6 +86,7 @@ class WeightReceiver(WeightTransferEngine):
         mapping = decode_mapping(info.mapping or {})
         if self._receiver is None or moved:
             self.shutdown()
+            self._knows_weights = False
             self._served = ServedModel(self.model, self.vllm_config, self.device, info.model, mapping, info.staging)
             self._receiver = Receiver(
                 info.registry,
@@ -138,8 +140,11 @@ class WeightReceiver(WeightTransferEngine):
             update = self._receiver.commit()
             if self._served.adapter_path is not None:
                 return
+            # A Receiver gives a random name to what lies beneath a partial update, unless it has installed that itself.
+            self._knows_weights |= not self._info.partial
+            name = update.identity if self._knows_weights else private_name(update.identity)
             for connector in LIVE:  # New weights under the old name must not serve either.
-                connector.set_weights(update.identity, partial=self._info.partial)
+                connector.set_weights(name, partial=self._info.partial)
         except BaseException:
             self.half_written |= self._served.writing
             raise

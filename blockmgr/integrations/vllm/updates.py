@@ -19,7 +19,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.request import RequestStatus
 
-from blockmgr.integrations.vllm.identity import private_name
+from blockmgr.cache.description import private_name
 from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
 from blockmgr.integrations.vllm.worker import LIVE
 

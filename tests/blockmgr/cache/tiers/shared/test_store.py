@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockmgr import BlockManager, ConfigError, TransferEngine
+from blockmgr.cache.description import DescribedVersion, private_name
 from blockmgr.transfer.engine import resources_of
 from tests.blockmgr.cache.rig import make_kv, until
 from tests.blockmgr.cache.tiers.shared.rig import BLOCK_BYTES, PAGE, Objects, Replica, bytes_in, objects, prompt, tokens
@@ -242,3 +243,15 @@ def test_version_1_is_read_and_is_what_is_written(tmp_path, replica):
         {path.relative_to(top): path.read_bytes() for path in objects(top)} for top in (tmp_path / "new", GOLDEN)
     )
     assert new == old and len(old) == 4
+
+
+def test_an_engines_weights_stay_out_of_the_store_for_as_long_as_they_have_no_name(tmp_path, replica):
+    def version(weights):
+        return DescribedVersion(f"hash of {weights}", {"weights": weights})
+
+    cache = replica(tmp_path, host_bytes="1MiB", weight_version=version(private_name()))
+    assert cache.put(prompt(1, 3)) == cache.get(prompt(1, 3)) == 3
+    cache.cache.set_weight_version(version("an adapter"), partial=True)
+    assert cache.put(prompt(1, 3)) == 3 and not objects(tmp_path)
+    cache.cache.set_weight_version(version("named"))
+    assert cache.put(prompt(1, 3)) == cache.stat("stored_blocks") == 3
