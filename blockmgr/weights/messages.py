@@ -52,3 +52,10 @@ class CloseVersion(rpc.Call[bool]):
 
     key: str
     lease: int
+
+
+class CheckVersion(rpc.Call[bool]):
+    """Asks whether the version can still be read."""
+
+    key: str
+    lease: int

@@ -157,6 +157,21 @@ def test_a_refit_does_not_install_what_a_later_one_has_fetched(tied, tmp_path):
     assert tied.run(refit_twice_at_once, tied.old, tied.new, str(tmp_path)) == tied.expected
 
 
+def lose_the_trainer(engine, old, new, registry):
+    before = refitted(engine, old)
+    with Publisher(registry, model="lost") as publisher:
+        publisher.publish(new, version=1)
+        fetch(engine, registry, "lost", staging="in_place")
+    with pytest.raises(RefitError) as refusal:
+        install(engine, "lost")
+    assert tickets.HALF_WRITTEN not in str(refusal.value)
+    assert engine.answer() == before
+
+
+def test_a_trainer_that_is_gone_before_a_read_in_place_leaves_the_old_weights_serving(tied, tmp_path):
+    tied.run(lose_the_trainer, tied.old, tied.new, str(tmp_path))
+
+
 def refit_without_a_pause(engine, old, new):
     """A request is running, over a prefix that vLLM has cached."""
     from vllm import SamplingParams

@@ -16,7 +16,7 @@ from blockmgr.runtime.threads import start_thread
 from blockmgr.transfer.backends.ucx import Lease, PeerService
 from blockmgr.transfer.plan import Parts
 from blockmgr.weights.catalog import Catalog
-from blockmgr.weights.messages import CHANGED, CloseVersion, OpenedVersion, OpenVersion, service
+from blockmgr.weights.messages import CHANGED, CheckVersion, CloseVersion, OpenedVersion, OpenVersion, service
 from blockmgr.weights.publish.slice_cache import SliceCache, SliceKind
 from blockmgr.weights.publish.staging import StagedShards
 from blockmgr.weights.state import LocalTensor
@@ -53,6 +53,7 @@ class ShardServer:
                 self._exports[device] = peers.share_tensors(tensors)
             peers.serve(OpenVersion, self._open, self._service)
             peers.serve(CloseVersion, self._close, self._service, inline=True)
+            peers.serve(CheckVersion, self._check, self._service, inline=True)
             undo.pop_all()
 
     def renew(self, key: str, entries: Mapping[str, LocalTensor], with_digests: bool, timeout: float) -> bytes | None:
@@ -146,6 +147,9 @@ class ShardServer:
         if self._in_place and self.moved_on:
             return "gone"
         raise IntegrityError(f"{name!r} on {self._slot} {fault}")
+
+    def _check(self, message: CheckVersion, caller: rpc.Connection) -> bool:
+        return message.lease in self._leases or message.key == self._key
 
     def _close(self, message: CloseVersion, caller: rpc.Connection) -> bool:
         held = self._leases.get(message.lease)

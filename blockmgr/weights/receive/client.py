@@ -19,7 +19,7 @@ from blockmgr.transfer.backends.ucx import Peer, PeerService, TensorRead
 from blockmgr.transfer.plan import Mode, Moves, Parts
 from blockmgr.weights import shared, slices
 from blockmgr.weights.discovery import Head, unpack_digests
-from blockmgr.weights.messages import CHANGED, CloseVersion, OpenedVersion, OpenVersion, service
+from blockmgr.weights.messages import CHANGED, CheckVersion, CloseVersion, OpenedVersion, OpenVersion, service
 from blockmgr.weights.passes import Destination, Pass, allocate, differing
 from blockmgr.weights.receive.planner import RefitPlan
 from blockmgr.weights.slices import select
@@ -119,6 +119,15 @@ class ShardClient:
         self.expected = (
             None if None in given else self._plan.expect(unpack_digests(b"".join(given)), head.shard_digests)
         )
+
+    def check(self) -> None:
+        """Raise unless every rank is alive and still has the version."""
+        with self._handles() as handles:
+            for owner, rank in self._ranks.items():
+                call, name = CheckVersion(self._head.key, self._replies[owner].lease), service(self._head.run, rank.slot)
+                handles.append(rank.peer.call(call, name, timeout=self.deadline.allowance()))
+            if not all(map(self._wait, self._ranks, handles)):
+                raise Superseded
 
     def pull(self, destination: Destination) -> Parts:
         # Mapped for one pull only, so that a receiver never keeps a dead trainer's memory.

@@ -47,7 +47,7 @@ _RETRY_SECONDS = 1.0
 class Fetched(NamedTuple):
     """A version whose `install` carries out `plan`. In place, that is also what reads it.
 
-    `computed` names the results of its hooks.
+    `computed` names the results of its hooks. `check` raises if `install` would find its source gone.
     """
 
     key: str
@@ -59,6 +59,7 @@ class Fetched(NamedTuple):
     origin: Origin
     nbytes: int
     seconds: float
+    check: Callable[[], None] | None = None
 
 
 class _Subscription(NamedTuple):
@@ -202,6 +203,7 @@ class Fetcher:
             return result
 
         how: tuple[Origin, int, float] = ("memory", 0, 0.0)
+        check = None
         if buffer is not None and relay is not None:
             if buffer.holds != head.key:
                 try:
@@ -217,10 +219,11 @@ class Fetcher:
                 client.acquire(head, None, deadline, self._timeout)
             install, computed = ready(source)
             install = functools.partial(self._read_in_place, source, head, install)
+            check = functools.partial(self._check_source, source, head)
             how = "trainer" if source is client else "receiver", plan.nbytes, 0.0
         if streamer is not None:
             how = how[0], how[1] + streamer.nbytes, how[2]
-        return Fetched(head.key, head.version, published is not None, plan, install, computed, *how)
+        return Fetched(head.key, head.version, published is not None, plan, install, computed, *how, check)
 
     def _land(
         self,
@@ -262,6 +265,13 @@ class Fetcher:
             return from_holders(offer.engines(), deadline)
         client.acquire(head, buffer.holds, deadline)
         return fill(client)
+
+    def _check_source(self, source: ShardClient | HolderClient, head: Head) -> None:
+        source.deadline = Deadline(self._timeout)
+        try:
+            source.check()
+        except Superseded as error:
+            raise RefitError(f"the trainer moved on from version {head.version!r}; update again") from error
 
     def _read_in_place(self, source: ShardClient | HolderClient, head: Head, install: Callable[[], None]) -> None:
         source.deadline = Deadline(self._timeout)

@@ -158,6 +158,12 @@ class HolderClient:
             raise PeerError(f"its trainer no longer offers it, and no receiver has what this rank needs of {name!r}")
         self._overlaps = _Overlaps(*map(np.concatenate, zip(*found, strict=True)))
 
+    def check(self) -> None:
+        """Raise unless every holder that is read from is alive and still has the version."""
+        for number in np.unique(self._overlaps.holder).tolist():
+            holder = self._opened[number].holder
+            _ask(self._peers, holder, DescribeRank(holder.key, 0))
+
     def deltas(self) -> dict[int, NDArray[np.uint8]]:
         """By trainer rank, those that a holder of the same pieces was sent against the same base."""
         if self.expected is None or (offered := self._opened[0].reply.deltas) is None:

@@ -466,6 +466,14 @@ class Receiver:
                 self._drop_prepared()
                 raise RefitError("the module's tensors changed after this version was planned; prepare it again")
             self._live.check_unmoved()
+        if prepared.fetched.check is not None:  # No rank has written yet, so a failure here leaves the weights whole.
+            try:
+                prepared.fetched.check()
+            except Exception:
+                self._drop_prepared()
+                with suppress(RegistryError):
+                    self._presence.tell()
+                raise
         return prepared.update.identity
 
     def _drop_prepared(self) -> None:

@@ -227,12 +227,19 @@ def test_a_reader_that_outstays_the_timeout_never_takes_mixed_weights(job, monke
     publisher.publish(weights(1), version=1)
     receiver.prepare()
     publisher.publish(weights(2), version=2)
-    with pytest.raises(RefitError, match="moved on from version 1"):
+    with pytest.raises(RefitError, match="moved on from version 1;"):
+        receiver.commit()
+    assert receiver.usable
+    assert_same(live, blank(weights()))
+    receiver.prepare()
+    monkeypatch.setattr("blockmgr.weights.receive.client.ShardClient.check", lambda _: None)  # As if just after it.
+    publisher.publish(weights(3), version=3)
+    with pytest.raises(RefitError, match="moved on from version 2 during"):
         receiver.commit()
     assert not receiver.usable
-    assert receiver.update().version == 2
+    assert receiver.update().version == 3
     assert receiver.usable
-    assert_same(live, weights(2))
+    assert_same(live, weights(3))
 
 
 def test_a_view_of_freed_storage_is_refused_on_both_sides(job):
