@@ -18,6 +18,7 @@ from tests.weights import assert_same
 LOADER = "blockmgr.integrations.sglang.load_weights"
 SETTINGS = {"llama": {}, "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2}}
 updaters, hooks = srt("model_executor.model_runner_components.weight_updater"), srt("plugins.hook_registry")
+handlers, messages = srt("managers.scheduler_components.weight_updater"), srt("managers.io_struct")
 
 
 @pytest.fixture(scope="module")
@@ -50,26 +51,41 @@ def build(tmp_path_factory, llama):
 
 @pytest.fixture
 def engine_of(monkeypatch):
-    """An Engine needs a GPU. This makes its three calls on the real updater, with our plugin's hook applied."""
+    """An Engine needs a GPU. This makes its three calls on the real updaters, with our plugin's hooks applied."""
     registered = {}
     monkeypatch.setattr(hooks.HookRegistry, "register", lambda path, *hook: registered.update({path: hook}))
     integration._register()
-    kind = updaters.WeightUpdater
-    hook = registered[f"{kind.__module__}.{kind.__name__}.update_weights_from_tensor"]
-    monkeypatch.setattr(kind, "update_weights_from_tensor", hooks._wrap_fn(kind.update_weights_from_tensor, *hook))
+    for kind in (updaters.WeightUpdater, handlers.SchedulerWeightUpdaterManager):
+        hook = registered[f"{kind.__module__}.{kind.__name__}.update_weights_from_tensor"]
+        monkeypatch.setattr(kind, "update_weights_from_tensor", hooks._wrap_fn(kind.update_weights_from_tensor, *hook))
     monkeypatch.setattr(updaters, "monkey_patch_torch_reductions", MagicMock())
     serializer = srt("utils").MultiprocessingSerializer
 
-    def engine_of(model, **settings):
-        needed = [each.name for each in dataclasses.fields(kind) if each.default is each.default_factory]
+    def made(kind, **given):
+        needed = [each.name for each in dataclasses.fields(kind) if each.init and each.default is each.default_factory]
+        return kind(**dict.fromkeys(needed, MagicMock()) | given)
+
+    def engine_of(model, flush=lambda **_: True, **settings):
         given = {"tp_rank": 0, "device": "cpu", "get_model": lambda: model, "custom_weight_loaders": [LOADER]}
-        updater = kind(**dict.fromkeys(needed, MagicMock()) | given)
+        worker = MagicMock(deserialize_own_rank=lambda payloads: serializer.deserialize(payloads[0]))
+        runner = SimpleNamespace(weight_updater=made(updaters.WeightUpdater, **given))
+        worker.weight_update_runners.return_value = [("target", runner)]
+        given = {"tp_worker": worker, "draft_worker": None, "tp_cpu_group": None, "scheduler": MagicMock()}
+        scheduler = made(handlers.SchedulerWeightUpdaterManager, flush_cache=flush, **given)
+
+        def call(name, request):
+            reply = getattr(scheduler, name)(request)
+            return reply.success, reply.message
+
         return SimpleNamespace(
             server_args=SimpleNamespace(**{"custom_weight_loader": [LOADER], "speculative_algorithm": None} | settings),
-            begin_weight_update=lambda: (True, updater.begin_weight_update()),
-            end_weight_update=lambda: (True, updater.end_weight_update(run_post_load=False)),
-            update_weights_from_tensor=lambda tensors, load_format: updater.update_weights_from_tensor(
-                serializer.deserialize(serializer.serialize(tensors)), load_format
+            begin_weight_update=lambda: call("begin_weight_update", messages.BeginWeightUpdateReqInput()),
+            end_weight_update=lambda: call("end_weight_update", messages.EndWeightUpdateReqInput()),
+            update_weights_from_tensor=lambda tensors, load_format: call(
+                "update_weights_from_tensor",
+                messages.UpdateWeightsFromTensorReqInput(
+                    serialized_named_tensors=[serializer.serialize(tensors)], load_format=load_format
+                ),
             ),
         )
 
@@ -110,6 +126,17 @@ def test_weights_that_do_not_fit_are_refused_and_the_old_ones_stay(build, engine
     with pytest.raises(RefitError, match=fault):
         refit(engine_of(served), state, tmp_path)
     assert_same(served.state_dict(), before)
+
+
+def test_an_engine_that_cannot_flush_keeps_its_weights_until_it_can(build, engine_of, tmp_path, monkeypatch):
+    served, trained = build(tiny_model()), tiny_model(seed=1)
+    with monkeypatch.context() as patch, pytest.raises(RefitError, match="cannot empty its cache"):
+        patch.setattr("blockmgr.integrations.sglang.weights._BUSY_SECONDS", 0)
+        refit(engine_of(served, lambda **_: False), trained, tmp_path)
+    assert_same(served.state_dict(), build(tiny_model()).state_dict())
+    refit(engine_of(served, flush := MagicMock(side_effect=[False, True])), trained, tmp_path)
+    assert flush.call_count == 2
+    assert_same(served.state_dict(), build(trained).state_dict())
 
 
 @pytest.mark.parametrize(

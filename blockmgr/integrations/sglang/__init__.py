@@ -17,6 +17,7 @@ __all__ = ["BlockmgrStorage", "load_weights", "refit"]
 
 _HOMES = {"BlockmgrStorage": "storage", "load_weights": "weights", "refit": "weights"}
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
+_HANDLERS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 
 
 def _check_version() -> None:
@@ -38,6 +39,12 @@ def _register() -> None:
 
         server.before_loading()
 
+    def flush_first(update: Any, handlers: Any, recv_req: Any) -> Any:
+        from blockmgr.integrations.sglang import weights
+
+        return weights.flush_first(update, handlers, recv_req)
+
+    HookRegistry.register(f"{_HANDLERS}.update_weights_from_tensor", flush_first, HookType.AROUND)
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.init_model_worker", before_loading, HookType.BEFORE)
     HookRegistry.register(f"{_UPDATER}.update_weights_from_tensor", _report_refusal, HookType.AROUND)
 

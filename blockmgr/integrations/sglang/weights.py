@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -18,6 +19,8 @@ from blockmgr.weights.discovery import checked_version
 from blockmgr.weights.receive.conversions import as_checkpoint, saved_form, skeleton
 
 _LOADER = "blockmgr.integrations.sglang.load_weights"
+_BUSY = "it cannot empty its cache while requests or copies of pages are under way; let them end, or abort them"
+_BUSY_SECONDS = 10.0  # For the copies that follow the last request.
 
 
 def refit(
@@ -39,13 +42,34 @@ def refit(
     if engine.server_args.speculative_algorithm:
         raise RefitError("SGLang would give these weights to its drafter too; start it without speculative decoding")
     request = [absolute(registry), model, checked_version(version), staging, seconds(timeout)]
+    # A loader is given only named tensors. A name reaches every machine, and a tensor's memory would not.
+    tensors = [(json.dumps(request), torch.empty(0))]
     _check(engine.begin_weight_update())
     try:
-        # A loader is given only named tensors. A name reaches every machine, and a tensor's memory would not.
-        _check(engine.update_weights_from_tensor([(json.dumps(request), torch.empty(0))], load_format=_LOADER))
+        deadline = time.monotonic() + min(seconds(timeout), _BUSY_SECONDS)
+        while _BUSY in (reply := engine.update_weights_from_tensor(tensors, load_format=_LOADER))[1]:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        _check(reply)
     finally:
-        ended = engine.end_weight_update()
-    _check(ended)
+        engine.end_weight_update()  # It is refused only if another caller has ended the update.
+
+
+def flush_first(update: Callable[[Any, Any], Any], handlers: Any, request: Any) -> Any:
+    """Around the scheduler's handler, which would flush after the weights are written, and fail there if it is busy.
+
+    Nothing is computed between this flush and the update.
+    """
+    from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqOutput
+
+    if request.load_format == _LOADER:
+        flushed = torch.tensor(int(handlers.flush_cache(empty_cache=request.torch_empty_cache)), device="cpu")
+        torch.distributed.all_reduce(flushed, torch.distributed.ReduceOp.MIN, handlers.tp_cpu_group)
+        if not flushed:
+            return UpdateWeightsFromTensorReqOutput(success=False, message=_BUSY)
+        request.flush_cache = False
+    return update(handlers, request)
 
 
 def load_weights(model: Any, named_tensors: Sequence[tuple[str, Tensor]]) -> None:
