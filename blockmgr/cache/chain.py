@@ -243,6 +243,8 @@ class TierChain:
             lacking, joined = self.work.lacking(lower, group, keys, rows)
             self._label_after(joined if task.options.offload else [], keys, labels)
             if lower.remote and self.work.arriving_bytes(lower) > tier.gauges()[2] * _BACKLOG_SHARE:
+                if all(each.remote for each in below):  # Otherwise a local tier below offers them again.
+                    self.context.counts["dropped_blocks"] += len(lacking)
                 lacking = []
             if not self._write(task, tier, lower, group, keys, lacking, labels.copy()) and task.options.offload:
                 lower.touch(group, keys, labels)

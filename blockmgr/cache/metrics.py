@@ -16,7 +16,7 @@ BUCKET_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.
 CACHE_COUNTERS = {
     "queried_blocks": "Keys passed to match.",
     "matched_blocks": "Keys that match found.",
-    "dropped_blocks": "Blocks that were not stored because the queue or the tiers had no room.",
+    "dropped_blocks": "Blocks that were not stored for lack of room, or not passed on to a shared store that lags.",
     "merged_blocks": "Blocks that were not copied because an equal store was in flight.",
     "cold_starts": "Tiers that started empty or not at all, for a reason that the log gives.",
 }

@@ -240,6 +240,7 @@ def test_a_store_that_falls_behind_leaves_the_host_tier_its_room(tmp_path, repli
                 assert cache.cache.store(keys, range(8)).wait(20) == 8
                 assert cache.cache.stats()["host_stored_blocks"] == 8 * (seed + 1)
         cache.cache.flush()
+        assert cache.cache.stats()["dropped_blocks"] == 8 * 24 - cache.stat("stored_blocks") > 0
         assert cache.put(prompt(23, 8)) == replica(tmp_path).get(prompt(23, 8)) == 8
 
 
