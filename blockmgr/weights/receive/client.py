@@ -124,7 +124,10 @@ class ShardClient:
         """Raise unless every rank is alive and still has the version."""
         with self._handles() as handles:
             for owner, rank in self._ranks.items():
-                call, name = CheckVersion(self._head.key, self._replies[owner].lease), service(self._head.run, rank.slot)
+                call, name = (
+                    CheckVersion(self._head.key, self._replies[owner].lease),
+                    service(self._head.run, rank.slot),
+                )
                 handles.append(rank.peer.call(call, name, timeout=self.deadline.allowance()))
             if not all(map(self._wait, self._ranks, handles)):
                 raise Superseded
