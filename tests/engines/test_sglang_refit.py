@@ -68,9 +68,10 @@ def engine_of(monkeypatch):
     def engine_of(model, flush=lambda **_: True, **settings):
         given = {"tp_rank": 0, "device": "cpu", "get_model": lambda: model, "custom_weight_loaders": [LOADER]}
         worker = MagicMock(deserialize_own_rank=lambda payloads: serializer.deserialize(payloads[0]))
+        worker.model_runner.device = "cpu"
         runner = SimpleNamespace(weight_updater=made(updaters.WeightUpdater, **given))
         worker.weight_update_runners.return_value = [("target", runner)]
-        given = {"tp_worker": worker, "draft_worker": None, "tp_cpu_group": None, "scheduler": MagicMock()}
+        given = {"tp_worker": worker, "draft_worker": None, "scheduler": MagicMock()}
         scheduler = made(handlers.SchedulerWeightUpdaterManager, flush_cache=flush, **given)
 
         def call(name, request):
@@ -143,6 +144,6 @@ def test_an_engine_that_cannot_flush_keeps_its_weights_until_it_can(build, engin
     ("settings", "fault"),
     [({"custom_weight_loader": None}, "our loader"), ({"speculative_algorithm": "EAGLE"}, "drafter")],
 )
-def test_an_engine_that_cannot_be_refitted_is_named(engine_of, tmp_path, settings, fault):
+def test_an_engine_that_cannot_be_refitted_is_named(build, engine_of, tmp_path, settings, fault):
     with pytest.raises(RefitError, match=fault):
         integration.refit(engine_of(None, **settings), tmp_path, model="policy", version=1)

@@ -32,7 +32,8 @@ def refit(
     staging: Literal["host", "in_place"] = "host",
     timeout: float = 600,
 ) -> None:
-    """Make an SGLang `Engine` load `version` of `model`. After a RefitError it has its old weights.
+    """Make an SGLang `Engine` load `version` of `model`. After a RefitError it has its old weights,
+    unless the error says otherwise.
 
     With "host" `staging` each rank holds the whole version during the refit. "in_place" holds a few tensors, but
     reads the version twice, and the engine stops if the trainer dies during the second read.
@@ -53,7 +54,9 @@ def refit(
             time.sleep(0.05)
         _check(reply)
     finally:
-        engine.end_weight_update()  # It is refused only if another caller has ended the update.
+        ended = engine.end_weight_update()
+    if not ended[0]:
+        raise RefitError(f"SGLang has the new weights, but could not finish loading them; restart it: {ended[1]}")
 
 
 def flush_first(update: Callable[[Any, Any], Any], handlers: Any, request: Any) -> Any:
@@ -61,12 +64,17 @@ def flush_first(update: Callable[[Any, Any], Any], handlers: Any, request: Any) 
 
     Nothing is computed between this flush and the update.
     """
+    from sglang.srt.distributed import communication_op
     from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqOutput
 
     if request.load_format == _LOADER:
-        flushed = torch.tensor(int(handlers.flush_cache(empty_cache=request.torch_empty_cache)), device="cpu")
-        torch.distributed.all_reduce(flushed, torch.distributed.ReduceOp.MIN, handlers.tp_cpu_group)
-        if not flushed:
+        flushed = handlers.flush_cache(empty_cache=request.torch_empty_cache)
+        if hasattr(communication_op, "control_request_all_gather_object"):
+            ranks = communication_op.control_request_all_gather_object(flushed)
+        else:  # SGLang 0.5
+            ranks = [None] * torch.distributed.get_world_size(handlers.tp_cpu_group)
+            torch.distributed.all_gather_object(ranks, flushed, handlers.tp_cpu_group)
+        if not all(ranks):
             return UpdateWeightsFromTensorReqOutput(success=False, message=_BUSY)
         request.flush_cache = False
     return update(handlers, request)
