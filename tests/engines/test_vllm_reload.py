@@ -1,5 +1,7 @@
 """What a real engine refuses, and that it then answers as before. Each `work` function runs in the engine's process."""
 
+import functools
+import signal
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -13,6 +15,7 @@ from blockmgr.integrations.vllm import tickets
 from blockmgr.registry import Registry
 from blockmgr.weights import Source
 from blockmgr.weights.receive.mapping import encode_mapping
+from tests.engines.forks import FORKS
 from tests.engines.refitting import ONLY_ON_0_32, engine_process, fresh_answer, random_model, save_int8, tensors_of
 from tests.tiny_models import tokens
 
@@ -157,19 +160,28 @@ def test_a_refit_does_not_install_what_a_later_one_has_fetched(tied, tmp_path):
     assert tied.run(refit_twice_at_once, tied.old, tied.new, str(tmp_path)) == tied.expected
 
 
-def lose_the_trainer(engine, old, new, registry):
-    before = refitted(engine, old)
+def publish_until_killed(registry, tensors):
     with Publisher(registry, model="lost") as publisher:
-        publisher.publish(new, version=1)
-        fetch(engine, registry, "lost", staging="in_place")
-    with pytest.raises(RefitError) as refusal:
-        install(engine, "lost")
+        publisher.publish(tensors, version=1)
+        signal.pause()
+
+
+def fail_to_install(engine, ticket):
+    with pytest.raises(RefitError, match="cannot be reached") as refusal:
+        install(engine, ticket)
     assert tickets.HALF_WRITTEN not in str(refusal.value)
-    assert engine.answer() == before
+    return engine.answer()
 
 
-def test_a_trainer_that_is_gone_before_a_read_in_place_leaves_the_old_weights_serving(tied, tmp_path):
-    tied.run(lose_the_trainer, tied.old, tied.new, str(tmp_path))
+def test_a_trainer_that_dies_before_a_read_in_place_leaves_the_old_weights_serving(tied, tmp_path):
+    before = tied.run(refitted, tied.old)
+    (trainer := FORKS.Process(target=publish_until_killed, args=(str(tmp_path), tied.new))).start()
+    try:
+        tied.run(functools.partial(fetch, staging="in_place"), str(tmp_path), "lost")
+    finally:
+        trainer.kill()
+        trainer.join()
+    assert tied.run(fail_to_install, "lost") == before
 
 
 def refit_without_a_pause(engine, old, new):
