@@ -7,7 +7,7 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
-from blockmgr.cli.stores import show_store
+from blockmgr.cli.stores import show_store, store_rows
 from blockmgr.cli.terminal import console, table
 from blockmgr.paths import local_path
 from blockmgr.sizes import format_size
@@ -22,27 +22,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
-def shared_store(args: argparse.Namespace) -> StoreClient | None:
-    """The store that the command names. If it names none, its `directory` is a path from here on."""
+def targets(args: argparse.Namespace) -> tuple[StoreClient | None, list[str]]:
+    """The store and the ranks' directories that the command names. One directory can hold both."""
+    from blockmgr.cache.tiers.disk.survey import cache_directories
     from blockmgr.cache.tiers.shared.client import ROOT
     from blockmgr.cache.tiers.shared.url import parse_url
 
     if args.directory.strip().lower().startswith("s3:"):
-        return parse_url(args.directory)
+        return parse_url(args.directory), []
     if "://" in args.directory:
         args.directory = local_path(args.directory, "the directory")
-    return parse_url(os.path.abspath(args.directory)) if os.path.isdir(os.path.join(args.directory, ROOT)) else None
+    store = parse_url(os.path.abspath(args.directory)) if os.path.isdir(os.path.join(args.directory, ROOT)) else None
+    return store, cache_directories(args.directory, required=store is None)
 
 
 def run(args: argparse.Namespace) -> int:
-    from blockmgr.cache.tiers.disk.survey import cache_directories, survey
+    from blockmgr.cache.tiers.disk.survey import survey
 
-    if store := shared_store(args):
-        return show_store(store, as_json=args.json)
-    rows = [describe(holding) for directory in cache_directories(args.directory) for holding in survey(directory)]
+    store, directories = targets(args)
+    shares = store_rows(store) if store else []
+    rows = [describe(holding) for directory in directories for holding in survey(directory)]
     if args.json:
-        print(json.dumps(rows, indent=2))
+        print(json.dumps(shares + rows, indent=2))
         return 0
+    if store:
+        show_store(store, shares)
+    if directories:
+        _show(args, rows)
+    return 0
+
+
+def _show(args: argparse.Namespace, rows: list[dict[str, Any]]) -> None:
     shown = table(args.directory, "directory", "model", "rank", "group", "block", "held", "files", "sets of weights")
     for row in rows:
         shown.add_row(
@@ -58,7 +68,6 @@ def run(args: argparse.Namespace) -> int:
         )
     console().print(shown)
     print_problems(rows)
-    return 0
 
 
 def print_problems(rows: list[dict[str, Any]]) -> None:

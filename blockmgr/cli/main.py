@@ -15,8 +15,8 @@ COMMANDS = {
     "probe": "show the devices and backends of this machine, and which of them can run",
     "bench": "measure blockmgr beside its baselines and the hardware's limit",
     "soak": "run the cache, peers and refits under faults, and check every byte",
-    "inspect": "show what a cache directory holds",
-    "verify": "check every block of a cache directory against its digest",
+    "inspect": "show what a cache directory or a shared store holds",
+    "verify": "check every block of a cache directory or a shared store",
     "control": "delete a tenant's blocks, or all, from running servers",
     "simulate": "replay a request trace and show the hit rate against capacity",
 }

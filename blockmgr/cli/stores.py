@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Any
 
 from blockmgr.cli.terminal import console, table
@@ -13,14 +12,14 @@ if TYPE_CHECKING:
     from blockmgr.cache.tiers.shared.survey import Share
 
 
-def show_store(store: StoreClient, *, as_json: bool, verify: bool = False, repair: bool = False) -> int:
+def store_rows(store: StoreClient, *, verify: bool = False, repair: bool = False) -> list[dict[str, Any]]:
     from blockmgr.cache.tiers.shared.survey import survey_store
 
-    rows = [_describe(store.url, share, verify) for share in survey_store(store, verify=verify, repair=repair)]
+    return [_describe(store.url, share, verify) for share in survey_store(store, verify=verify, repair=repair)]
+
+
+def show_store(store: StoreClient, rows: list[dict[str, Any]], *, verify: bool = False, repair: bool = False) -> None:
     problems = [problem for row in rows for problem in row["problems"]]
-    if as_json:
-        print(json.dumps(rows, indent=2))
-        return int(verify and bool(problems))
     shown = table(store.url, "model", "weights", "layers", "heads", "blocks", "packed", "objects", "size", "tenants")
     for row in rows:
         shown.add_row(
@@ -41,7 +40,6 @@ def show_store(store: StoreClient, *, as_json: bool, verify: bool = False, repai
         print(f"Deleted {len(problems):,} damaged objects.")
     else:
         print("Damage was found. No damaged block is ever served; --repair deletes those objects now.")
-    return int(verify and bool(problems))
 
 
 def _describe(url: str, share: Share, verify: bool) -> dict[str, Any]:

@@ -82,3 +82,13 @@ def test_a_path_with_no_cache_is_an_error_and_stays_as_it_is(tmp_path, capsys, c
     for path, words in (tmp_path, "holds no cache"), (tmp_path / "missing", "No such file"):
         assert main([command, str(path)]) == 1 and words in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_directory_that_is_both_a_disk_tier_and_a_store_is_checked_as_both(tmp_path, capsys):
+    with make_cache(make_kv(), host=8, disk=8, path=tmp_path, shared=tmp_path, shared_bytes="8MiB") as cache:
+        put(cache, keys := cache.keys(prompt(1, 4)))
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    assert [("store" in row, row["blocks"]) for row in json.loads(capsys.readouterr().out)] == [(True, 4), (False, 4)]
+    assert main(["verify", str(tmp_path)]) == 0
+    flip_block(tmp_path / "rank-0" / "group-0.blocks", make_kv(), keys[1])
+    assert main(["verify", str(tmp_path)]) == 1 and "Damage was found" in capsys.readouterr().out

@@ -44,12 +44,13 @@ class Holding:
         return Counter({int(tag).to_bytes(3, "little"): int(count) for tag, count in zip(tags, counts, strict=True)})
 
 
-def cache_directories(path: str) -> list[str]:
+def cache_directories(path: str, *, required: bool = True) -> list[str]:
     """The ranks' directories under a `disk_dir`, or `path` itself if it is one of them."""
     with _reading(path):
-        if holding := [path] if groups_in(path) else list(filter(groups_in, rank_directories(path))):
-            return holding
-    raise FormatError(f"{path!r} holds no cache; pass the disk_dir of a BlockManager")
+        holding = [path] if groups_in(path) else list(filter(groups_in, rank_directories(path)))
+    if holding or not required:
+        return holding
+    raise FormatError(f"{path!r} holds no cache; pass a disk_dir, or a shared store that has been written to")
 
 
 def survey(directory: str) -> list[Holding]:
