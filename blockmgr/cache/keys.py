@@ -252,8 +252,12 @@ def continuing(known: Sequence[bytes], keys: Keys) -> Keys:
 
 
 def tenant_of(salt: Field) -> int:
-    """A salt as a number of 32 bits, which is the same for every model."""
-    if salt is None or (isinstance(salt, str | bytes) and not salt):
+    """A salt as a number of 32 bits, which is the same for every model. 7, b"7" and "7" are one tenant."""
+    if isinstance(salt, bytes):
+        salt = salt.decode("utf-8", "surrogateescape")
+    elif isinstance(salt, numbers.Integral) and not isinstance(salt, bool) and abs(int(salt)) < 1 << 1024:
+        salt = str(int(salt))
+    if salt is None or (isinstance(salt, str) and not salt):
         return NO_TENANT
     return max(int.from_bytes(_hash(b"tenant", salt=salt)[:4], "little"), UNKNOWN_TENANT + 1)
 

@@ -158,6 +158,14 @@ def test_deleting_reaches_the_directories_that_are_kept_for_a_rollback(start, tm
             assert [get(cache, keys) for keys in pair] == hits
 
 
+@pytest.mark.parametrize(("salt", "typed"), [(42, "42"), ("42", 42), ("Zoë".encode(), "Zoë"), (b"\xff", "\udcff")])
+def test_a_tenant_is_forgotten_by_its_name_as_a_command_line_gives_it(start, salt, typed):
+    with start(host=32) as cache:
+        put(cache, gone := own(cache, salt)), put(cache, other := own(cache, 43))
+        cache.forget(salt=typed)
+        assert (cache.match(gone), cache.match(other)) == (0, 4)
+
+
 def test_a_tenant_is_known_however_its_keys_arrive(start):
     with start(host=32) as cache, CacheClient(cache.serve("tcp://127.0.0.1:0"), timeout=60) as client:
         spelt = {"a": list(own(cache, "a")), "b": list(client.keys(prompt(1, 4), salt="b"))}
