@@ -63,6 +63,8 @@ def checked_ttl(ttl: Any) -> float | None:
 def checked_share(share: Any, name: str) -> float:
     if not (_is_number(share) and 0 <= share <= 1):
         raise ConfigError(f"{name} is {share!r:.80}; pass a share of a tier from 0 to 1, such as 0.25")
+    if share == 0 and name == "tenant_share":
+        raise ConfigError("tenant_share is 0, which leaves a tenant no room; for no cap, pass 1 or leave it out")
     return float(share)
 
 

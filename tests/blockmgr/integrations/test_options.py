@@ -28,6 +28,7 @@ from blockmgr.integrations.options import check_budgets, manager_options
         ({"shared": "nfs://host", "shared_bytes": 1}, "not the address of a store"),
         ({"ttl": "1h"}, "ttl is '1h'"),
         ({"tenant_share": 25}, "tenant_share is 25"),
+        ({"tenant_share": 0}, "for no cap"),
         ({"trace": True}, "trace in the flag is True"),
         ({"control": f"{__file__}/sockets"}, "give a directory to write in"),
         (["host_bytes"], "the flag is a list"),
