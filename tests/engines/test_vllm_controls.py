@@ -53,6 +53,7 @@ def test_a_request_says_how_much_of_it_is_stored(llama):
         (fields({"blockmgr.ttl": 0}), 0),
         (hint("cpu.invalidate", scope="request"), 0),
         *((fields(wrong), 0) for wrong in ({"max_offload_tokens": "0"}, {"blockmgr.ttl": "1h"}, {"blockmgr.tll": 1})),
+        *((fields(wrong), 0) for wrong in ({"blockmgr_ttl": 0}, {"blockmgr": {"ttl": 0}})),
     ]
     with Engine(llama, DENSE, extra=HOST) as engine:
         for seed, (request, hit) in enumerate(asked):

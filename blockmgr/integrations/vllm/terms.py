@@ -15,6 +15,7 @@ from blockmgr.errors import ConfigError
 _log = logging.getLogger(__name__)
 
 _OURS = ("blockmgr.ttl", "blockmgr.keep")
+_LIKE_OURS = ("blockmgr.", "blockmgr_", "blockmgr-")
 _PASSED_ON = "blockmgr.passed_on"
 _PLACES = {
     "host": {"medium": "CPU", "locality": "LOCAL"},
@@ -62,7 +63,7 @@ def passed_on(request: Any) -> dict[str, Any]:
     fields = request.kv_transfer_params
     if not (isinstance(fields, Mapping) and fields.get("do_remote_decode")):
         return {}
-    starts = ("blockmgr.", "lmcache.", "max_offload_tokens")
+    starts = (*_LIKE_OURS, "lmcache.", "max_offload_tokens")
     terms = {name: value for name, value in fields.items() if str(name).startswith(starts)}
     return {_PASSED_ON: terms} if terms else {}
 
@@ -79,9 +80,11 @@ def _read_fields(terms: RequestTerms, fields: Any, prompt_tokens: int) -> None:
     if isinstance(given.get(_PASSED_ON), Mapping):
         earlier = given.pop(_PASSED_ON)
         given = {str(name): value for name, value in earlier.items() if value is not None} | given
-    for name in given:
-        if name.startswith("blockmgr.") and name not in _OURS:
+    for name, value in given.items():
+        if name.startswith(_LIKE_OURS) and name not in _OURS:
             raise ConfigError(f"there is no field {name!r:.80}; ours are {' and '.join(_OURS)}")
+        if name == "blockmgr" and isinstance(value, Mapping) and ("ttl" in value or "keep" in value):
+            raise ConfigError(f"our fields are not nested in 'blockmgr'; their names are {' and '.join(_OURS)}")
     terms.load = 0 if given.get("lmcache.skip_load") else _tokens(given, "max_load_tokens")
     terms.store = min(_tokens(given, "max_offload_tokens"), _tokens(given, "lmcache.max_offload_tokens"))
     terms.ttl = checked_ttl(given.get("blockmgr.ttl"))
