@@ -83,7 +83,7 @@ class Driver:
         index = 0
         # This fails past the last GPU, and wherever CUDA was not started.
         while (device := self.attempt("cuDeviceGet", index)[1]) is not None:
-            if self.attempt("cuDevicePrimaryCtxGetState", device)[1]:
+            if (state := self.attempt("cuDevicePrimaryCtxGetState", device)[1]) and state[1]:
                 return self.gpu(index)
             index += 1
         return None
@@ -92,7 +92,7 @@ class Driver:
         """As `in_use`, but this thread's current GPU goes first. A rank often has a stray context on the first GPU."""
         if (gpu := self.in_use()) is not None and self.runtime.started():
             index = self.runtime.current_device()
-            if self.call("cuDevicePrimaryCtxGetState", self.call("cuDeviceGet", index)):
+            if self.call("cuDevicePrimaryCtxGetState", self.call("cuDeviceGet", index))[1]:
                 return self.gpu(index)
         return gpu
 
@@ -105,13 +105,13 @@ class Driver:
             raise UnavailableError(_FORKED)
 
     def attempt(self, name: str, *args: Any) -> tuple[str | None, Any]:
-        """Returns the error's name, if there is one, and the call's last result."""
+        """Returns the error's name, if there is one, and the call's result, or its several results."""
         function = getattr(self.cu, name)
         try:
             status, *results = function(*args)
         except RuntimeError as error:  # The bindings found no driver, or one without this function.
             raise UnavailableError(f"{name} cannot be called ({error}); install a current NVIDIA driver") from error
-        return (self.cu.CUresult(status).name, None) if status else (None, results[-1] if results else None)
+        return (self.cu.CUresult(status).name, None) if status else (None, results[0] if len(results) == 1 else results)
 
     def call(self, name: str, *args: Any) -> Any:
         failure, result = self.attempt(name, *args)
@@ -301,10 +301,7 @@ class Gpu:
 
     def allocation_end(self, address: int) -> int:
         """One past the last byte of the allocation that has this address."""
-        with self.current():
-            status, start, nbytes = self._cu.cuMemGetAddressRange(self._cu.CUdeviceptr(address))
-        if status:
-            raise DeviceError(f"cuMemGetAddressRange failed with {self._cu.CUresult(status).name} at {address:#x}")
+        start, nbytes = self.call("cuMemGetAddressRange", self._cu.CUdeviceptr(address))
         return int(start) + int(nbytes)
 
     def page_lock(self, address: int, nbytes: int) -> None:

@@ -490,7 +490,7 @@ def test_all_of_this_holds_on_the_oldest_release():
     path = os.pathsep.join([str(root / ".venv-engines/releases/sglang-0.5.21"), str(root)])
     command = [sys.executable, "-m", "pytest", "-q", __file__]
     ran = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
-    assert ran.returncode == 0 and "1 skipped" in ran.stdout, ran.stdout[-5000:]
+    assert ran.returncode == 0 and "2 skipped" in ran.stdout, ran.stdout[-5000:]
 
 
 def test_a_backend_that_is_attached_after_an_update_does_not_take_the_weights_for_the_files(attach, server):

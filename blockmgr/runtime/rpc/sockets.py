@@ -127,7 +127,6 @@ def _opening(where: Where) -> Iterator[tuple[socket.socket, Where]]:
 
 def remove_if_dead(path: str) -> None:
     """A killed process leaves its socket's file behind."""
-    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as trial:
-        trial.setblocking(False)
-        if stat.S_ISSOCK(os.lstat(path).st_mode) and trial.connect_ex(path) == errno.ECONNREFUSED:
+    with contextlib.suppress(FileNotFoundError), _opening(path) as (trial, target), trial:
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and trial.connect_ex(target) == errno.ECONNREFUSED:
             os.unlink(path)

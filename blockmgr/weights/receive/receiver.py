@@ -408,7 +408,8 @@ class Receiver:
     def _check_alone(self, *, partial: bool, loads: bool) -> None:
         if not self._looks_whole:
             raise ConfigError("this Receiver was made before the process group; make it afterwards, or pass group=")
-        if partial or loads:  # A checkpoint may be one rank's own file.
+        # A checkpoint may be one rank's own file. Without a group, this may be a lone server that a rank has started.
+        if (partial or loads) and dist.is_initialized():
             raise ConfigError(
                 f"a {'checkpoint' if loads else 'partial update'} cannot show that this rank holds a whole model; pass "
                 "the engine's ranks as group=, or dist.new_group([rank], use_local_synchronization=True) if it is alone"

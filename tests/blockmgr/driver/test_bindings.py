@@ -71,7 +71,7 @@ def test_the_real_bindings_accept_the_arguments_of_every_call(standin, monkeypat
         go.set()
     digest(kv.view(0)[0, 0, 0, 0, :64])
     gpu = blockmgr.driver.active().gpu(0)
-    gpu.memory.take(1)
+    gpu.allocation_end(gpu.memory.take(1).address)
     allocate_host(4096, pinned=True)  # It is unlocked as it is dropped.
     gpu.call("cuStreamSynchronize", gpu.stream("any").handle)
 

@@ -23,7 +23,7 @@ from blockmgr import (
     probe,
 )
 from blockmgr.transfer import trial
-from blockmgr.transfer.backends.cuda import cufile
+from blockmgr.transfer.backends.cuda import compatibility, cufile
 from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.capabilities import Status
 from blockmgr.transfer.engine import resources_of
@@ -53,6 +53,7 @@ def name(request, registered, monkeypatch):
             # The stand-in's GPU memory is host memory, which NIXL's POSIX plugin reaches through the same calls.
             monkeypatch.setattr(cufile, "BACKEND", "POSIX")
             monkeypatch.setattr(cufile, "SEGMENT", "DRAM_SEG")
+            monkeypatch.setattr(compatibility, "ruled_out", contextlib.nullcontext)
         yield request.param
 
 

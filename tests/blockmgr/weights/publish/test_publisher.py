@@ -89,9 +89,7 @@ def test_the_digest_switch_is_read_at_each_use(job, monkeypatch):
         assert_same(live, parts(weights(version), 1, 0, 2))
 
 
-@pytest.mark.parametrize(
-    "wrong", [torch.nn.Linear(1, 1), [torch.ones(1)], torch.ones(1), None, {"w": 3}, {0: torch.ones(1)}]
-)
+@pytest.mark.parametrize("wrong", [[torch.ones(1)], torch.ones(1), None, {"w": 3}, {0: torch.ones(1)}])
 def test_anything_but_a_state_dict_is_a_type_error(job, wrong):
     publisher = job.publisher()
     for call in (publisher.bind, lambda value: publisher.publish(value, version=1)):

@@ -239,8 +239,6 @@ def test_a_rank_that_torchrun_started_is_one_before_it_has_a_process_group(job, 
     job.publisher().publish(weights(), version=1)
     with pytest.raises(ConfigError, match="made before the process group"):
         job.receiver(parts(blank(weights()), 0, 1, 2)).update()
-    with pytest.raises(ConfigError, match="cannot show that this rank holds a whole model"):
-        job.receiver(blank(weights())).update(partial=True)
     assert job.receiver(blank(weights())).update().version == 1
 
 
