@@ -1,7 +1,7 @@
 """Keeps a store within its budget. Every writer does a share of this, and none knows of the others.
 
 A collection lists some buckets, or all of a small store, and brings them down to their part of the budget. A writer
-collects each time that it has written a 64th to a 16th of that part. So a fleet of any size collects as often as
+collects before it has written another 64th to a 16th of that part. So a fleet of any size collects as often as
 one writer of all its bytes would, and no collection's cost grows with the store.
 """
 
@@ -21,6 +21,7 @@ from blockmgr.cache.tiers.shared.names import RUN_BLOCKS, Mark, ObjectName, pars
 
 STEPS, _FEWEST_STEPS = 64, 16
 SAMPLE_FILES = 8192
+_DUE = 0.75  # Of a step. The rest of it may be written while the collection runs.
 _ABANDONED_SECONDS = 600  # By then, the writer of a partial file is dead.
 _REUSE_SECONDS = 86_400
 _TAIL_AGEING = 0.1  # For each doubling of a block's depth. It is well above the differences between samples.
@@ -145,7 +146,9 @@ def _by_right(ranked: list[Ranked], budget: float, keep_bytes: float) -> list[Ra
 
 
 class Collector:
-    """Owns one writer's count of what it has written. The workers call it, and it blocks them while it collects.
+    """Owns one writer's count of what it has written. The workers call it, and one of them collects.
+
+    The others go on meanwhile. They wait only with a whole step uncollected, since more would break the budget.
 
     `before` brings the marks up to date, and `after` hears of each collection, with its estimate of the store's bytes.
     """
@@ -160,7 +163,8 @@ class Collector:
         self._client, self._limits, self._before, self._after = client, limits, before, after
         self._lock, self._random = threading.RLock(), random.SystemRandom()
         self._part = 1.0
-        self._progress = self._random.random()  # So that writers which start together do not all collect late.
+        self._counting = threading.Lock()
+        self._progress = _DUE * self._random.random()  # So that writers which start together do not all collect late.
 
     @property
     def samples(self) -> bool:
@@ -168,11 +172,16 @@ class Collector:
         return self._part < 1
 
     def wrote(self, nbytes: int) -> None:
-        with self._lock:
-            self._progress += nbytes / self._limits.step(self._part)
-            if self._progress >= 1:
-                self.collect()
-                self._progress %= 1
+        with self._counting:
+            self._progress = progress = self._progress + nbytes / self._limits.step(self._part)
+        if progress >= _DUE and self._lock.acquire(blocking=progress >= 1):
+            try:
+                if (seen := self._progress) >= _DUE:  # One collection serves all that waited for it.
+                    self.collect()
+                    with self._counting:
+                        self._progress -= seen - seen % _DUE
+            finally:
+                self._lock.release()
 
     def collect(self) -> None:
         with self._lock:

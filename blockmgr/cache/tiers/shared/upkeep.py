@@ -38,11 +38,12 @@ class Upkeep:
         self.worker = WorkerPool("shared-upkeep", 1)
         self.used_bytes = 0  # The whole store's at the last collection, and what this member has written since.
         self._tier, self._client, self._failed = tier, client, failed
-        self._collector = Collector(client, limits, self._mark_uses, self._collected)
+        self._collector = Collector(client, limits, self._collecting, self._collected)
         self._uses: dict[tuple[bytes, int], tuple[RunFinder, list[bytes], int, bool]] = {}
         self._marked: RecentDict[str, float] = RecentDict(_MARKS_REMEMBERED)
         self._marking, self._marks_queued = threading.Lock(), False
         self._due, self._idle = math.inf, 1.0
+        self._unlisted_expiry = math.inf  # The first among the objects written since a collection began.
         self._cancel: Callable[[], object] = lambda: None
 
     def start(self) -> None:
@@ -83,10 +84,11 @@ class Upkeep:
         self._idle = max(_IDLE_SHARE * (time.monotonic() - began), 1.0)
 
     def wrote(self, name: ObjectName, nbytes: int) -> None:
-        """On the worker that wrote it, which is held up if a collection is due."""
+        """On the worker that wrote it, which may have to collect."""
         with self._tier.context.lock:
             self.used_bytes += nbytes
             self._tier.stats.counts["stored_blocks"] += name.blocks
+            self._unlisted_expiry = min(self._unlisted_expiry, name.expires)
             self._collect_by(name.expires)
         self._collector.wrote(nbytes)
 
@@ -133,11 +135,16 @@ class Upkeep:
                 paths.append(path)
         return paths
 
+    def _collecting(self) -> None:
+        self._mark_uses()
+        with self._tier.context.lock:
+            self._unlisted_expiry = math.inf
+
     def _collected(self, collection: Collection, nbytes: int) -> None:
         with self._tier.context.lock:
             self.used_bytes, self._due = nbytes, math.inf
             self._tier.stats.counts["evicted_blocks"] += collection.evicted
-            self._collect_by(min(collection.expires, time.time() + _LONGEST_IDLE_SECONDS))
+            self._collect_by(min(collection.expires, self._unlisted_expiry, time.time() + _LONGEST_IDLE_SECONDS))
 
     def _collect_by(self, when: float) -> None:
         """So that what has expired is deleted even if nobody writes. The caller holds the cache's lock."""

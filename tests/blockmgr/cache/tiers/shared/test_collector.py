@@ -3,8 +3,10 @@
 import math
 import os
 import random
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -126,6 +128,25 @@ class Listing(StoreClient):
     def delete(self, paths):
         for path in paths:
             del self.buckets[int(path[:2], 16)][path]
+
+
+def test_writers_go_on_during_a_collection_until_a_step_is_uncollected_and_then_share_one(monkeypatch):
+    monkeypatch.setattr(random.SystemRandom, "random", lambda _: 0)
+    began, go, collections = threading.Event(), threading.Event(), []
+    limits = StoreLimits(6400, 1, 0)  # A step is 100 bytes.
+    collector = Collector(Listing(), limits, lambda: (began.set(), go.wait()), lambda *each: collections.append(each))
+    with ThreadPoolExecutor(8) as pool:
+        try:
+            pool.submit(collector.wrote, 80)
+            assert began.wait(30)
+            pool.submit(collector.wrote, 10).result(30)
+            late = [pool.submit(collector.wrote, 100) for _ in range(6)]
+            while collector._progress < 6.5:
+                pause()
+            assert not any(each.done() for each in late)
+        finally:
+            go.set()
+    assert len(collections) == 2
 
 
 @pytest.mark.sweep
