@@ -52,7 +52,7 @@ CAST = (
 class Board:
     """Numbers that all processes see, by role and field. Processes that are forked later share it."""
 
-    _FIELDS = ("frozen", "killed", "full", "step 0", "step 1", "holds 0", "holds 1")
+    _FIELDS = ("frozen", "killed", "full", "step 0", "step 1", "holds 0", "holds 1", "version")
 
     def __init__(self, cast: Sequence[Role]) -> None:
         keys = [(role.name, field) for role in cast for field in self._FIELDS]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
@@ -27,7 +28,8 @@ _SHAPE = (_LAYERS, 2, _PAGE, 4, 64)
 _THREADS, _BLOCKS_A_THREAD = 3, 40
 _LONGEST, _SHARED = 28, 6  # Blocks of a prompt, and of the beginning that its family has in common.
 _FAMILIES, _BRANCHES = 6, 3
-_VERSION_SECONDS = 12
+_VERSION_SECONDS = 8  # At least. New weights empty every tier, so a busy machine needs longer to reach the disk.
+_REMEMBERED = 12
 _HOST_FLIPS = 24
 
 _HITS = {
@@ -57,7 +59,10 @@ class CacheUser:
         caches = [other.name for other in stage.cast if other.workload == role.workload]
         self._worker, self._seed = worker, stage.seed
         self._blocks = OracleBlocks(_THREADS * _BLOCKS_A_THREAD, _SHAPE, ORDERS[caches.index(role.name) % len(ORDERS)])
-        self._version, self._naming = _version_now(), threading.Lock()
+        self._leader = caches[0]
+        self._version, self._naming = stage.board[self._leader, "version"], threading.Lock()
+        self._version_ends, self._unhit = time.monotonic() + _VERSION_SECONDS, set(_HITS)
+        self._stored: deque[tuple[list[int], str]] = deque(maxlen=_REMEMBERED)
         engine, storing = small_engine(worker), "store damage" in role.suffers
         self._cache = worker.resources.enter_context(
             BlockManager(
@@ -77,7 +82,9 @@ class CacheUser:
             )
         )
         self._address = self._cache.serve("tcp://127.0.0.1:0")
-        self._client = worker.resources.enter_context(CacheClient([self._address], timeout=0.5))
+        self._clients = [  # One gives up during a freeze, and the other is answered even on a busy machine.
+            worker.resources.enter_context(CacheClient([self._address], timeout=seconds)) for seconds in (0.5, 10)
+        ]
         self._counted: dict[str, float] = {}
         lanes = [range(at * _BLOCKS_A_THREAD, (at + 1) * _BLOCKS_A_THREAD) for at in range(_THREADS)]
         self.steps: list[Callable[[Random], object]] = [partial(self._serve, lane) for lane in lanes]
@@ -94,17 +101,21 @@ class CacheUser:
 
     def _serve(self, lane: range, rng: Random) -> None:
         act = rng.choices((self._store, self._load, self._schedule, self._prefetch), (4, 6, 2, 1))[0]
-        prompt = self._prompt(rng, self._client if act == self._schedule else self._cache)
+        prompt = self._prompt(rng, self._clients[-1] if act == self._schedule else self._cache, act == self._store)
         act(prompt, rng.sample(lane, len(prompt.keys)), rng)
         self._blocks.untouched(lane, act.__name__.lstrip("_"))
 
-    def _prompt(self, rng: Random, namer: BlockManager | CacheClient) -> Prompt:
+    def _prompt(self, rng: Random, namer: BlockManager | CacheClient, storing: bool = False) -> Prompt:
         family, branch = rng.randrange(_FAMILIES), rng.randrange(_BRANCHES)
         if rng.random() < 0.1:
             branch = rng.randrange(1 << 20)
         pages = [family if at < _SHARED else branch for at in range(rng.randint(1, _LONGEST))]
         tokens, salt = [token for token in pages for _ in range(_PAGE)], "private" if rng.random() < 0.1 else ""
         with self._naming:
+            if storing:
+                self._stored.append((tokens, salt))
+            elif self._stored and rng.random() < 0.5:  # A user returns, maybe after the host tier has turned over.
+                tokens, salt = rng.choice(self._stored)
             return Prompt(tokens, salt, self._version, namer.keys(tokens, salt=salt))
 
     def _store(self, prompt: Prompt, ids: list[int], rng: Random) -> None:
@@ -114,10 +125,10 @@ class CacheUser:
         self._blocks.scrub(ids, rng)  # A store that still read them would now cache wrong bytes.
 
     def _schedule(self, prompt: Prompt, ids: list[int], rng: Random) -> None:
-        pin = f"request-{rng.getrandbits(64)}"
-        hit = self._client.match(prompt.keys, pin=pin)
+        pin, client = f"request-{rng.getrandbits(64)}", rng.choice(self._clients)
+        hit = client.match(prompt.keys, pin=pin)
         if not hit or rng.random() < 0.2:
-            self._client.unpin(pin)
+            client.unpin(pin)
         else:
             loaded = self._load(prompt._replace(keys=list(prompt.keys[:hit])), ids[:hit], rng, pin)
             self._worker.count("loads pinned by a client", bool(loaded))
@@ -169,11 +180,7 @@ class CacheUser:
 
     def _manage(self, rng: Random) -> None:
         time.sleep(0.1)
-        if (version := _version_now()) != self._version:
-            with self._naming:
-                self._cache.set_weight_version(version)
-                self._version = version
-            self._worker.count("weight versions")
+        self._change_weights()
         chance = rng.random()
         # After a freeze, a store seems not to have answered.
         failing = bool({"full disk", "store damage"}.intersection(self._worker.role.suffers))
@@ -191,10 +198,24 @@ class CacheUser:
         self._cache.events()
         self._read_stats()
 
+    def _change_weights(self) -> None:
+        """The first cache moves on once each of its tiers has had a hit. The others follow, and so go on sharing."""
+        board = self._worker.stage.board
+        if self._worker.role.name == self._leader and not self._unhit and time.monotonic() > self._version_ends:
+            board[self._leader, "version"] += 1
+            self._version_ends, self._unhit = time.monotonic() + _VERSION_SECONDS, set(_HITS)
+        if (version := board[self._leader, "version"]) != self._version:
+            with self._naming:
+                self._cache.set_weight_version(version)
+                self._version = version
+                self._stored.clear()
+            self._worker.count("weight versions")
+
     def _read_stats(self) -> None:
         role, stats = self._worker.role, self._cache.stats()
         rise = {name: int(stats[name] - self._counted.get(name, 0)) for name in (*_HITS, *_SYMPTOMS, "disk_failures")}
         self._counted = stats
+        self._unhit -= {name for name in _HITS if rise[name]}
         for name, activity in _HITS.items():
             self._worker.count(activity, rise[name])
         # A freeze or a busy machine can also make a disk seem stuck.
@@ -204,8 +225,3 @@ class CacheUser:
                 self._worker.count(f"{fault} noticed", rise[name])
             else:  # A digest that catches the product's own mistake must not hide it.
                 require(not rise[name], f"{name} rose by {rise[name]} with no fault to explain it")
-
-
-def _version_now() -> int:
-    """The clock is the machine's, so all caches change weights at about the same time and go on sharing."""
-    return int(time.monotonic() / _VERSION_SECONDS)

@@ -161,7 +161,7 @@ class PeerUser:
         shelf = self._lent[borrower] = self._free.popleft()
         self._inbox.untouched(shelf, "peers whose leases had ended")
         ids = rng.sample(shelf, _LONGEST)
-        lease = self._engine.peers.lease(self._inbox_layout, ids, seconds=rng.choice((0.2, 1, 3)), writable=True)
+        lease = self._engine.peers.lease(self._inbox_layout, ids, seconds=rng.choice((0.2, 1, 3, 10)), writable=True)
 
         def take_back(ended: TransferHandle[str]) -> None:
             with self._worker.checking():
