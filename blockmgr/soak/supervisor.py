@@ -54,9 +54,13 @@ class Supervisor:
         self._injected: Counter[str] = Counter()
         self._failures: list[Failure] = []
         self._began = self._ended = time.monotonic()
+        self._overtime = False
 
     def run(self, seconds: float) -> SoakReport:
-        """It goes on past `seconds` until everything has happened once, which a busy machine may need."""
+        """It goes on past `seconds` until everything has happened once, which a busy machine may need.
+
+        By then only faults that are yet to be noticed come, or a slow process would be killed before it got anywhere.
+        """
         children = self._children.values()
         try:
             for child in children:
@@ -98,7 +102,8 @@ class Supervisor:
             if idle := [name for name in child.role.achieves if now - child.risen.get(name, self._began) > limit]:
                 what = f"no progress for {limit:g} s: {', '.join(idle)}"
                 self._failures.append(Failure(child.role.name, what, child.stacks()))
-        return now - self._began >= seconds and (now - self._began > seconds + limit or not any(self._missing()))
+        self._overtime = now - self._began >= seconds
+        return self._overtime and (now - self._began > seconds + limit or not any(self._missing()))
 
     def _missing(self) -> Iterator[Failure]:
         counts = self._counts()
@@ -134,6 +139,9 @@ class Supervisor:
 
     def _inject(self, fault: Fault, deadline: float) -> None:
         child, rng = self._children[fault.target], Random(fault.seed)
+        if self._overtime and self._injected[fault.kind] and self._counts()[f"{fault.kind} noticed"]:
+            self._plan_fault()
+            return
         if not self._can_suffer(child, fault.kind):
             if time.monotonic() > deadline:
                 self._failures.append(Failure(child.role.name, f"was never ready for the fault {fault.kind!r}"))

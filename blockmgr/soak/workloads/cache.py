@@ -69,7 +69,7 @@ class CacheUser:
                 wrap(self._blocks),
                 model="soak",
                 weight_version=self._version,
-                host_bytes="5MiB",
+                host_bytes="1MiB" if worker.life % 2 else "5MiB",  # Even a short life overflows the smaller.
                 disk_dir=stage.home(role),
                 disk_bytes="14MiB",
                 registry=stage.registry,

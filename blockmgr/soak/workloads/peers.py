@@ -134,11 +134,12 @@ class PeerUser:
         engine, (theirs, blob) = self._engine, json.loads(loan)
         theirs, lent = theirs[: len(ids)], engine.attach(bytes.fromhex(blob))
         contents = self._contents(rng.getrandbits(64), ids, layout.config.num_heads)
+        limit = _limit(rng)  # One for both ways, or a busy machine would seldom draw two that it can keep.
         try:
             blocks.write(ids, contents)
-            self._finish(engine.copy(layout, ids, lent, theirs, timeout=_limit(rng)), rng)
+            self._finish(engine.copy(layout, ids, lent, theirs, timeout=limit), rng)
             blocks.scrub(ids, rng)
-            self._finish(engine.copy(lent, theirs, layout, ids, timeout=_limit(rng)), rng)
+            self._finish(engine.copy(lent, theirs, layout, ids, timeout=limit), rng)
         finally:
             engine.peers.release(lent)
         blocks.arrived(ids, contents, f"a push to {owner}, read back")
