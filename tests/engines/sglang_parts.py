@@ -35,6 +35,8 @@ def srt(name):
             del sys.modules[module]
 
 
+# SGLang refuses even these pools of a few KiB unless 10 GiB are free besides.
+srt("mem_cache.pool_host.base").HICACHE_HOST_MEMORY_RESERVE_BYTES = 0
 MHATokenToKVPoolHost = srt("mem_cache.pool_host.mha").MHATokenToKVPoolHost
 MLATokenToKVPoolHost = srt("mem_cache.pool_host.mla").MLATokenToKVPoolHost
 MambaPoolHost = srt("mem_cache.pool_host.mamba").MambaPoolHost

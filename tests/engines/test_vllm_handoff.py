@@ -23,12 +23,12 @@ from blockmgr.integrations.vllm.handoff import HandOffTicket
 from blockmgr.runtime import rpc
 from blockmgr.transfer.backends.ucx import packing, service_of
 from blockmgr.transfer.backends.ucx.client.connection import ClientConnection
-from blockmgr.transfer.backends.ucx.transport.network import Network
 from tests.engines.client import ONE_PROCESS, ask, ready
 from tests.engines.driver import Engine
 from tests.engines.layers import DENSE, HOST, MLA, MODELS, PROMPT, layers
 from tests.processes import Child
 from tests.tiny_models import tokens
+from tests.transfer.backends.ucx.conftest import as_over_rdma
 
 
 @pytest.fixture
@@ -246,6 +246,7 @@ def test_a_reset_takes_loans_back_and_a_pause_does_not_wait_for_them(pair):
     assert lent(prefiller) == 0 and decoder.decode(PROMPT, params) == len(PROMPT)
 
 
+@as_over_rdma()
 def test_memory_is_not_registered_during_a_sleep_and_is_read_in_place_after_it(start, monkeypatch):
     def registered(engine):
         manager = engine.workers[0]._worker.manager
@@ -253,7 +254,6 @@ def test_memory_is_not_registered_during_a_sleep_and_is_read_in_place_after_it(s
             manager.groups[0].layout in service_of(manager._context.engine.peers)._context.transport.registrations._held
         )
 
-    monkeypatch.setattr(Network, "choose", lambda *_: Network(("lo",), "127.0.0.1", True))  # As with an adapter.
     monkeypatch.setattr(ClientConnection, "_measure", AsyncMock(return_value=4096))
     monkeypatch.setattr(packing, "unpack", None)
     engines = prefiller, decoder = start("producer"), start("consumer")

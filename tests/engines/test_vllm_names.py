@@ -1,6 +1,7 @@
 """What two requests, or two engines, must have in common to share a block."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -72,10 +73,25 @@ def test_an_image_that_the_old_weights_may_have_encoded_is_not_stored(llama):
     with seeing(llama, extra=HOST) as engine:
         engine.run(PROMPT, **image("cat", 1, 40))
         engine.admit(PROMPT[:5], 5)
-        engine.core.collective_rpc(lambda _: engine.write_weights())
+        engine.core.pause_scheduler("keep", clear_cache=False)  # The request goes on, so the encoder cache stays.
+        engine.write_weights()
+        engine.core.resume_scheduler()
         assert engine.run(PROMPT, **image("cat", 1, 40)) == 0
         engine.forget()
         assert engine.run(PROMPT, **image("cat", 1, 40)) == 32
+
+
+def test_an_update_without_a_pause_empties_the_encoder_cache_and_images_are_stored_again(llama, monkeypatch):
+    with seeing(llama, extra=HOST) as engine:
+        engine.run(PROMPT, **image("cat", 1, 40))
+        engine.admit(PROMPT[:5], 5)
+        monkeypatch.setattr(type(engine.config.model_config), "is_multimodal_model", True)
+        engine.core.model_executor.reset_encoder_cache = reset = Mock()
+        engine.core.collective_rpc(lambda _: engine.write_weights())
+        assert engine.run(PROMPT, **image("cat", 1, 40)) == 0
+        reset.assert_called_once()
+        engine.forget()
+        assert engine.run(PROMPT, **image("cat", 1, 40)) == 128
 
 
 def test_an_adapter_that_was_trained_further_between_two_starts_misses(llama, tmp_path):

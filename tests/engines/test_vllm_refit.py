@@ -129,6 +129,8 @@ def test_nor_without_the_connector_on_a_pipeline(servers, launch, llama, tmp_pat
         publisher.publish({name: tensor for name, tensor in OLD.items() if "0.mlp.down" not in name}, version=0)
         with pytest.raises(RefitError, match=r"nobody published model\.layers\.0"):
             refit(server.url, tmp_path, model="first stage only")
+    check(server, servers[2], 288)  # It was refused before the pause, which empties the cache.
+    server.reset()
     check(server, servers[2], 0)
     server.stop()
 
