@@ -104,6 +104,7 @@ def _last_rank(case: _Case, folder: Path) -> tuple[Any, Any]:
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -117,5 +118,12 @@ def _last_rank(case: _Case, folder: Path) -> tuple[Any, Any]:
         group = SimpleNamespace(world_size=size, rank_in_group=size - 1, is_first_rank=size == 1, is_last_rank=True)
         group.device_group = SimpleNamespace(size=lambda size=size: size, rank=lambda size=size: size - 1)
         setattr(parallel_state, f"_{name}", group)
+    make_map = ExpertMapManager.__init__
+
+    def on_the_host(*args: Any, **kwargs: Any) -> None:
+        with torch.device("cpu"):  # vLLM 0.32 makes the experts' map on the default device, and reads it.
+            make_map(*args, **kwargs)
+
+    ExpertMapManager.__init__ = on_the_host
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
         return config, initialize_model(config)
