@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from blockmgr import ClosedError, Publisher, Receiver, RefitError, TransferTimeoutError
 from blockmgr.weights.receive.client import ShardClient
+from tests.nodes import ADAPTER
 from tests.processes import Child
 from tests.weights import assert_same, blank, outcomes, parts, together, weights
 
@@ -135,6 +136,8 @@ def test_full_versions_and_relays_cross_tcp(job):
 
 @pytest.mark.parametrize("env", [{}, {"UCX_TLS": "tcp"}], ids=["one machine", "tcp"])
 def test_a_version_lives_for_as_long_as_any_process_has_it(job, env):
+    if env and ADAPTER:
+        pytest.skip("this process uses the adapter, which does not mix with TCP")
     with (
         Child(Trainer, job.url, env=env) as trainer,
         Child(Server, job.url, env=env) as first,

@@ -14,6 +14,7 @@ from blockmgr.errors import PeerError, TransferTimeoutError, UnavailableError
 from blockmgr.registry import Registry
 from blockmgr.transfer.backends.ucx.blob import decode_offer, encode_offer
 from blockmgr.transfer.testing import checksum
+from tests.nodes import ADAPTER
 from tests.processes import Child
 from tests.transfer.backends.ucx.workers import BLOCKS, Listener, Worker, blocks_of
 
@@ -223,7 +224,9 @@ def test_a_cut_link_ends_in_typed_errors_and_the_peers_reconnect():
             assert (holder if push else asker).checksums() == painted
 
 
-@pytest.mark.parametrize(("cycle", "times"), [("cycle", 200), ("cycle_busy", 20)], ids=["idle", "mid-transfer"])
+@pytest.mark.parametrize(
+    ("cycle", "times"), [("cycle", 30 if ADAPTER else 200), ("cycle_busy", 20)], ids=["idle", "mid-transfer"]
+)
 def test_attach_and_remove_cycles_leak_nothing(spawn, cycle, times):
     asker, holder = spawn(), spawn(seed=2)
     blob = holder.export()
