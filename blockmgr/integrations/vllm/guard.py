@@ -8,6 +8,7 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 
 from blockmgr.errors import BlockmgrError, RefitError
+from blockmgr.integrations.vllm.media import resend_media
 from blockmgr.integrations.vllm.tickets import HALF_WRITTEN
 
 _log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ def call_workers(core: Any, method: str, *call: Any) -> list[None]:
     workers, updates = core.model_executor, method == "update_weights"
     # vLLM would go on serving the old KV. Our connector ends it by itself, and keeps it if the update is refused.
     if updates and "BlockmgrConnector" not in repr(core.vllm_config.kv_transfer_config):
+        resend_media(core)
         if not core.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             workers.collective_rpc("finish_weight_update")
             raise RefitError("the server's KV connector cannot empty its cache now; try again")

@@ -1,4 +1,4 @@
-"""Names for images, audio and video, from their content.
+"""Images, audio and video: names from their content, and that content for workers that must encode it again.
 
 vLLM's hashes hold an item's identifier, which a client may choose: a uuid, or an image's EXIF id. vLLM trusts it while
 the item is in its own caches. The tiers outlive those, and other servers' clients read them.
@@ -10,6 +10,7 @@ from typing import Any
 
 from cachetools import LRUCache
 from torch.utils._pytree import keystr, tree_leaves_with_path
+from vllm.v1.request import RequestStatus
 
 from blockmgr.errors import ConfigError
 from blockmgr.weights.fingerprint import tensors_name
@@ -45,3 +46,29 @@ class MediaNames:
             return tensors_name((keystr(path), part) for path, part in parts)
         except ConfigError:  # With --mm-processor-cache-type shm, the scheduler gets an address in place of tensors.
             return None
+
+
+def resend_media(core: Any) -> None:
+    """Let the workers encode the items of requests that start over.
+
+    vLLM leaves out the data of items that a cache hit covers. Its first model runner is not sent a preempted request
+    again, and would end the engine for want of that data.
+    """
+    if getattr(core.scheduler, "use_v2_model_runner", True):
+        return
+    items = [
+        (name, index, feature)
+        for name, request in core.scheduler.requests.items()
+        if request.status != RequestStatus.WAITING
+        for index, feature in enumerate(request.mm_features)
+        if feature.data is not None and "address" not in feature.data  # An address in shared memory is never left out.
+    ]
+    if items:
+        core.model_executor.collective_rpc(_restore_media, args=(items,))
+
+
+def _restore_media(worker: Any, items: list[tuple[str, int, Any]]) -> None:
+    for name, index, feature in items:
+        state = worker.model_runner.requests.get(name)
+        if state is not None and index < len(state.mm_features):
+            state.mm_features[index] = feature

@@ -20,6 +20,7 @@ from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.request import RequestStatus
 
 from blockmgr.cache.description import private_name
+from blockmgr.integrations.vllm.media import resend_media
 from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
 from blockmgr.integrations.vllm.worker import LIVE
 
@@ -161,6 +162,7 @@ class UpdateWatch:
         if not self._was_paused:  # Whoever pauses tells vLLM whether requests keep their KV.
             _recompute_requests(self._core.scheduler)
         self._connector.weights_replaced()
+        resend_media(self._core)
         if self._core.scheduler.running:  # They may still need what the old weights encoded.
             self._connector.distrust_media()
         elif self._core.vllm_config.model_config.is_multimodal_model:
