@@ -132,8 +132,8 @@ def test_real_servers_of_unlike_splits_answer_from_each_others_blocks(launch, tm
         assert written(first, "shared", stored + whole) == stored + whole
         if tier == "shared":
             first.reset(connector=True)
-        answer = ask(second, prompt)
-        assert answer.cached == 288 and answer.agrees_with(ask(plain, prompt))
+        answer = ask(second, prompt, 4)  # More would fill a block, whose store might be counted in a later round.
+        assert answer.cached == 288 and answer.agrees_with(ask(plain, prompt, 4))
         assert second.metric("blockmgr_hit_blocks_total", tier=tier) > hits
     for seed, (prefiller, decoder) in enumerate(itertools.permutations(servers, 2), 100):
         prompt = tokens(300, seed)
