@@ -47,6 +47,17 @@ def keep_for_ever(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
+@functools.cache
+def skip_destructors_in_children() -> None:
+    """A child that exits normally ends after Python's own clean-up, before that of the inherited C libraries."""
+
+    @on_fork
+    def leave_early() -> None:
+        libc = ctypes.CDLL(None)  # The last to be registered runs first.
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 def on_fork(reset: Callable[[], object]) -> Callable[[], object]:
     """Run this in every child, to reset a module's own state."""
     _resets.append(reset)

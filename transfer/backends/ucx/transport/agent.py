@@ -19,7 +19,7 @@ from typing import Any
 
 from blockmgr.errors import CapacityError, PeerError
 from blockmgr.runtime import rpc
-from blockmgr.runtime.forks import keep_for_ever
+from blockmgr.runtime.forks import keep_for_ever, skip_destructors_in_children
 from blockmgr.runtime.rpc.loop import resolve
 from blockmgr.runtime.threads import WorkerPool, join, start_thread
 from blockmgr.transfer.backends.nixl import Agent, bindings, variable
@@ -318,6 +318,8 @@ def _start_agent(network: Network) -> Agent:
     check_descriptors(_START_DESCRIPTORS)
     _check_threads(_START_THREADS)
     network.check_locked_memory()
+    if network.rdma:  # With an adapter open, they crash.
+        skip_destructors_in_children()
     # NIXL's own parameters give way to UCX's variables, and cannot hold a list.
     with contextlib.ExitStack() as meanwhile:
         for name, value in network.variables().items():
