@@ -69,5 +69,6 @@ def test_a_wheel_built_from_the_sdist_holds_every_source_and_runs(repository, tm
     install_and_bench(wheel, tmp_path)
 
 
+@pytest.mark.sweep
 def test_a_git_url_installs_and_runs(repository, tmp_path):
     install_and_bench(f"git+{repository.as_uri()}", tmp_path)

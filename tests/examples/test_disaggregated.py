@@ -23,7 +23,9 @@ def machines():
             pytest.skip(str(error))
 
 
-@pytest.mark.parametrize("count", [1, 2], ids=["one machine", "two machines and a registry"])
+@pytest.mark.parametrize(
+    "count", [1, pytest.param(2, marks=pytest.mark.sweep)], ids=["one machine", "two machines and a registry"]
+)
 def test_under_torchrun_the_decoder_gives_the_same_tokens_from_the_fetched_blocks(machines, count, tmp_path):
     model = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors", "*.txt"]

@@ -4,6 +4,7 @@ from blockmgr.bench.runner import run_suites
 from blockmgr.bench.suites.refit import deltas, fanout, warm
 
 
+@pytest.mark.sweep
 def test_the_refit_suite_measures_every_contender(tmp_path, monkeypatch):
     monkeypatch.setattr(fanout, "run", lambda *_: None)
     report = run_suites(["refit"], directory=tmp_path, repeats=1, quick=True)

@@ -214,6 +214,7 @@ def refit_twice(world, path, servers, dtype=None):
     return sent, taken
 
 
+@pytest.mark.sweep
 def test_the_real_model_goes_from_two_fsdp_ranks_to_three_tensor_parallel_ones(world, tmp_path):
     import huggingface_hub
 
