@@ -168,16 +168,20 @@ class TierChain:
 
     def _settled(self, group: int, keys: list[bytes], first: int, terms: Terms) -> int:
         """How many leading keys earlier stores have seen to. This one offers blocks from the row `first` on."""
-        if not (start := self._ends[group].resume(keys, terms)):
+
+        def is_piece(parent: bytes, count: int) -> bool:
+            return all(tier.is_piece(group, parent, count) for tier in self.context.local_tiers())
+
+        if not (start := self._ends[group].resume(keys, terms, is_piece)):
             return 0
         tiers = [tier for tier in self.context.local_tiers() if tier.gauges()[0]]
         # A tier that the request outgrows must see all keys, or it would evict the beginning.
         roomy = all(tier.room(group, keys, len(keys) - start, terms.tenant) == len(keys) - start for tier in tiers)
-        return (
-            start
-            if roomy and (first >= start or all(tier.contains(group, keys[first:start]).all() for tier in tiers[:1]))
-            else 0
-        )
+        for top in tiers[:1] if first <= start else ():
+            # If the earlier store's last block were stored again by itself, nothing would tie it to its prefix.
+            if self.work.lacking(top, group, keys, [start])[0] or not top.contains(group, keys[first:start]).all():
+                return 0
+        return start if roomy else 0
 
     def _place(
         self,

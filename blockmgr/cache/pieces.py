@@ -2,11 +2,13 @@
 
 Each piece comes with all of its request's keys. Going through them tells the tiers that the prefix is still in use, but
 costs as much for one new block as for the whole prompt. So that is done only when the request has grown by a share.
+A conversation's next turn is no piece, however little it adds: it is a reuse of the whole prefix.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 from blockmgr.cache.labels import Terms
 
@@ -25,12 +27,16 @@ class StoreEnds:
     def __contains__(self, key: bytes) -> bool:
         return key in self._grown
 
-    def resume(self, keys: list[bytes], terms: Terms) -> int:
-        """Record a store. Returns the row of an earlier one's end if the keys before that can be skipped, or else 0."""
+    def resume(self, keys: list[bytes], terms: Terms, is_piece: Callable[[bytes, int], bool]) -> int:
+        """Record a store. Returns the row of an earlier one's end if the keys before that can be skipped, or else 0.
+
+        `is_piece` says whether so many blocks after that end belong to its request.
+        """
         last, share = len(keys) - 1, len(keys) // _SHARE if len(keys) >= _SHORT else 0
         start = next((row for row in range(last, last - share, -1) if keys[row] in self._grown), 0)
         grown, earlier = self._grown[keys[start]] if start else (share, terms)
-        grown += max(last - start, 1) if earlier.covers(terms) else share
+        goes_on = start and earlier.covers(terms) and is_piece(keys[start], last - start)
+        grown += max(last - start, 1) if goes_on else share
         for key in (keys[start], keys[last]) if start else keys[-1:]:
             self._grown[key] = (grown, earlier) if grown < share else (0, terms)
             self._grown.move_to_end(key)

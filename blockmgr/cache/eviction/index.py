@@ -90,6 +90,11 @@ class BlockIndex:
         self._order.touch(slots := distinct(slots[slots != NO_SLOT]))
         return slots
 
+    def is_piece(self, parent: bytes, count: int) -> bool:
+        """Whether so many new blocks would count as part of the request that stored `parent`, or that is not held."""
+        self._order.advance(0)
+        return parent not in self._slots or self._order.is_piece(self._slots[parent], count)
+
     def reserve(self, count: int) -> tuple[list[int], list[tuple[bytes, int]]]:
         """Up to `count` slots with no key, each pinned once, and the (key, slot) pairs that were evicted for them."""
         count = max(min(count, self.available), 0)

@@ -50,8 +50,13 @@ class EvictionOrder:
         # A heap of the queues' ends. It is made anew in each tick.
         self._ends: list[_End] = []
 
+    def advance(self, blocks: int) -> None:
+        """Read the clock, as so many blocks are stored."""
+        if self._ghosts is not None and self._model.advance(blocks):
+            self._ends.clear()
+
     def touch(self, slots: Slots) -> None:
-        self._advance(0)
+        self.advance(0)
         self._use(slots, reused=True)
         self._label(slots, self._all_kinds[slots] % SIZES)
         self._counted[slots] = True
@@ -63,9 +68,9 @@ class EvictionOrder:
         held = chain[present]
         if not len(held):
             return
-        self._advance(len(keys))
+        self.advance(len(keys))
         old = chain[present & ~fresh] if len(keys) < len(held) else held[:0]
-        piece = len(old) > 0 and self._is_piece(old.item(-1), len(keys))
+        piece = len(old) > 0 and self.is_piece(old.item(-1), len(keys))
         self._tree.link(chain)
         if len(old) and not piece and len(unloaded := old[~self._counted[old]]):
             # Requests that are stored within one tick overlap. That is not reuse.
@@ -74,6 +79,13 @@ class EvictionOrder:
         self._classify(held, old, chain[fresh], keys, piece=piece)
         self._counted[held] = False
         self.release(held)
+
+    def is_piece(self, parent: int, count: int) -> bool:
+        """Whether new blocks belong to the request that stored their parent, as a decode step or a prefill's chunk."""
+        if self._counted[parent] or self._tree.children[parent]:
+            return False
+        stamp = self._stamps[parent]
+        return count == 1 or stamp == _IN_USE or self._model.now - (stamp >> _CALL_BITS) <= 1
 
     def release(self, slots: Slots) -> None:
         """Queue those of a chain's held slots that are not pinned, its tail as the oldest."""
@@ -166,17 +178,6 @@ class EvictionOrder:
                 assert self._keys[parent], f"the parent of slot {slot} is gone"
                 children[parent] += 1
         assert children == list(self._tree.children), "the counts of children are wrong"
-
-    def _advance(self, blocks: int) -> None:
-        if self._ghosts is not None and self._model.advance(blocks):
-            self._ends.clear()
-
-    def _is_piece(self, parent: int, count: int) -> bool:
-        """Whether new blocks belong to the request that stored their parent, as a decode step or a prefill's chunk."""
-        if self._counted[parent] or self._tree.children[parent]:
-            return False
-        stamp = self._stamps[parent]
-        return count == 1 or stamp == _IN_USE or self._model.now - (stamp >> _CALL_BITS) <= 1
 
     def _use(self, slots: Slots, *, reused: bool) -> None:
         """Take slots out of the queues and end the model's watch of them, a run of equals at a time."""

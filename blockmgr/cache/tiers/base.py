@@ -279,6 +279,10 @@ class Tier:
         A label only adds: the later expiry holds, a kept block stays so, and only an unknown tenant is replaced.
         """
 
+    def is_piece(self, group: int, parent: bytes, count: int) -> bool:
+        """Whether so many new blocks belong to the request that stored `parent`, for all that a local tier knows."""
+        return True
+
     def unkeep(self) -> None:
         """Let all kept blocks be evicted again."""
 

@@ -47,10 +47,10 @@ class SlotPool:
         rows = [row for row, slot in enumerate(slots) if slot is not None]
         return rows, cast(list[int], at(slots, rows))
 
-    def pin(self, slots: list[int], reserved: Sequence[int] = ()) -> Callable[[], None]:
-        """Returns what lets go of the slots, and of those `reserved`, which come pinned."""
+    def pin(self, slots: list[int]) -> Callable[[], None]:
+        """Returns what lets go of the slots, and of the reserved ones that have been added to the list by then."""
         self.index.pin(slots)
-        self.pins[holder := object()] = [*slots, *reserved]
+        self.pins[holder := object()] = slots
         return lambda: self.index.unpin([*self.pins.pop(holder)])
 
     def check_integrity(self) -> None:
@@ -114,10 +114,10 @@ class SlotTier(Tier, ABC):
         self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source, labels: Labels
     ) -> Steps[Rows]:
         pool, tenant = self.pools[group], labels["tenant"].item(rows[0])
-        if len(rows) < len(keys):
-            task.on_release(pool.pin(pool.find(keys)[1]))  # Or the request would evict its own beginning.
+        # The request must not evict its own beginning. Its old and new blocks are let go at once, to be of one age.
+        task.on_release(pool.pin(pinned := pool.find(keys)[1] if len(rows) < len(keys) else []))
         self._trim(group, tenant, len(rows))
-        task.on_release(pool.pin([], slots := self._reserve(group, len(rows), tenant)))
+        pinned += (slots := self._reserve(group, len(rows), tenant))
         good = yield from self._fill(task, group, at(keys, rows), slots, lambda some, to: source(at(rows, some), to))
         if good:
             pool.tags[slots] = _number(keys[rows[0]])
@@ -132,6 +132,9 @@ class SlotTier(Tier, ABC):
         else:
             self.pools[group].retention.shield.reused(self.pools[group].index.touch(keys))
             self._note_used(group, keys)
+
+    def is_piece(self, group: int, parent: bytes, count: int) -> bool:
+        return self.pools[group].index.is_piece(parent, count)
 
     def unkeep(self) -> None:
         for group, pool in enumerate(self.pools):
