@@ -108,10 +108,11 @@ class BlockIndex:
         self._pinned += count
         return slots, evicted
 
-    def insert(self, keys: Sequence[bytes], slots: Sequence[int | None]) -> None:
+    def insert(self, keys: Sequence[bytes], slots: Sequence[int | None]) -> Slots:
         """Record a stored request: its whole chain of keys, and for each a reserved slot or None.
 
-        A key that is already held keeps its slot, and the one offered for it stays without a key.
+        A key that is already held keeps its slot, and the one offered for it stays without a key. Returns the slots
+        that the request has reused without a `touch`.
         """
         offers = batch([NO_SLOT if slot is None else slot for slot in slots])
         given = offers != NO_SLOT
@@ -132,7 +133,7 @@ class BlockIndex:
                 chain = _once(chain, fresh)
             keys = list(compress(keys, fresh.tolist()))
         self._keyed[chain[fresh]] = True
-        self._order.insert(chain, fresh, keys)
+        return self._order.insert(chain, fresh, keys)
 
     def pin(self, slots: Sequence[int]) -> None:
         """Keep held or reserved slots from being evicted or reused. Pins are counted."""

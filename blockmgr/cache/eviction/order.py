@@ -62,23 +62,25 @@ class EvictionOrder:
         self._counted[slots] = True
         self.release(slots)
 
-    def insert(self, chain: Slots, fresh: NDArray[np.bool_], keys: Sequence[bytes]) -> None:
-        """Record a stored request. `chain` has each block's slot or `NO_SLOT`; `keys` are those of the `fresh` ones."""
+    def insert(self, chain: Slots, fresh: NDArray[np.bool_], keys: Sequence[bytes]) -> Slots:
+        """As `BlockIndex.insert`. `chain` has each block's slot or `NO_SLOT`; `keys` are those of the `fresh` ones."""
         present = chain != NO_SLOT
         held = chain[present]
         if not len(held):
-            return
+            return held
         self.advance(len(keys))
         old = chain[present & ~fresh] if len(keys) < len(held) else held[:0]
         piece = len(old) > 0 and self.is_piece(old.item(-1), len(keys))
         self._tree.link(chain)
-        if len(old) and not piece and len(unloaded := old[~self._counted[old]]):
+        unloaded = old[:0] if piece and keys else old[~self._counted[old]]
+        if len(unloaded) and not piece:
             # Requests that are stored within one tick overlap. That is not reuse.
             self._use(unloaded[self._all_stamps[unloaded] < self._model.now << _CALL_BITS], reused=True)
         self._use(old, reused=False)
         self._classify(held, old, chain[fresh], keys, piece=piece)
         self._counted[held] = False
         self.release(held)
+        return unloaded
 
     def is_piece(self, parent: int, count: int) -> bool:
         """Whether new blocks belong to the request that stored their parent, as a decode step or a prefill's chunk."""
@@ -205,18 +207,19 @@ class EvictionOrder:
         if self._ghosts is None:
             return
         ghosts = self._ghosts.pop(keys)
-        unseen = len(keys) - len(ghosts)
+        # All blocks before a known one have been here too, though their ghosts may have been overwritten.
+        unseen = len(keys) - (seen := max(ghosts, default=-1) + 1)
         size, history = size_of(unseen), 0
         if piece:
             size = max(size, self._kinds[old.item(-1)] % SIZES)
         # A long request may come without its beginning.
         if piece or len(held) - unseen > _KNOWN * unseen or self._tree.parents[held.item(0)] != NO_SLOT:
-            history = ghosts[max(ghosts)] if ghosts else self._histories[old.item(-1)] if len(old) else 0
+            history = ghosts[seen - 1] if ghosts else self._histories[old.item(-1)] if len(old) else 0
         self._all_histories[new] = history
         if ghosts:
-            self._all_histories[new[batch(ghosts)]] = list(ghosts.values())
+            self._all_histories[new[:seen]] = np.repeat(list(ghosts.values()), np.diff([-1, *ghosts]))
         self._label(held, size)
-        if keys and (last := new.item(-1)) == held.item(-1) and len(keys) - 1 not in ghosts:
+        if unseen and (last := new.item(-1)) == held.item(-1):
             self._kinds[last] += LAST_BLOCK + size - self._kinds[last] % SHAPES
 
     def _label(self, slots: Slots, sizes: int | NDArray[np.uint8]) -> None:

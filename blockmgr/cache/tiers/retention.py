@@ -48,8 +48,7 @@ class Retention:
 
     def label(self, slots: Slots, labels: Labels) -> list[int]:
         """Add what a store asks to what held blocks have. Returns the capped tenants that this gave more blocks."""
-        self.shield.reused(slots[(before := self._expires[slots]) != 0])
-        self._expires[slots] = expires = np.maximum(before, labels["expires"])
+        self._expires[slots] = expires = np.maximum(self._expires[slots], labels["expires"])
         if len(slots):
             self.next_expiry = min(self.next_expiry, expires.item(expires.argmin()))
         if np.count_nonzero(labels["keep"]):

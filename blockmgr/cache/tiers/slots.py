@@ -225,7 +225,8 @@ class SlotTier(Tier, ABC):
         offered: Sequence[int | None] = slots
         if len(rows) < len(keys):
             offered = list(map(dict(zip(rows, slots, strict=True)).get, range(len(keys))))
-        pool.index.insert(keys, offered)
+        if len(reused := pool.index.insert(keys, offered)):
+            pool.retention.shield.reused(reused)
         held, places = (rows, slots) if len(rows) == len(keys) else pool.find(keys)
         grown = pool.retention.label(batch(places), labels if len(held) == len(keys) else labels[batch(held)])
         self._note_used(group, keys)
