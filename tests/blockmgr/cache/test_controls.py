@@ -210,6 +210,15 @@ def test_by_default_a_flood_spares_anothers_system_prompt_and_has_the_rest(start
         assert cache.stats()[f"{tier}_used_bytes"] == 64 * BLOCK_BYTES
 
 
+def test_a_request_that_nobody_came_back_to_is_not_spared_for_its_decode_steps(start):
+    with start(host=64, eviction="lru") as cache:
+        keys = own(cache, "a", 1, 8)
+        for end in range(4, 9):
+            put(cache, keys[:end])
+        flood(cache, "b")
+        assert cache.match(keys) == 0
+
+
 def test_a_prompt_that_is_no_longer_used_gives_way_in_the_end(start):
     with start(host=32, eviction="lru") as cache:
         system = use_often(cache, "a")

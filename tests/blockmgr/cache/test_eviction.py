@@ -14,7 +14,7 @@ from blockmgr.cache.eviction import POLICIES, BlockIndex, ghosts, reuse
 from blockmgr.cache.eviction.clock import TickClock
 from blockmgr.cache.simulation.replay import Replay
 from blockmgr.errors import BlockIdError, ConfigError
-from tests.blockmgr.cache.rig import PAGE, make_cache, make_kv
+from tests.blockmgr.cache.rig import PAGE, make_cache, make_kv, prompt, put, tier_of
 from tests.blockmgr.cache.workloads import WORKLOADS, generate
 
 
@@ -185,6 +185,45 @@ def test_a_manager_that_stores_as_it_decodes_gains_what_the_replay_does():
     lru = textbook_lru(requests, 500)
     gain = Replay(requests).hits(500, "adaptive") - lru
     assert serve(requests, range(700), 500, decoded=2) - lru > 0.85 * gain > 0.3 * lru
+
+
+@pytest.mark.parametrize("capacity", [290, 1500])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_manager_has_exactly_the_replays_hits_on_long_conversations(monkeypatch, capacity, policy):
+    """Each turn adds little to its conversation, as a decode step does, and some outgrow the smaller tier."""
+    random, requests, fresh = np.random.default_rng(0), [], itertools.count()
+    talks = [list(itertools.islice(fresh, 256)) for _ in range(8)]
+    for talk in random.choice(8, 200, p=np.arange(1, 9) / 36):
+        talks[talk] = talks[talk][: -random.integers(2) or None] + list(itertools.islice(fresh, random.integers(1, 5)))
+        requests.append(talks[talk])
+    now, hits, replay = 0, 0, Replay(requests)
+    monkeypatch.setattr("blockmgr.cache.tiers.slots.BlockIndex", partial(BlockIndex, clock=lambda: now))
+    with make_cache(make_kv(512), host=capacity, eviction=policy) as cache:
+        replay._keys = cache.bind(range(replay.blocks))  # Which ghosts overwrite each other depends on the keys.
+        for now, request in enumerate(requests):  # noqa: B007
+            found = cache.match(keys := [replay._keys[block] for block in request])
+            hits += cache.load(keys[:found], range(found)).wait()
+            cache.store(keys, range(len(keys))).wait()
+    assert 0 < hits == replay.hits(capacity, policy) < replay.optimal_hits(capacity)
+
+
+def test_a_short_turn_that_loads_nothing_still_renews_its_long_prefix(monkeypatch):
+    monkeypatch.setattr("blockmgr.cache.tiers.slots.BlockIndex", partial(BlockIndex, clock=itertools.count().__next__))
+    with make_cache(make_kv(304), host=1024) as cache:
+        keys, order = cache.keys(prompt(1, 304)), tier_of(cache, "host").pools[0].index._order
+        cache.store(keys[:300], range(300)).wait()
+        cache.store(cache.keys(prompt(2, 300)), range(300)).wait()
+        cache.store(keys, [None] * 300 + [0, 1, 2, 3]).wait()
+        slots = tier_of(cache, "host").pools[0].find(keys)[1]
+        assert len({(order._stamps[slot], order._histories[slot]) for slot in slots}) == 1
+
+
+def test_a_last_block_that_is_stored_again_does_not_evict_its_own_prefix():
+    with make_cache(make_kv(301), host=302, eviction="lru") as cache:
+        keys = cache.keys(prompt(1, 301))
+        put(cache, keys[:300]), put(cache, cache.keys(prompt(2, 3)))
+        assert cache.match(keys) == 299
+        assert put(cache, keys) == cache.match(keys) == 301
 
 
 def test_a_loop_that_does_not_fit_still_hits():
