@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from blockmgr.cache.labels import NO_TENANT, UNKNOWN_TENANT
 from blockmgr.errors import ConfigError
+from blockmgr.transfer.kernels import _host
 
 KEY_VERSION = 1
 KEY_BYTES = 16
@@ -182,26 +183,14 @@ class KeySpace:
         return request
 
     def _hash_from(self, first: int, request: Hashed) -> None:
-        marks = {block - first: items for block, items in request.media.items()}
-        keys, blocks, tag = request.keys[first:], len(request.keys) - first, np.frombuffer(self.tag, np.uint8)
-        # A block's input is its parent's hash and tag, and its tokens. Only the hash has to be added one by one.
-        rest = np.empty((blocks, len(tag) + self.page_size * _TOKEN_BYTES), np.uint8)
-        rest[:, : len(tag)] = tag
-        rest[:, len(tag) :] = request.tokens[first:].view(np.uint8)
-        pages = np.frombuffer(rest, f"V{rest.shape[1]}").tolist()
-        key, hashes = request.keys[first - 1, :_HASH_BYTES].tobytes() + self.tag if first else request.root, []
-        fresh = blake2b(digest_size=_HASH_BYTES).copy  # faster than making a new one
-        for start, stop in pairwise(sorted({0, blocks, *(block for block in marks if 0 < block < blocks)})):
-            if start in marks:
-                key = _hash(b"media", parent=key, media=marks[start])
-            pages[start] = pages[start][len(tag) :]  # This parent is a whole key.
-            for page in pages[start:stop]:
-                state = fresh()
-                state.update(key + page)
-                hashes.append(key := state.digest())
-            key += self.tag
-        keys[:, :_HASH_BYTES] = np.frombuffer(b"".join(hashes), np.uint8).reshape(blocks, _HASH_BYTES)
-        keys[:, _HASH_BYTES:] = np.frombuffer(self.stamp, np.uint8)
+        keys, blocks, page_bytes = request.keys, len(request.keys), self.page_size * _TOKEN_BYTES
+        key = keys[first - 1, :_HASH_BYTES].tobytes() + self.tag if first else request.root
+        for start, stop in pairwise(sorted({first, blocks, *(block for block in request.media if block > first)})):
+            if start in request.media:
+                key = _hash(b"media", parent=key, media=request.media[start])
+            packed = _host.chain(key, self.tag, request.tokens[start:stop].tobytes(), page_bytes)
+            keys[start:stop], key = np.frombuffer(packed, np.uint8).reshape(-1, KEY_BYTES), packed[-KEY_BYTES:]
+        keys[first:, _HASH_BYTES:] = np.frombuffer(self.stamp, np.uint8)
 
     def bind(self, hashes: Iterable[int | str | bytes], *, salt: Field = None, lora: Field = None) -> Keys:
         """Keys for an engine that hashes for itself. Each of its hashes must cover its block's whole prefix."""

@@ -7,6 +7,7 @@
 
 #include "copy.h"
 #include "descriptors.h"
+#include "keys.h"
 
 static PyObject *run(PyObject *module, PyObject *args) {
     Call call = {0};
@@ -98,6 +99,23 @@ static PyObject *read_object(PyObject *module, PyObject *args) {
     return Py_BuildValue("Ni", parts, error);
 }
 
+static PyObject *chain(PyObject *module, PyObject *args) {
+    const char *parent, *tag, *pages;
+    Py_ssize_t parent_bytes, tag_bytes, nbytes, page_bytes;
+    if (!PyArg_ParseTuple(args, "y#y#y#n", &parent, &parent_bytes, &tag, &tag_bytes, &pages, &nbytes, &page_bytes))
+        return NULL;
+    if (parent_bytes != KEY_BYTES || tag_bytes != KEY_BYTES - KEY_HASH_BYTES || page_bytes < 1 || nbytes % page_bytes)
+        return PyErr_Format(PyExc_ValueError, "malformed kernel call");
+    PyObject *keys = PyBytes_FromStringAndSize(NULL, nbytes / page_bytes * KEY_BYTES);
+    if (!keys) return NULL;
+    char *into = PyBytes_AsString(keys);
+    /* Less takes a few milliseconds at most, and a busy thread would keep the GIL for longer. */
+    PyThreadState *state = nbytes > 1 << 20 ? PyEval_SaveThread() : NULL;
+    chain_keys(parent, tag, pages, page_bytes, nbytes / page_bytes, into);
+    if (state) PyEval_RestoreThread(state);
+    return keys;
+}
+
 static PyObject *kernels(PyObject *module, PyObject *unused) {
     int count = 0;
     while (copy_kernel_name(count)) count++;
@@ -110,6 +128,7 @@ static PyObject *kernels(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
+    {"chain", chain, METH_VARARGS, NULL},
     {"descriptors", descriptors, METH_VARARGS, NULL}, {"read_object", read_object, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL}, {"wire", wire, METH_VARARGS, NULL}, {"kernels", kernels, METH_NOARGS, NULL}, {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, -1, methods};

@@ -25,9 +25,11 @@ def test_keys_never_change():
 
 
 def test_a_key_is_the_hash_of_its_parent_and_its_tokens():
-    first, second = SPACE.keys(TOKENS)[:2]
-    tokens = b"".join(token.to_bytes(4, "little") for token in TOKENS[4:8])
-    assert second == blake2b(first + tokens, digest_size=13).digest() + first[13:]
+    for page_size in [*range(1, 130), 1024, 100_000]:
+        pages = np.random.default_rng(page_size).integers(-(2**31), 2**31, (4, page_size)).astype("<i4")
+        keys = replace(SPACE, page_size=page_size).keys(pages.ravel())
+        for parent, key, page in zip(keys[:-1], keys[1:], pages[1:], strict=True):
+            assert key == blake2b(parent + page.tobytes(), digest_size=13).digest() + parent[13:]
 
 
 @given(token_lists, token_lists, token_lists)
