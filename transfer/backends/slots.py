@@ -19,6 +19,7 @@ from blockmgr.transfer.sides import Image
 
 _STEP_BYTES, _STEP_BLOCKS = 2 << 20, 64
 _RING_BYTES, _MIN_RING, _MAX_RING = 64 << 20, 4, 64
+_READ_RING_BYTES = 16 << 20  # For each thread. So little is still in the CPU's cache when it is unpacked.
 _BACKGROUND_BYTES = 2 << 20  # All the background work that a load may find ahead of it at the disk.
 _THREAD_BYTES, _MAX_THREADS = 2 << 20, 4
 
@@ -61,6 +62,11 @@ def windows(shape: FileShape, region: Region, group_layers: int) -> tuple[bytes,
     return b"".join(map(as_struct, fields)), max(each.room for each in found)
 
 
+def coding_threads(kernel: HostKernel, nbytes: int) -> int:
+    """One core is left to the I/O itself. Interrupts, or a virtual disk's thread, stall while all cores are busy."""
+    return max(min(kernel.threads - 1, _MAX_THREADS, nbytes // _THREAD_BYTES), 1)
+
+
 def slot_copy(
     kernel: HostKernel,
     file: BlockFile,
@@ -83,7 +89,9 @@ def slot_copy(
     step_bytes = min(_BACKGROUND_BYTES // 2 if background else _STEP_BYTES, budget // _MIN_RING)
     step_blocks = max(min(step_bytes // room, _STEP_BLOCKS, len(slots)), 1)
     step_bytes, steps = step_blocks * room, -(-len(slots) // step_blocks) * -(-len(region.layers) // group_layers)
-    ring = _MIN_RING if background else min(max(_RING_BYTES // step_bytes, _MIN_RING), _MAX_RING)
+    threads = 1 if background else coding_threads(kernel, steps * step_bytes)
+    ring_bytes = _RING_BYTES if write else threads * _READ_RING_BYTES
+    ring = _MIN_RING if background else min(max(ring_bytes // step_bytes, _MIN_RING), _MAX_RING)
     depth = max(_BACKGROUND_BYTES // step_bytes, 1) if background else ring
     ring = max(min(ring, steps, budget // step_bytes), 1)
     layers, heads = region.within(Region.of(config))
@@ -99,8 +107,6 @@ def slot_copy(
     ends = [(memory.geometry, memory.ids, memory.base), (logical_block(config), slots, 0)]
     (src, src_ids, src_base), (dst, dst_ids, dst_base) = ends if write else ends[::-1]
     plan = plan_blocks(src, dst, region, mode)
-    nbytes = plan.nbytes * len(slots)
-    threads = 1 if background else min(kernel.threads, _MAX_THREADS, nbytes // _THREAD_BYTES, ring)
-    flags = flags_for(mode, nbytes, background)
+    flags, threads = flags_for(mode, plan.nbytes * len(slots), background), min(threads, ring)
     copying = CopyOptions(plan.num_parts, src_base, dst_base, flags, threads, kernel.number, group_layers)
     return NativeCopy(plan, src_ids, dst_ids, copying, stop, expect, FileEnd(file, write, descriptor, arguments))

@@ -15,7 +15,7 @@ enum {
     NO_CELL = -1,
     SEAL_BYTES = 16,
     TURN_BYTES = 64 << 20,     /* After this much, a copy makes way for those in its queue. */
-    GIVE_WAY_BYTES = 4 << 20,  /* What a background copy moves between two waits for urgent ones. */
+    GIVE_WAY_BYTES = 4 << 20,  /* What a background copy moves after it has waited in vain for urgent ones. */
     TRY_EVERY = 8,             /* After so many blocks that did not pack, only one in so many is tried. */
     HELPER_PAUSE_NS = 100 * 1000,
 };
@@ -204,7 +204,7 @@ static int may_post(Pipeline *line) {
     if ((copy->call.flags & BACKGROUND) && copy->runner && copy->runner->urgent &&
         (line->gave_way < 0 || (next - line->gave_way) * file->step_bytes >= GIVE_WAY_BYTES)) {
         runner_give_way(copy->runner);
-        line->gave_way = next;
+        line->gave_way = copy->runner->urgent ? next : -1;
     }
     return 1;
 }
