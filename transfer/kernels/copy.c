@@ -335,10 +335,12 @@ static int64_t pack_block(const Call *call, int64_t pair, void *scratch, uint8_t
         touch_layers(call, pair, index, 1);
         if (index + 1 < call->num_boxes && form->layer_bytes <= SMALL_UNIT)
             unit.ahead = (intptr_t)place(call, pair, index + 1).src - (intptr_t)unit.src;
-        kernels[call->kernel].walk(&unit, scratch, call->flags & (COPY | DIGEST));
+        const int in_place = !(call->flags & DIGEST) && unit.box->run == form->layer_bytes;
+        if (!in_place) kernels[call->kernel].walk(&unit, scratch, call->flags & (COPY | DIGEST));
+        const uint8_t *values = in_place ? unit.src : layer;
         uint8_t *body = block + form->body + index * body_bytes(form->layer_bytes);
         const uint8_t *soon = index + 2 < call->num_boxes ? place(call, pair, index + 2).src : layer;
-        notes = kernels[call->kernel].pack(layer, form->layer_bytes, body, notes, end, call->flags & STREAM, soon);
+        notes = kernels[call->kernel].pack(values, form->layer_bytes, body, notes, end, call->flags & STREAM, soon);
         if (!notes) return -1;
         memcpy(table + 4 * index, &(uint32_t){notes - table}, 4);
     }

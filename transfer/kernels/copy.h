@@ -51,9 +51,9 @@ int copy_run(const Call *call);
  * pair; to PACK, pass zeros. Returns the stream's bytes, or minus ECANCELED, ENOMEM, or EINVAL if the sizes do not fit. */
 int64_t wire_run(const Call *call, uint8_t *stream, int64_t room, uint32_t *notes);
 
-/* The same fields as `ObjectSlots` in cache/tiers/shared/objects.py, which describes them. */
+/* The same fields as `SlotSource` and `ObjectSlots` in cache/tiers/shared/objects.py, which describes them. */
 typedef struct {
-    int64_t address, fd, offset, slot_bytes, part_bytes, seals, notes, layers, heads, first_layer, first_head;
+    int64_t address, fd, offset, room, touching, slot_bytes, part_bytes, seals, notes, layers, heads, first_layer, first_head;
 } ObjectSlots;
 
 /* On this thread, copy slots to the call's destination, and mark as `bad` those that differ from their seals.

@@ -36,11 +36,17 @@ static int read_slot(const Call *call, const ObjectSlots *slots, const uint8_t *
     return !differences;
 }
 
-static int fetch_slot(const ObjectSlots *slots, int64_t block) {
-    for (int64_t done = 0, count; done < slots->slot_bytes; done += MAX(count, 0)) {
-        const int64_t offset = slots->offset + block * slots->slot_bytes + done;
-        count = pread(slots->fd, (uint8_t *)slots->address + done, slots->slot_bytes - done, offset);
-        if (!count || (count < 0 && errno != EINTR)) return count ? errno : ENODATA;
+/* Reads whole pages, as direct I/O must, for the slots from `first` on that fit. Their `end` is the first that does not. */
+static int fetch_slots(const ObjectSlots *slots, int64_t first, int64_t *end, const uint8_t **slot) {
+    const int64_t offset = slots->offset + first * slots->slot_bytes, lead = offset % PAGE;
+    *end = MIN(*end, first + (slots->room - lead) / slots->slot_bytes);
+    *slot = (const uint8_t *)slots->address + lead;
+    if (*end <= first) return EINVAL;
+    const int64_t bytes = (lead + (*end - first) * slots->slot_bytes + PAGE - 1) / PAGE * PAGE;
+    for (int64_t done = 0, count; done < bytes; done += MAX(count, 0)) {
+        count = pread(slots->fd, (uint8_t *)slots->address + done, bytes - done, offset - lead + done);
+        if (count < 0 && errno != EINTR) return errno;
+        if (count >= 0 && (!count || count % PAGE)) return ENODATA;
     }
     return 0;
 }
@@ -49,16 +55,23 @@ int object_read(const Call *call, const ObjectSlots *slots, const uint64_t *tags
     const int64_t heads = call->num_parts / call->num_boxes;
     uint8_t *scratch = aligned_alloc(LINE, LINE * (heads + heads * slots->part_bytes / LINE + 1));
     int error = scratch ? 0 : ENOMEM;
-    urgent_calls++;
-    for (int64_t block = 0; !error && block < call->num_pairs; block++) {
-        const uint8_t *slot = (const uint8_t *)slots->address + (slots->fd < 0 ? block * slots->slot_bytes : 0);
-        error = __atomic_load_n(call->stop, __ATOMIC_RELAXED) ? ECANCELED : slots->fd < 0 ? 0 : fetch_slot(slots, block);
-        if (!error) bad[block] = !read_slot(call, slots, slot, block, tags + 2 * block, salts, scratch);
-    }
-    urgent_calls--;
+    atomic_llong unwatched = 0, *touching = slots->touching ? (atomic_llong *)slots->touching : &unwatched;
+    for (int64_t block = 0; !error && block < call->num_pairs;) {
+        const uint8_t *slot = (const uint8_t *)slots->address;
+        int64_t end = call->num_pairs;
+        if (slots->fd >= 0 && (error = fetch_slots(slots, block, &end, &slot))) break;
+        urgent_calls++;
+        ++*touching;
+        for (; !error && block < end; block++, slot += slots->slot_bytes) {
+            if (__atomic_load_n(call->stop, __ATOMIC_SEQ_CST)) error = ECANCELED;
+            else bad[block] = !read_slot(call, slots, slot, block, tags + 2 * block, salts, scratch);
+        }
 #if defined(__x86_64__)
-    _mm_sfence();
+        _mm_sfence();
 #endif
+        --*touching;
+        urgent_calls--;
+    }
     free(scratch);
     return error;
 }

@@ -48,12 +48,10 @@ class StoreClient(ABC):
     """
 
     url: str
-    piece_bytes: int
-    """How much to read at a time."""
     readers: int
     """How many reads to keep going."""
-    in_memory = False
-    """Whether a read is only a copy, which cannot hang. Such a store's objects can be `opened`."""
+    step_bytes = 0
+    """How much to read at a time from an object that is `opened`, or 0 if objects cannot be."""
 
     def __init__(self) -> None:
         self._due: dict[object, float] = {}
@@ -87,8 +85,8 @@ class StoreClient(ABC):
         The ranges and the buffer are aligned to 4 KiB. False if the object is gone, and FormatError if it is too short.
         """
 
-    def opened(self, path: str, read: Callable[[int], T]) -> T | None:
-        """What `read` makes of an object's descriptor, or None if the object is gone."""
+    def opened(self, path: str, nbytes: int, read: Callable[[int], T]) -> T | None:
+        """What `read` makes of `nbytes` from an object's descriptor, in aligned steps. None if the object is gone."""
         raise NotImplementedError
 
     @abstractmethod

@@ -29,7 +29,7 @@ _RUN = re.compile(r"[0-9a-f]{32}")
 class DirectoryClient(StoreClient):
     """Owns a store's directory. Files are private, unless its group may write to the directory. For any thread."""
 
-    piece_bytes = 4 << 20
+    step_bytes = 1 << 20
     readers = 8
 
     def __init__(self, path: str) -> None:
@@ -38,10 +38,9 @@ class DirectoryClient(StoreClient):
         self._unsynced: deque[str] = deque(maxlen=_MAX_UNSYNCED)
         mounts = [each for each in psutil.disk_partitions(all=True) if f"{path}/".startswith(_folder(each.mountpoint))]
         nearest = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-        self.in_memory = nearest is not None and nearest.fstype in ("tmpfs", "ramfs")
-        self._direct = not self.in_memory
-        if self.in_memory:
-            self.piece_bytes, self.readers = 16 << 20, min(len(os.sched_getaffinity(0)), 8)
+        self._direct = nearest is None or nearest.fstype not in ("tmpfs", "ramfs")
+        if not self._direct:  # A read is only a copy, which is best unpacked while it is in the core's own cache.
+            self.step_bytes, self.readers = 256 << 10, min(len(os.sched_getaffinity(0)), 8)
 
     def names(self, run: str) -> list[str]:
         return self._names(f"{self._root}/{run[:2]}/{run}", 0)
@@ -68,8 +67,8 @@ class DirectoryClient(StoreClient):
             return True
         return False
 
-    def opened(self, path: str, read: Callable[[int], T]) -> T | None:
-        with self._call("read", PAGE_BYTES), self._open(f"{self._root}/{path}", os.O_RDONLY, 0) as fd:
+    def opened(self, path: str, nbytes: int, read: Callable[[int], T]) -> T | None:
+        with self._call("read", nbytes), self._open(f"{self._root}/{path}", os.O_RDONLY, nbytes) as fd:
             return read(fd)
         return None
 

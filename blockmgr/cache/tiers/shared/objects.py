@@ -72,15 +72,25 @@ def read_header(client: StoreClient, run: str, name: ObjectName) -> ObjectHeader
     raise FormatError(f"the header of {path} is damaged, or is another object's")
 
 
+class SlotSource(NamedTuple):
+    """Slots lie at `address`, or are read from `offset` in `fd`, as many at a time as fit the `room` there.
+
+    `touching` is the address of an int64, which counts the threads that are writing to the destination.
+    """
+
+    address: int
+    fd: int = -1
+    offset: int = 0
+    room: int = 0
+    touching: int = 0
+
+
 class ObjectSlots(NamedTuple):
-    """Some slots for kernels/object.h. They lie at `address`, or are read there one by one from `offset` in `fd`.
+    """For kernels/object.h, after a `SlotSource`.
 
     `notes` is 0 in plain slots. They hold so many `layers` and `heads`, and the copy begins at the last two.
     """
 
-    address: int
-    fd: int
-    offset: int
     slot_bytes: int
     part_bytes: int
     seals: int
@@ -147,24 +157,25 @@ class SlotFormat:
     def copy_out(
         self,
         kernel: HostKernel,
-        source: tuple[int, int, int],
+        source: SlotSource,
         keys: Sequence[bytes],
         into: Image,
         region: Region,
         stop: bytearray,
         nbytes: int = 0,
     ) -> tuple[Parts, bytearray]:
-        """Copy a region of some slots to host memory, as part of a copy of `nbytes`. `source` begins an `ObjectSlots`.
+        """Copy a region of some slots to host memory, as part of a copy of `nbytes`.
 
         Gives the digests [block, layer, head, 2], and which blocks differ from their seals.
         """
         config, bad, (layers, heads) = self.config, bytearray(len(keys)), region.within(Region.of(self.config))
         form = self.size, config.part_bytes, self.seals.start, self.seals.stop * self.packed
-        slots = ObjectSlots(*source, *form, config.num_layers, config.num_heads, layers.start, heads.start)
+        slots = ObjectSlots(*form, config.num_layers, config.num_heads, layers.start, heads.start)
         plan = plan_blocks(self.geometry, into.geometry, region, Mode.COPY_AND_DIGEST)
         target = plan.packed, plan.num_parts, into.base, into.ids.tobytes()
         tags, salted, flags = b"".join(keys), salts(config, region).tobytes(), flags_for(plan.mode, nbytes, False)
-        parts, error = _host.read_object(*target, as_struct(slots), tags, salted, bad, flags, kernel.number, stop)
+        origin = as_struct(source + slots)
+        parts, error = _host.read_object(*target, origin, tags, salted, bad, flags, kernel.number, stop)
         if error == errno.ECANCELED:
             raise TransferCancelledError("the copy was stopped")
         if error:

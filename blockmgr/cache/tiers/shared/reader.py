@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from blockmgr.cache.tasks import TaskOptions
 from blockmgr.cache.tiers.base import Blocks
 from blockmgr.cache.tiers.shared.client import StoreClient, path_of
 from blockmgr.cache.tiers.shared.names import ObjectName
-from blockmgr.cache.tiers.shared.objects import SlotFormat, slot_format
+from blockmgr.cache.tiers.shared.objects import SlotFormat, SlotSource, slot_format
 from blockmgr.errors import FormatError, TransferError
 from blockmgr.layouts.file import ALIGNMENT, round_up
 from blockmgr.layouts.framing import HEADER_BYTES
@@ -29,7 +30,7 @@ from blockmgr.transfer.route import Route
 from blockmgr.transfer.sides import Image
 
 _STAGING_SHARE = 4  # Reads take a quarter at most, so a store that hangs leaves the other tiers theirs.
-_MIN_PIECE_BYTES = 1 << 20
+_MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 1 << 20, 16 << 20
 
 
 class Wanted(NamedTuple):
@@ -48,16 +49,28 @@ class Wanted(NamedTuple):
         ]
 
 
+class _Load(Job):
+    """A job whose readers may hang in a file system, between two of their writes to its destination."""
+
+    def __init__(self, request: Request, route: Route) -> None:
+        super().__init__(request, route)
+        self.touching = ctypes.c_int64()
+
+    def is_idle(self) -> bool:
+        return self.is_only_reading() and not self.touching.value
+
+
 class ObjectReader:
     """Owns the threads that read a store. Any thread may `start` a copy.
 
-    A worker holds the copy only while it moves bytes out of staging. So a read that hangs keeps no engine's block.
+    A read can only write staging. So one that hangs keeps no engine's block, once its copy has been stopped.
     `damaged` is told of each object that must go, with the number of blocks that did not verify.
     """
 
     def __init__(self, client: StoreClient, resources: Resources, damaged: Callable[[str, int], object]) -> None:
         self.workers = WorkerPool("shared-read", client.readers)
         self._client, self._resources, self._damaged = client, resources, damaged
+        self._staging_bytes = resources.staging.nbytes // (_STAGING_SHARE * client.readers)  # For each worker.
 
     def start(self, wanted: list[Wanted], into: Blocks, options: TaskOptions) -> TransferHandle[TransferResult]:
         """A copy like the transfer engine's. Blocks that are gone or corrupt end it with IntegrityError."""
@@ -65,26 +78,33 @@ class ObjectReader:
         layout._check_usable()
         region, on_gpu = Region.of(layout.config), layout.device is not None
         request = Request(layout, ids, layout, ids, region, stream=options.stream, background=options.background)
-        job = Job(request, Route((Hop.CUDA_COPY if on_gpu else Hop.HOST_COPY,), f"from {self._client.url}"))
+        job = _Load(request, Route((Hop.CUDA_COPY if on_gpu else Hop.HOST_COPY,), f"from {self._client.url}"))
         handle = TransferHandle(job.completion)
         resources.admit(job, max(options.remaining, 0) + 1)  # The chain's deadline comes first.
         if on_gpu:
             job.run(resources.cuda.begin, job)
         if into.on_copy is not None:
             into.on_copy((into.ids, region, handle))
-        most = resources.staging.nbytes // (_STAGING_SHARE * self.workers.width * (1 + on_gpu))
-        size = min(self._client.piece_bytes, most, max(request.nbytes // self.workers.width, _MIN_PIECE_BYTES))
-        pieces = [
-            piece
-            for each in wanted
-            for piece in each.cut(max(size // max(self._format(job, name).size for name in each.objects), 1))
-        ][::-1]
+        job.run(resources.release_if_stuck, job, job.is_idle)
+        share = max(request.nbytes // self.workers.width, _MIN_PIECE_BYTES)
+        pieces = [piece for each in wanted for piece in each.cut(self._piece_blocks(job, each.objects, share))][::-1]
         # A copy has only a few turns in the queue at a time, so that a small one need not wait for all of a large one.
         for _ in range(min(self.workers.width, len(pieces))):
             job.run(self.workers.submit, partial(self._take_turn, job, pieces))
         return handle
 
-    def _take_turn(self, job: Job, pieces: list[Wanted]) -> None:
+    def _piece_blocks(self, job: Job, objects: tuple[ObjectName, ...], share: int) -> int:
+        """A piece is one turn of a worker. Unless it is streamed to host memory, all of it must fit into staging."""
+        on_gpu, size = job.request.dst.device is not None, min(share, _MAX_PIECE_BYTES)
+        if on_gpu or not all(self._streams(job, name) for name in objects):
+            size = min(size, self._staging_bytes // (1 + on_gpu))
+        return max(size // max(self._format(job, name).size for name in objects), 1)
+
+    def _streams(self, job: Job, name: ObjectName) -> bool:
+        """Whether C reads the object itself, a few slots at a time, and unpacks them while they are in the cache."""
+        return bool(self._client.step_bytes) and job.request.region.meet(name.region) == name.region
+
+    def _take_turn(self, job: _Load, pieces: list[Wanted]) -> None:
         try:
             piece = pieces.pop()
         except IndexError:
@@ -96,7 +116,7 @@ class ObjectReader:
         except Exception as error:
             job.fail(error)
 
-    def _read(self, job: Job, piece: Wanted) -> None:
+    def _read(self, job: _Load, piece: Wanted) -> None:
         region, count = job.request.region, len(piece.places)
         parts, bad = np.zeros((count, len(region.layers), len(region.heads), 2), np.uint64), np.zeros(count, np.bool_)
         for name in piece.objects:
@@ -116,23 +136,27 @@ class ObjectReader:
         job.run(job.deliver, Chunk(slice(piece.row, piece.row + count), region), parts.ravel(), bad)
 
     def _read_object(
-        self, job: Job, piece: Wanted, name: ObjectName, path: str, region: Region
+        self, job: _Load, piece: Wanted, name: ObjectName, path: str, region: Region
     ) -> tuple[Parts, bytearray] | None:
-        """None if it is gone. From tmpfs, each slot is unpacked while it is still in the CPU's cache."""
+        """None if it is gone."""
         slots, first, count = self._format(job, name), piece.places.start - name.first, len(piece.places)
         ranges, offset = slots.ranges(range(first, first + count), region), HEADER_BYTES + first * slots.size
-        by_slot, layout = self._client.in_memory and region == name.region, job.request.dst
-        size = round_up(slots.size, ALIGNMENT) if by_slot else ranges[-1][1] - ranges[0][0]
+        size = nbytes = ranges[-1][1] - ranges[0][0]
+        if streams := self._streams(job, name):
+            step = max(min(self._client.step_bytes, self._staging_bytes) // slots.size, 1) * slots.size
+            size = min(round_up(step, ALIGNMENT) + ALIGNMENT, nbytes)
+        layout = job.request.dst
         spare = 0 if layout.device is None else count * slot_format(layout.config, region, False).size
         with self._resources.staging.lend(size + spare, job.stop) as buffer:
             copy = partial(self._copy, job, piece, slots, region, buffer.address + size)
-            if by_slot:
-                return self._client.opened(path, lambda fd: copy((buffer.address, fd, offset)))
+            source = SlotSource(buffer.address, -1, offset, size, ctypes.addressof(job.touching))
+            if streams:
+                return self._client.opened(path, nbytes, lambda fd: copy(source._replace(fd=fd)))
             there = self._client.read(path, ranges, buffer.array)
-            return copy((buffer.address + offset - ranges[0][0], -1, 0)) if there else None
+            return copy(source._replace(address=buffer.address + offset - ranges[0][0])) if there else None
 
     def _copy(
-        self, job: Job, piece: Wanted, slots: SlotFormat, region: Region, spare: int, source: tuple[int, int, int]
+        self, job: _Load, piece: Wanted, slots: SlotFormat, region: Region, spare: int, source: SlotSource
     ) -> tuple[Parts, bytearray] | None:
         """Only the host can unpack, so blocks for a GPU pass through plain slots at the address `spare`."""
         if not job.hold():
@@ -143,7 +167,8 @@ class ObjectReader:
             if layout.device is not None:
                 host = Image(slot_format(layout.config, region, False).geometry, np.arange(count), spare)
             kernel, nbytes = self._resources.host, job.request.nbytes
-            parts, bad = slots.copy_out(kernel, source, piece.keys, host, region, job.stop, nbytes)
+            with job.reading():
+                parts, bad = slots.copy_out(kernel, source, piece.keys, host, region, job.stop, nbytes)
             if host is not target:
                 landed = run_kernel(self._resources, job, host, target, region, Mode.COPY_AND_DIGEST)
                 if not np.array_equal(landed.ravel(), parts.ravel()):

@@ -38,7 +38,6 @@ _CHUNK_BYTES = 256 << 10
 class S3Client(StoreClient):
     """Owns the connections to one prefix of a bucket, which the AWS_* variables set up. For any thread."""
 
-    piece_bytes = 16 << 20
     readers = 8
 
     def __init__(self, bucket: str, prefix: str) -> None:

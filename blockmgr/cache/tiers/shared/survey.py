@@ -10,7 +10,7 @@ import numpy as np
 
 from blockmgr.cache.tiers.shared.client import StoreClient, StoredFile
 from blockmgr.cache.tiers.shared.names import ObjectName, parse_name
-from blockmgr.cache.tiers.shared.objects import ObjectHeader, read_header, slot_format
+from blockmgr.cache.tiers.shared.objects import ObjectHeader, SlotSource, read_header, slot_format
 from blockmgr.errors import FormatError
 from blockmgr.layouts.framing import HEADER_BYTES
 from blockmgr.layouts.memory import allocate_host
@@ -80,9 +80,7 @@ def _check(client: StoreClient, kernel: HostKernel, file: StoredFile, name: Obje
     if name.blocks:
         data, rows = allocate_host(file.size + plain.size), np.zeros(name.blocks, np.int64)
         if client.read(file.path, [(0, file.size)], data.array):
-            source, scratch = (
-                (data.address + HEADER_BYTES, -1, 0),
-                Image(plain.geometry, rows, data.address + file.size),
-            )
+            source = SlotSource(data.address + HEADER_BYTES)
+            scratch = Image(plain.geometry, rows, data.address + file.size)
             if 1 in slots.copy_out(kernel, source, header.keys[name.first :], scratch, name.region, NEVER)[1]:
                 raise FormatError("a block differs from its seals")

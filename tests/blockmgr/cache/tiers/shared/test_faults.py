@@ -16,6 +16,7 @@ import uuid
 import pytest
 
 from blockmgr import StorageError, TransferEngine
+from blockmgr.cache.tiers.shared.objects import SlotFormat
 from blockmgr.cli.main import main
 from blockmgr.transfer.engine import resources_of
 from tests.api.output import assert_promised
@@ -218,6 +219,33 @@ def test_a_store_that_hangs_holds_up_no_call_and_no_block(s3, proxy, replica, mo
     set_patience(60, monkeypatch.setattr)
     until(lambda: looking.get(prompt(1, 3)) == 3 and resources_of(loading.cache._context.engine).staging.in_use == 0)
     assert all(map(lambda a, b: a.equal(b), before, loading._views())), "a late read wrote to the engine's blocks"
+
+
+def test_a_directory_that_hangs_in_a_read_keeps_no_block(tmp_path, replica, monkeypatch):
+    loading, released, copy_out = replica(tmp_path), threading.Event(), SlotFormat.copy_out
+    loading.put(prompt(1, 3))
+    monkeypatch.setattr(SlotFormat, "copy_out", lambda *read: released.wait() and copy_out(*read))
+    reading = loading.cache._chain.tiers[0]._reader
+    start = reading.start
+    monkeypatch.setattr(reading, "start", lambda *load: set_patience(0.2, monkeypatch.setattr) or start(*load))
+    try:
+        load = loading.cache.load(loading.cache.keys(prompt(1, 3)), range(3))
+        load.wait_released()
+        assert load.wait() == 0 and loading.stat("failures")
+        loading.compute(prompt(3, 3))
+        before = [view.clone() for view in loading._views()]
+    finally:
+        released.set()
+    until(lambda: resources_of(loading.cache._context.engine).staging.in_use == 0)
+    assert all(map(lambda a, b: a.equal(b), before, loading._views())), "a late read wrote to the engine's blocks"
+
+
+@pytest.mark.parametrize("step_bytes", [1, 3 * BLOCK_BYTES, 1 << 20])
+def test_an_object_is_read_in_steps_of_any_size(tmp_path, replica, monkeypatch, step_bytes):
+    cache = replica(tmp_path)
+    monkeypatch.setattr(cache.cache._chain.tiers[0]._client, "step_bytes", step_bytes)
+    cache.put(prompt(1, 70))
+    assert [cache.get(prompt(1, blocks)) for blocks in (70, 11, 1)] == [70, 11, 1]
 
 
 @contextlib.contextmanager
