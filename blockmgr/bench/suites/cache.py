@@ -7,9 +7,11 @@ import gc
 import itertools
 import os
 import shutil
+import threading
 import time
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -260,8 +262,39 @@ def _reopen(bench: Bench, blocks: int) -> None:
         bench.compare(f"reopen {blocks:,} blocks, cold", [reopen], unit="s", target=Target(2, None), repeats=3)
         if not opened:
             reopen.run()
-        began = time.perf_counter()
-        opened[0].clear()
-        _figure(bench, f"clear {blocks:,} blocks on disk", 1000 * (time.perf_counter() - began), "ms", 50)
+        _clear_disk(bench, opened[0], blocks)
     finally:
         close()
+
+
+def _clear_disk(bench: Bench, cache: BlockManager, blocks: int) -> None:
+    """A stall includes the wait for the GIL after a millisecond's sleep. The watch lasts until the keys are freed."""
+    keys, ids, over = _fresh_keys(cache, 64), range(64), threading.Event()
+    calls: dict[str, Callable[[], object]] = {
+        "match": lambda: cache.match(keys),
+        "store": lambda: cache.store(_fresh_keys(cache, 64), ids).wait(),
+        "load": lambda: cache.load(keys, ids).wait(),
+    }
+
+    def longest(call: Callable[[], object]) -> float:
+        times = [time.perf_counter()]
+        while len(times) < 2 or not over.is_set():
+            time.sleep(0.001)
+            call()
+            times.append(time.perf_counter())
+        return 1000 * float(np.diff(times).max())
+
+    gc.collect()
+    with ThreadPoolExecutor(len(calls)) as pool:
+        watches = {name: pool.submit(longest, call) for name, call in calls.items()}
+        try:
+            began = time.perf_counter()
+            cache.clear()
+            total = 1000 * (time.perf_counter() - began)
+            time.sleep(0 if bench.quick else max(1.5 - total / 1000, 0))
+        finally:
+            over.set()
+    case = f"clear {blocks:,} blocks on disk"
+    bench.record(f"{case}, until they are erased", [Measurement("blockmgr", "ours", (total,))], unit="ms")
+    stalls = [Measurement(name, "ours", (watch.result(),)) for name, watch in watches.items()]
+    bench.record(f"{case}, longest stall of another thread", stalls, unit="ms", target=Target(50, None))

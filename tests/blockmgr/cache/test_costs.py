@@ -1,10 +1,13 @@
 """Work that must not grow with the wrong thing. It is counted, never timed."""
 
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
+from blockmgr.cache.tiers.disk.directory import CacheDirectory
 from blockmgr.cache.tiers.disk.index import IndexFile
 from tests.blockmgr.cache.rig import BLOCK_BYTES, compute, get, holds, make_cache, make_kv, prompt, put, tier_of
 from tests.blockmgr.cache.test_failures import disk  # noqa: F401
@@ -101,6 +104,24 @@ def test_dropping_every_block_costs_the_same_work_however_many_there_are(tmp_pat
         return lines[0]
 
     assert cost(16) + 1000 > cost(4096)  # The first call also compiles patterns.
+
+
+@pytest.mark.parametrize("host", [0, 8])
+def test_no_call_waits_while_a_clear_erases_the_disk(tmp_path, monkeypatch, host):
+    erasing, go_on, erase = threading.Event(), threading.Event(), CacheDirectory.erase
+    monkeypatch.setattr(CacheDirectory, "erase", lambda self: (erasing.set(), go_on.wait(60), erase(self)))
+    with make_cache(make_kv(), host=host, disk=16, path=tmp_path) as cache, ThreadPoolExecutor() as pool:
+        old, during, after = (cache.keys(prompt(seed, 4)) for seed in range(3))
+        put(cache, old), cache.flush()
+        clear, kept = pool.submit(cache.clear), 4 if host else 0
+        try:
+            assert erasing.wait(20) and store_from(cache, during, 0).wait(20) == kept
+            assert (cache.match(old), get(cache, during), cache.stats()["dropped_blocks"]) == (0, kept, 4 - kept)
+        finally:
+            go_on.set()
+        assert clear.result() is None and put(cache, after) == 4
+    with make_cache(make_kv(), disk=16, path=tmp_path) as cache:
+        assert [get(cache, keys) for keys in (old, during, after)] == [0, kept, 4]
 
 
 def test_naming_the_weights_of_recovered_blocks_keeps_them_and_drops_the_others(tmp_path):

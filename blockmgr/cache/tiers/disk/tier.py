@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from blockmgr.cache.labels import expiry
+from blockmgr.cache.labels import Labels, expiry
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Source, Tier, TierContext, at
 from blockmgr.cache.tiers.disk.directory import ENGINE_FILE, Budget, costs, owner_fields
@@ -26,7 +26,7 @@ from blockmgr.cache.tiers.disk.writer import IndexWriter
 from blockmgr.cache.tiers.slots import SlotTier
 from blockmgr.errors import DiskFullError, FormatError, StorageError
 from blockmgr.layouts.file import NO_CELL, BlockFile, FileShape
-from blockmgr.runtime.handle import Completion, TransferHandle
+from blockmgr.runtime.handle import Completion, TransferHandle, finished
 from blockmgr.transfer.engine import resources_of
 from blockmgr.transfer.packing import packed_shape, packs
 
@@ -69,6 +69,7 @@ class DiskTier(SlotTier):
         self._last_read = -_QUIET_SECONDS
         self._deletions = recovered = 0
         self._clearing = self._unerased = False
+        self._last_clear = finished(None)
         with contextlib.ExitStack() as parts:
             self._directory, cold = open_directory(path, setup, budget)
             parts.callback(self._directory.close)
@@ -95,12 +96,22 @@ class DiskTier(SlotTier):
             self._last_read = time.monotonic()
         return self._mending(super().load(task, group, keys, into))
 
+    def store(
+        self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source, labels: Labels
+    ) -> Steps[Rows]:
+        # Erasing a large file takes seconds. Host memory can wait for that, but the engine needs its blocks back.
+        if task.options.offload and not self._last_clear.done():
+            self.context.counts["dropped_blocks"] += len(rows)
+            return ()
+        return (yield from super().store(task, group, keys, rows, source, labels))
+
     def drop(self, selector: Selector) -> None:
         self._clearing = selector.keep_tag is None and selector.tenant is None
         super().drop(selector)
         self._deletions += selector.keep_tag is None
         if self._clearing:
             self._writer.repairs.append(self._directory.erase)
+            self._last_clear = self._writer.write()
         elif selector.tenant is not None:
             self._erase_soon()
             self._writer.repairs.append(self._directory.erase_old_keys)
