@@ -17,6 +17,7 @@ from blockmgr.errors import BlockIdError, ConfigError
 POLICIES = ("adaptive", "lru")
 MAX_CAPACITY = 1 << 30
 _FEW = 8  # For so many slots, as in a decode step, a loop is several times faster than NumPy.
+_NO_SLOTS = batch(())
 
 
 class BlockIndex:
@@ -92,7 +93,8 @@ class BlockIndex:
 
     def is_piece(self, parent: bytes, count: int) -> bool:
         """Whether so many new blocks would count as part of the request that stored `parent`, or that is not held."""
-        self._order.advance(0)
+        if count != 1:  # Only then does the time matter.
+            self._order.advance(0)
         return parent not in self._slots or self._order.is_piece(self._slots[parent], count)
 
     def reserve(self, count: int) -> tuple[list[int], list[tuple[bytes, int]]]:
@@ -104,7 +106,7 @@ class BlockIndex:
         victims = self._order.evict(count - len(slots)) if len(slots) < count else []
         evicted = self._take_keys(victims)
         slots += victims
-        self._all_pins[batch(slots)] = 1
+        self._all_pins[slots[0] if count == 1 else batch(slots)] = 1
         self._pinned += count
         return slots, evicted
 
@@ -114,6 +116,8 @@ class BlockIndex:
         A key that is already held keeps its slot, and the one offered for it stays without a key. Returns the slots
         that the request has reused without a `touch`.
         """
+        if len(keys) == len(slots) == 2 and slots[0] is None and slots[1] is not None and self._extend(keys, slots[1]):
+            return _NO_SLOTS
         offers = batch([NO_SLOT if slot is None else slot for slot in slots])
         given = offers != NO_SLOT
         offered = offers[given]
@@ -222,6 +226,16 @@ class BlockIndex:
         assert sorted(self._free) == idle, "the free list is not the slots without a key or a pin"
         assert self._pinned == sum(pins > 0 for pins in self._pins), "the count of pinned slots is wrong"
         self._order.check_integrity()
+
+    def _extend(self, keys: Sequence[bytes], slot: int) -> bool:
+        """`insert` for a decoded block after its pinned parent, without NumPy. Says whether that is what it is."""
+        parent, key = self._slots.get(keys[0]), keys[1]
+        if parent is None or key in self._slots or self._keys[slot] or not (self._pins[slot] and self._pins[parent]):
+            return False
+        if piece := self._order.is_piece(parent, 1):
+            self._slots[key], self._keys[slot], self._keyed[slot] = slot, key, True
+            self._order.extend(parent, slot, key)
+        return piece
 
     def _take_keys(self, slots: list[int]) -> list[tuple[bytes, int]]:
         if not slots:

@@ -82,6 +82,23 @@ class EvictionOrder:
         self.release(held)
         return unloaded
 
+    def extend(self, parent: int, slot: int, key: bytes) -> None:
+        """What `insert` does for a piece of one block, while it and its parent are pinned."""
+        self.advance(1)
+        self._tree.parents[slot], self._tree.children[parent], self._counted[slot] = parent, 1, False
+        if (stamp := self._stamps[parent]) != _IN_USE:
+            self._model.end(self._kinds[parent], stamp >> _CALL_BITS, 1, reused=False)
+            self._stamps[parent] = _IN_USE
+            self._queues.cut(parent, parent)
+        if self._ghosts is not None:
+            ghost, history = self._ghosts.pop([key]), self._histories[parent]
+            size = max(size_of(1 - len(ghost)), self._kinds[parent] % SIZES)
+            self._kinds[parent] = FIRST_KIND.item(history) + size
+            self._histories[slot] = history = ghost.get(0, history)
+            kind = FIRST_KIND.item(history)
+            self._kinds[slot] = (kind if ghost else kind - kind % SHAPES + LAST_BLOCK) + size
+        self._next_stamp()
+
     def is_piece(self, parent: int, count: int) -> bool:
         """Whether new blocks belong to the request that stored their parent, as a decode step or a prefill's chunk."""
         if self._counted[parent] or self._tree.children[parent]:
@@ -184,12 +201,6 @@ class EvictionOrder:
     def _use(self, slots: Slots, *, reused: bool) -> None:
         """Take slots out of the queues and end the model's watch of them, a run of equals at a time."""
         if not len(slots):
-            return
-        if len(slots) == 1 and not reused:  # The parent of a decoded block.
-            if (stamp := self._stamps[slot := slots.item()]) != _IN_USE:
-                self._model.end(self._kinds[slot], stamp >> _CALL_BITS, 1, reused=False)
-                self._stamps[slot] = _IN_USE
-                self._queues.cut(slot, slot)
             return
         stamps, kinds, histories = self._all_stamps[slots], self._all_kinds[slots], self._all_histories
         for start, stop in runs((stamps[1:] != stamps[:-1]) | (kinds[1:] != kinds[:-1])):

@@ -45,6 +45,8 @@ class Shield:
         if self._now + count < self._due or len(self._index) + count <= self._index.available // 2:
             return
         self._due = self._now + count + capacity // _REVIEWS
+        if not (self._count or np.count_nonzero(self._reused > _ONCE)):
+            return
         step = max(capacity // _SAMPLE, 1)
         sample = np.append(self._tenants[::step][keyed[::step]], np.full(min(count, capacity) // step, tenant, "u8"))
         largest = np.sort(sample)[len(sample) // 2] if len(sample) else tenant

@@ -243,6 +243,21 @@ def test_ghosts_give_the_same_evictions_key_by_key_and_many_at_once(monkeypatch)
     assert outcomes[0] == outcomes[1]
 
 
+@pytest.mark.parametrize("policy", POLICIES)
+def test_the_quick_way_for_a_decoded_block_evicts_as_the_general_one(monkeypatch, policy):
+    keys, requests, outcomes = many_keys(20_000), generate("agents", 300), []
+    for quick in (BlockIndex._extend, lambda *_: False):
+        monkeypatch.setattr(BlockIndex, "_extend", quick)
+        index, seen = BlockIndex(150, policy, itertools.count().__next__), []
+        for request in requests:
+            request = [keys[block] for block in request]
+            for piece in (request[:-2], request[-3:-1], request[-2:]):
+                seen += store(index, piece), index._order._kinds.tobytes(), index._order._stamps.tobytes()
+        index.check_integrity()
+        outcomes.append([*seen, index._order._model._past.tolist()])
+    assert outcomes[0] == outcomes[1]
+
+
 def test_a_parent_never_leaves_before_its_children():
     index, keys, parents = BlockIndex(300, clock=itertools.count().__next__), many_keys(20_000), {}
     for request in generate("documents", 800):
