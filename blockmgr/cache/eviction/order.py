@@ -65,14 +65,14 @@ class EvictionOrder:
     def insert(self, chain: Slots, fresh: NDArray[np.bool_], keys: Sequence[bytes]) -> Slots:
         """As `BlockIndex.insert`. `chain` has each block's slot or `NO_SLOT`; `keys` are those of the `fresh` ones."""
         present = chain != NO_SLOT
-        held = chain[present]
+        held: Slots = chain[present]
         if not len(held):
             return held
         self.advance(len(keys))
         old = chain[present & ~fresh] if len(keys) < len(held) else held[:0]
         piece = len(old) > 0 and self.is_piece(old.item(-1), len(keys))
         self._tree.link(chain)
-        unloaded = old[:0] if piece and keys else old[~self._counted[old]]
+        unloaded: Slots = old[:0] if piece and keys else old[~self._counted[old]]
         if len(unloaded) and not piece:
             # Requests that are stored within one tick overlap. That is not reuse.
             self._use(unloaded[self._all_stamps[unloaded] < self._model.now << _CALL_BITS], reused=True)
