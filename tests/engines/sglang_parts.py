@@ -11,10 +11,10 @@ import torch
 import transformers
 
 OLD = metadata.version("sglang") == "0.5.21"
-PAGE, LAYERS, TOKENS, CPU = 16, 3, 256, torch.device("cpu")
+PAGE, LAYERS, TOKENS, CPU = 16, range(3), 256, torch.device("cpu")
 SIZING = {"host_to_device_ratio": 2, "host_size": 0, "pin_memory": False}
-PAGED = SIZING | {"page_size": PAGE, "device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS}
-DEVICE = {"size": TOKENS, "page_size": PAGE, "dtype": torch.bfloat16, "layer_num": LAYERS, "device": "cpu"}
+PAGED = SIZING | {"page_size": PAGE, "device_capacity_tokens": TOKENS}
+DEVICE = {"size": TOKENS, "page_size": PAGE, "dtype": torch.bfloat16, "device": "cpu"}
 # SGLang imports these for images, notebooks and other formats. No test reaches them.
 _UNUSED = (
     *("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional"),
@@ -43,13 +43,22 @@ MambaPoolHost = srt("mem_cache.pool_host.mamba").MambaPoolHost
 info = srt("mem_cache.memory_pool" if OLD else "mem_cache.device_pool_info")
 
 
-def mha(layout="page_first", heads=2):
+def _stage(layers, **more):
+    return {"start_layer": layers.start, "end_layer": layers.stop} | more
+
+
+def mha(layout="page_first", heads=2, layers=LAYERS):
     if OLD:
         device = info.MHATokenToKVPool(
-            **DEVICE, head_num=heads, head_dim=32, enable_memory_saver=False, enable_alt_stream=False
+            **DEVICE,
+            **_stage(layers, layer_num=len(layers)),
+            head_num=heads,
+            head_dim=32,
+            enable_memory_saver=False,
+            enable_alt_stream=False,
         )
         return MHATokenToKVPoolHost(device, page_size=PAGE, layout=layout, **SIZING)
-    k, v = (tuple(torch.zeros(TOKENS, heads, 32, dtype=torch.bfloat16) for _ in range(LAYERS)) for _ in "kv")
+    k, v = (tuple(torch.zeros(TOKENS, heads, 32, dtype=torch.bfloat16) for _ in layers) for _ in "kv")
     pointers = (torch.tensor([layer.data_ptr() for layer in side], dtype=torch.uint64) for side in (k, v))
     buffers = info.KVBuffers(
         k=k, v=v, k_data_ptrs=next(pointers), v_data_ptrs=next(pointers), layout=info.KVBufferLayout.NHD
@@ -57,19 +66,25 @@ def mha(layout="page_first", heads=2):
     described = info.MHABufferInfo(
         buffers=buffers, page_size=PAGE, head_num=heads, head_dim=32, v_head_dim=32, dtype=torch.bfloat16, device=CPU
     )
-    return MHATokenToKVPoolHost(described, layout=layout, **PAGED)
+    return MHATokenToKVPoolHost(described, layout=layout, **PAGED, **_stage(layers))
 
 
-def mla(layout):
+def mla(layout, layers=LAYERS):
     if OLD:
-        device = info.MLATokenToKVPool(**DEVICE, kv_lora_rank=64, qk_rope_head_dim=32, enable_memory_saver=False)
+        device = info.MLATokenToKVPool(
+            **DEVICE,
+            **_stage(layers, layer_num=len(layers)),
+            kv_lora_rank=64,
+            qk_rope_head_dim=32,
+            enable_memory_saver=False,
+        )
         return MLATokenToKVPoolHost(device, page_size=PAGE, layout=layout, **SIZING)
-    buffers = tuple(torch.zeros(TOKENS, 1, 96, dtype=torch.bfloat16) for _ in range(LAYERS))
+    buffers = tuple(torch.zeros(TOKENS, 1, 96, dtype=torch.bfloat16) for _ in layers)
     described = info.MLABufferInfo(
         buffers=buffers,
         data_ptrs=torch.tensor([layer.data_ptr() for layer in buffers], dtype=torch.uint64),
-        layer_indices=tuple(range(LAYERS)),
-        device_layer_num=LAYERS,
+        layer_indices=tuple(range(len(layers))),
+        device_layer_num=len(layers),
         page_size=PAGE,
         kv_lora_rank=64,
         qk_rope_head_dim=32,
@@ -77,7 +92,7 @@ def mla(layout):
         dtype=torch.bfloat16,
         device=CPU,
     )
-    return MLATokenToKVPoolHost(described, layout=layout, target_layer_num=LAYERS, **PAGED)
+    return MLATokenToKVPoolHost(described, layout=layout, target_layer_num=len(layers), **PAGED, **_stage(layers))
 
 
 def mamba():

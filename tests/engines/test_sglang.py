@@ -2,12 +2,15 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 import queue
 import shutil
 import subprocess
 import sys
+import threading
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -26,6 +29,8 @@ from blockmgr.cli.inspect import describe
 from blockmgr.cli.main import main
 from blockmgr.integrations.sglang import hooks
 from blockmgr.integrations.sglang import server as backend_server
+from blockmgr.integrations.sglang.claims import Claims
+from blockmgr.integrations.terms import RequestTerms
 from tests.blockmgr.weights.hub import download
 from tests.damage import block_files, flip_a_bit
 from tests.engines.sglang_parts import OLD, PAGE, MLATokenToKVPoolHost, mamba, mha, mla, srt
@@ -61,10 +66,10 @@ def attach(tmp_path, llama, monkeypatch):
     monkeypatch.setattr(hooks, "_writes", 0)
     monkeypatch.setattr(backend_server, "_before_loading", {})
 
-    def attach(pool, others=None, rank=0, ranks=1, **options):
+    def attach(pool, others=None, rank=0, ranks=1, stage=(0, 1), **options):
         flag = BACKEND | {"disk_dir": str(tmp_path), "disk_bytes": "2MiB", "file_storage_path": "unused"} | options
         is_mla = isinstance(pool, MLATokenToKVPoolHost)
-        config = storage.HiCacheStorageConfig(rank, ranks, 0, 1, 0, 1, is_mla, False, True, llama, extra_config=flag)
+        config = storage.HiCacheStorageConfig(rank, ranks, *stage, 0, 1, is_mla, False, True, llama, extra_config=flag)
         backend = srt("mem_cache.storage").StorageBackendFactory.create_backend("dynamic", config, pool)
         backends.append(backend)
         backend.register_mem_pool_host(pool)
@@ -194,6 +199,34 @@ def test_ranks_with_equal_pages_serve_any_rank(attach, server, tmp_path, monkeyp
     with server():
         assert all(attach(source, rank=3, ranks=4, **peers).batch_set_v1(KEYS, slots(source, range(6))))
         assert [attach(source, rank=rank, ranks=2, **peers).batch_exists(KEYS) for rank in (0, 1)] == [0, 6]
+
+
+def by_layer(pool):
+    """Every page's layers, as bytes [page, layer, ...], from the pages that SGLang itself hands out."""
+    pages = torch.stack([pool.get_data_page(start, flat=False) for start in range(0, 6 * PAGE, PAGE)])
+    axis = {"layer_first": -4, "page_first": -3, "page_first_direct": -4, "page_head": -2}[pool.layout]
+    return pages.view(torch.uint8).movedim(axis, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "layout"),
+    [*itertools.product((mha, mla), ("layer_first", "page_first", "page_first_direct")), (mha, "page_head")],
+)
+def test_pages_come_from_a_server_with_other_stages(attach, server, tmp_path, monkeypatch, make, layout):
+    model = SimpleNamespace(num_hidden_layers=3)
+    monkeypatch.setattr(srt("arg_groups.model_override_base"), "model_config_of", lambda _: model)
+    store = {"disk_dir": None, "disk_bytes": None, "shared": str(tmp_path), "shared_bytes": "64MiB"}
+    stages = [filled(make(layout, layers=layers), layers.start) for layers in (range(1), range(1, 3))]
+    whole, last, sparse = make(layout), make(layout, layers=range(2, 3)), make(layout, layers=range(1, 2))
+    with server():
+        for number, pool in enumerate(stages):
+            stored(attach(pool, stage=(number, 2), **store), pool).close()
+        assert all(attach(whole, **store).batch_get_v1(KEYS, slots(whole, range(6))))
+        assert all(attach(last, stage=(2, 3), **store).batch_get_v1(KEYS, slots(last, range(6))))
+        # It has one layer for a stage of two, as a hybrid model's has, and that could be either.
+        assert attach(sparse, stage=(1, 2), **store).batch_exists(KEYS) == 0
+    assert torch.equal(by_layer(whole), torch.cat(list(map(by_layer, stages)), 1))
+    assert torch.equal(by_layer(last), by_layer(whole)[:, 2:])
 
 
 def test_a_directory_whose_keys_cover_the_split_still_hits(attach, monkeypatch):
@@ -618,24 +651,59 @@ def test_pages_of_updated_weights_stay_out_of_the_shared_store(attach, server, t
     assert not list(tmp_path.rglob("*.kv"))
 
 
-def test_a_tenant_is_known_from_sglangs_tree_and_forgotten(attach, tmp_path):
-    tree_class = srt("mem_cache.unified_radix_cache").UnifiedRadixCache
-    controller = object.__new__(srt("mem_cache.hybrid_cache.hybrid_cache_controller").HybridCacheController)
-    backend = attach(pool := filled(mha(), 0), control=str(tmp_path / "control"))
-    controller.storage_backend, controller.backup_queue = backend, queue.Queue()
-    salts = ["gone", "stays", None, "sglang-mm-v1:anyone's"]
-    for page, salt in enumerate(salts):
-        tree = MagicMock(cache_controller=controller, builds_storage_kv_event_metadata=False)
-        assert tree_class.hicache_storage_pass_prefix_keys.fget(SimpleNamespace(cache_controller=controller))
-        tree.tree_core.prefetch_anchor_info.return_value = None, salt
-        tree.tree_core.build_storage_backup_spec.return_value = SimpleNamespace(
-            host_value=slots(pool, [page]), token_ids=[], hash_value=[KEYS[page]], prefix_keys=[], comp_xfers={}
-        )
-        tree_class.write_backup_storage(tree, page)
-        backup = controller.backup_queue.get_nowait()
-        assert backend.batch_set_v1(backup.hash_value, backup.host_indices) == [True]
+def req(fields, salt=None, length=2 * PAGE):
+    sampling = srt("sampling.sampling_params").SamplingParams(custom_params=fields)
+    kind = srt("managers.schedule_batch" if OLD else "managers.req").Req
+    return kind("id", "", array("q", range(length)), sampling, cache_salt=salt)
+
+
+def controller_of(backend):
+    controller = object.__new__(srt("managers.cache_controller").HiCacheController)
+    vars(controller).update(storage_backend=backend, backup_queue=queue.Queue(), page_size=PAGE)
+    vars(controller).update(page_set_func=controller._page_set_zero_copy, storage_stop_event=threading.Event())
+    return controller
+
+
+def test_a_decoder_offloads_on_its_requests_terms_and_nothing_that_no_request_claims(attach, tmp_path):
+    kind = srt("disaggregation.decode_kvcache_offload_manager").DecodeKVCacheOffloadManager
+    backend, offloader = attach(pool := filled(mha(), 0), control=str(tmp_path / "control")), object.__new__(kind)
+    controller = offloader.cache_controller = controller_of(backend)
+    controller.get_hash_str, offloader.page_size, offloader.ongoing_backup = lambda ids, _: KEYS[ids[0]], PAGE, {}
+    requests = [req(None, "gone"), req(None, "stays"), req({"blockmgr.ttl": 0}), req({"max_offload_tokens": PAGE})]
+    for page, request in enumerate(requests):
+        offloader._trigger_backup(request, slots(pool, [page]), [page] * PAGE, 0, "", [])
+    controller.write_storage(slots(pool, [4]), [], [KEYS[4]])
+    while not controller.backup_queue.empty():
+        controller._page_backup(backup := controller.backup_queue.get())
+        assert backup.completed_tokens == PAGE
+    assert [backend.exists(key) for key in KEYS[:5]] == [True, True, False, False, False]
     assert main(["control", str(tmp_path / "control"), "--forget", "gone"]) == 0
-    assert [backend.exists(key) for key in KEYS[:4]] == [False, True, True, False]
+    assert [backend.exists(key) for key in KEYS[:2]] == [False, True]
+
+
+@pytest.mark.parametrize(("limit", "loaded"), [(2 * PAGE, 2 * PAGE), (PAGE, 0)])
+def test_a_decoder_promises_no_more_of_a_hit_than_its_request_may_load(attach, limit, loaded):
+    decoder = srt("disaggregation.decode_hicache_mixin").DecodeHiCachePreallocMixin()
+    decoder.scheduler, decoder.tree_cache = Mock(), MagicMock(cache_controller=controller_of(attach(mha())))
+    decoder.tree_cache.query_storage_hit_length.return_value = 2 * PAGE
+    match = decoder._build_decode_prefix_match(req({"max_load_tokens": limit}), MagicMock(host_hit_length=0))
+    assert match.l3_storage_hit_length == loaded
+
+
+def test_claims_take_bounded_memory_and_a_forgotten_one_allows_nothing():
+    claims = Claims(None)
+    for page in range(1000):
+        claims.age(10)
+        claims.add([str(page)], RequestTerms(""), 0, 0)
+    with claims.writing(claims.hand_over(hashes := list(map(str, range(1000))))):
+        allowed = [page for run, _ in claims.stores(hashes) for page in hashes[run]]
+    assert allowed == hashes[-20:]
+
+
+def test_a_release_whose_requests_cannot_be_followed_is_refused(attach, monkeypatch):
+    monkeypatch.delattr(srt("mem_cache.unified_radix_cache").UnifiedRadixCache, "insert")
+    with pytest.raises(ConfigError, match=r"no UnifiedRadixCache\.insert"):
+        attach(mha())
 
 
 @pytest.mark.skipif(OLD, reason="SGLang 0.5 takes no events from its storage")

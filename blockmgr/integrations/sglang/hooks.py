@@ -12,7 +12,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_context
 
-from blockmgr.integrations.sglang import server
+from blockmgr.integrations.sglang import requests, server
 
 _PASSES_PREFIX = "hicache_storage_pass_prefix_keys"
 _writes = 0
@@ -39,11 +39,11 @@ def install() -> None:
         controller.backup_skip = property(_backup_skip, lambda self, skip: vars(self).update(backup_skip=skip))
     tree = _imported("mem_cache.unified_radix_cache", "UnifiedRadixCache")
     if tree is not None and not hasattr(tree, _PASSES_PREFIX):
-        # A request's first key tells its tenant, and where the shared store is to be searched from.
+        # A request's first key tells where the shared store is to be searched from.
         setattr(
             tree, _PASSES_PREFIX, property(_passes_prefix, lambda self, on: vars(self).update({_PASSES_PREFIX: on}))
         )
-        _tell_salts(tree, _imported("mem_cache.hybrid_cache.hybrid_cache_controller", "HybridCacheController"))
+    requests.install(_imported)
 
 
 def weight_updates() -> int:
@@ -71,38 +71,8 @@ def _backup_skip(controller: Any) -> bool:
     return vars(controller).get("backup_skip", False) and not every_rank
 
 
-def _our_backend(controller: Any) -> Any:
-    backend = getattr(controller, "storage_backend", None)
-    return backend if hasattr(type(backend), "note_salt") else None
-
-
 def _passes_prefix(tree: Any) -> bool:
-    return bool(vars(tree).get(_PASSES_PREFIX) or _our_backend(getattr(tree, "cache_controller", None)))
-
-
-def _tell_salts(tree: Any, controller: Any) -> None:
-    """The tree knows a node's salt, and calls the controller with its keys. Both run on the scheduler's thread."""
-    back_up, write, salts = tree.write_backup_storage, controller.write_storage, list[str]()
-
-    @functools.wraps(back_up)
-    def write_backup_storage(self: Any, node: Any) -> Any:
-        if _our_backend(self.cache_controller):
-            salts.append(self.tree_core.prefetch_anchor_info(node)[1] or "")
-        try:
-            return back_up(self, node)
-        finally:
-            salts.clear()
-
-    @functools.wraps(write)
-    def write_storage(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # For a request with media, SGLang puts a salt of its own in the place of the caller's.
-        if salts and not salts[0].startswith("sglang-mm-"):
-            given = dict(zip(("host_indices", "token_ids", "hash_value", "prefix_keys"), args, strict=False)) | kwargs
-            if keys := given.get("prefix_keys") or given.get("hash_value"):
-                self.storage_backend.note_salt(keys[0], salts[0])
-        return write(self, *args, **kwargs)
-
-    tree.write_backup_storage, controller.write_storage = write_backup_storage, write_storage
+    return bool(vars(tree).get(_PASSES_PREFIX) or requests.claims_of(getattr(tree, "cache_controller", None)))
 
 
 def _imported(module: str, name: str) -> Any:

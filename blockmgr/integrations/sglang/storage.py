@@ -16,13 +16,14 @@ from torch import Tensor
 
 from blockmgr.cache.description import DescribedVersion, private_name
 from blockmgr.cache.groups import Groups
-from blockmgr.cache.keys import Keys, tenant_of
-from blockmgr.cache.labels import RecentTenants
+from blockmgr.cache.keys import Keys
+from blockmgr.cache.labels import UNKNOWN_TENANT
 from blockmgr.cache.manager import BlockManager
 from blockmgr.cache.tiers.disk.setups import holds_blocks
 from blockmgr.errors import BlockmgrError, ConfigError, UnavailableError
 from blockmgr.integrations.control import start_manager
 from blockmgr.integrations.sglang import hooks, server
+from blockmgr.integrations.sglang.claims import Claims
 from blockmgr.integrations.sglang.events import PageEvents
 from blockmgr.integrations.sglang.pages import Pages
 from blockmgr.integrations.sglang.places import placed_groups
@@ -61,18 +62,14 @@ class BlockmgrStorage(HiCacheStorage):
         self._slots: object = None
         self._holds_old_pages = False
         self._pages: dict[str, Pages] = {}
-        self._placed: set[str] = set()  # The pools whose keys leave the TP size out.
+        self._placed: set[str] = set()  # The pools whose keys leave the TP and PP sizes out.
         self._managers: dict[str, BlockManager] = {}
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self._tenants = RecentTenants()
+        self.claims = Claims(self._options.get("ttl"))
         self._events = PageEvents("disk" if "disk_dir" in self._options else "host")
         self.publishes_kv_events = hasattr(HiCacheStorage, "take_kv_events") and server.takes_events(config)
         self.kv_event_shard = config.attn_cp_rank * config.tp_size + config.tp_rank
         self.kv_event_shard_count = config.attn_cp_size * config.tp_size
-
-    def note_salt(self, first_key: str, salt: str) -> None:
-        """The pages of a request that is not noted go whenever any tenant is forgotten."""
-        self._tenants.note(first_key.encode(), tenant_of(salt))
 
     def pending_kv_events(self) -> int:
         return self._events.pending()
@@ -149,8 +146,8 @@ class BlockmgrStorage(HiCacheStorage):
         return manager
 
     def _identity(self, pool: str) -> str:
-        tp_size = "any" if pool in self._placed else self._config.tp_size
-        split = [tp_size, self._config.pp_size, getattr(self._config, "dcp_size", 1)]
+        config = self._config
+        split = "any" if pool in self._placed else [config.tp_size, config.pp_size, getattr(config, "dcp_size", 1)]
         pages = self._pages[pool].format
         fields = {"weights": self._weights, **self._settings, "split": split, "page format": pages}
         return DescribedVersion(repr([self._weights, list(self._settings.values()), split, pages]), fields)
@@ -164,7 +161,7 @@ class BlockmgrStorage(HiCacheStorage):
         hashes = [*(getattr(extra_info, "prefix_keys", None) or ()), *keys]
         chain = manager.bind(hashes)
         assert isinstance(chain, Keys)
-        chain.tenant = self._tenants.of([first.encode() for first in hashes[:1]])
+        chain.tenant = UNKNOWN_TENANT  # A store names it.
         return chain
 
     def batch_get_v1(
@@ -184,10 +181,14 @@ class BlockmgrStorage(HiCacheStorage):
         chain = self._bind(manager, keys, extra_info)
         own = chain[len(chain) - len(keys) :]
         chain = chain if pool == _KV else own  # The other pools need not have every page.
-        ids = [[None] * (len(chain) - len(own)) + pages for pages in self._pages[pool].ids(host_indices, len(keys))]
-        with self._events.describing(own, keys, extra_info if pool == _KV else None):
-            _moved(manager.store, chain, ids)
-        return manager.contains(own)
+        before, pages = len(chain) - len(own), self._pages[pool].ids(host_indices, len(keys))
+        done = [True] * len(keys)  # SGLang would log a page that must stay out as a failure.
+        for run, terms in self.claims.stores(keys):
+            ids = [[None] * (before + run.start) + each[run] for each in pages]
+            with self._events.describing(own[run], keys[run], extra_info if pool == _KV else None):
+                _moved(functools.partial(manager.store, **terms), chain[: before + run.stop], ids)
+            done[run] = manager.contains(own[run])
+        return done
 
     def batch_exists_v2(self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
         held = self.batch_exists(keys, extra_info)

@@ -12,12 +12,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.engine.core import EngineCoreProc
 
 from blockmgr.errors import ConfigError
+from blockmgr.integrations.terms import passed_on
 from blockmgr.integrations.vllm.handoff import HandOffs
 from blockmgr.integrations.vllm.metadata import HandshakeMetadata, StepMetadata, WorkerMetadata
 from blockmgr.integrations.vllm.metrics import ConnectorPromMetrics, ConnectorStats
 from blockmgr.integrations.vllm.scheduler import ConnectorScheduler
 from blockmgr.integrations.vllm.startup import checked_options, has_peers, log_as_vllm_does
-from blockmgr.integrations.vllm.terms import passed_on
 from blockmgr.integrations.vllm.updates import UpdateWatch, calling_core
 from blockmgr.integrations.vllm.worker import ConnectorWorker
 
@@ -124,7 +124,7 @@ class BlockmgrConnector(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self._scheduler.finished(request)
-        return False, (self._scheduler.handoffs.finished(request) or {}) | passed_on(request) or None
+        return False, (self._scheduler.handoffs.finished(request) or {}) | passed_on(request.kv_transfer_params) or None
 
     request_finished_all_groups = request_finished
 

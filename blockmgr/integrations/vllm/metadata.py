@@ -15,7 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from blockmgr.cache.deletions import Deletion
 from blockmgr.cache.tiers.peer.handoff import BlockSpan
 from blockmgr.cache.tiers.peer.messages import ManagerId
-from blockmgr.integrations.vllm.terms import RequestTerms
+from blockmgr.integrations.terms import RequestTerms
 
 
 @dataclass

@@ -19,13 +19,13 @@ from blockmgr.cache.keys import tenant_of
 from blockmgr.cache.scheduler.client import CacheClient
 from blockmgr.cache.simulation.recorder import TraceRecorder
 from blockmgr.errors import PeerError
+from blockmgr.integrations.terms import RequestTerms, read_terms
 from blockmgr.integrations.vllm.checkpoints import AdapterNames
 from blockmgr.integrations.vllm.events import describe_blocks
 from blockmgr.integrations.vllm.groups import group_rules
 from blockmgr.integrations.vllm.handoff import Cause, HandOffs
 from blockmgr.integrations.vllm.media import MediaNames
 from blockmgr.integrations.vllm.metadata import LoadJob, StepMetadata, StoreJob, WorkerMetadata
-from blockmgr.integrations.vllm.terms import RequestTerms, terms_of
 
 _log = logging.getLogger(__name__)
 
@@ -159,7 +159,9 @@ class ConnectorScheduler:
     def _track(self, request: Any) -> bool:
         """Whether the hit that vLLM has just found in its own cache still stands."""
         adapter, replaced = self.name_adapter(request.lora_request)
-        tracked = self._tracked[request.request_id] = _RequestState(request, terms_of(request), adapter)
+        hints, session = getattr(request, "kv_hints", None), getattr(request, "session_id", None)
+        terms = read_terms(request.cache_salt, request.kv_transfer_params, request.num_prompt_tokens, hints, session)
+        tracked = self._tracked[request.request_id] = _RequestState(request, terms, adapter)
         self._metadata.released_leases += tracked.terms.releases
         if self._deleted_at and self._is_deleted(tracked):
             self._isolate(tracked)

@@ -1,4 +1,4 @@
-"""What a request asks of the cache: in vLLM's own fields and KV hints, in LMCache's fields, and in ours."""
+"""What a request asks of the cache: in vLLM's fields, in KV hints, in LMCache's fields, and in ours."""
 
 from __future__ import annotations
 
@@ -44,23 +44,26 @@ class RequestTerms:
     releases: list[str] = field(default_factory=list)
 
 
-def terms_of(request: Any) -> RequestTerms:
+def read_terms(salt: str | None, fields: Any, prompt_tokens: int, hints: Any, session: str | None) -> RequestTerms:
     """A field that cannot be read may have been meant to keep the request out of the cache, so it does."""
-    terms = RequestTerms(request.cache_salt or "")
+    terms = RequestTerms(salt or "")
     try:
-        if request.kv_transfer_params:
-            _read_fields(terms, request.kv_transfer_params, request.num_prompt_tokens)
-        if hints := getattr(request, "kv_hints", None):
-            _read_hints(terms, hints, request.session_id)
+        if fields:
+            _read_fields(terms, fields, prompt_tokens)
+        if hints:
+            _read_hints(terms, hints, session)
     except ConfigError as error:
-        _warn_once(str(error))
-        terms.load = terms.store = 0
+        refuse(terms, str(error))
     return terms
 
 
-def passed_on(request: Any) -> dict[str, Any]:
+def refuse(terms: RequestTerms, why: str) -> None:
+    _warn_once(why)
+    terms.load = terms.store = 0
+
+
+def passed_on(fields: Any) -> dict[str, Any]:
     """For a prefiller's reply, whose fields take the place of the caller's on their way to the decoder."""
-    fields = request.kv_transfer_params
     if not (isinstance(fields, Mapping) and fields.get("do_remote_decode")):
         return {}
     starts = (*_LIKE_OURS, "lmcache.", "max_offload_tokens")
@@ -75,11 +78,12 @@ def _warn_once(why: str) -> None:
 
 def _read_fields(terms: RequestTerms, fields: Any, prompt_tokens: int) -> None:
     if not isinstance(fields, Mapping):
-        raise ConfigError(f"kv_transfer_params is {fields!r:.80}; give an object")
+        raise ConfigError(f"its fields for the cache are {fields!r:.80}; give an object")
     given = {str(name): value for name, value in fields.items() if value is not None}
-    if isinstance(given.get(_PASSED_ON), Mapping):
-        earlier = given.pop(_PASSED_ON)
-        given = {str(name): value for name, value in earlier.items() if value is not None} | given
+    for nest in (_PASSED_ON, "kv_transfer_params"):  # The second is from a caller of SGLang who is used to vLLM.
+        if isinstance(given.get(nest), Mapping):
+            earlier = given.pop(nest)
+            given = {str(name): value for name, value in earlier.items() if value is not None} | given
     for name, value in given.items():
         if name.startswith(_LIKE_OURS) and name not in _OURS:
             raise ConfigError(f"there is no field {name!r:.80}; ours are {' and '.join(_OURS)}")
