@@ -127,9 +127,9 @@ class TierChain:
 
     # Stores
 
-    def store(self, request: CacheRequest, ids: list[Offers], stream: Any) -> TransferHandle[int]:
+    def store(self, request: CacheRequest, ids: list[Offers], stream: Any, local: bool = False) -> TransferHandle[int]:
         timeout = self.work.patience(self.groups.nbytes(request.keys))
-        options = TaskOptions(timeout, stream, background=True, offload=True)
+        options = TaskOptions(timeout, stream, background=True, offload=True, local=local)
         return self.work.run(partial(self._store, request, ids), options).handle
 
     def _store(self, request: CacheRequest, ids: list[Offers], task: Task[int]) -> Steps[int]:
@@ -199,7 +199,7 @@ class TierChain:
             rows = [row for row in rows if offered[row] is not None]
         engine = Blocks(self.groups.layouts[group], cast(list[int], offered))
         homeless, before = rows, len(writes)
-        for tier in self.context.usable():
+        for tier in self.context.local_tiers() if task.options.local else self.context.usable():
             lacking, joined = self.work.lacking(tier, group, keys, rows)
             if len(writes) == before:
                 self.context.counts["merged_blocks"] += len(joined)
@@ -241,7 +241,8 @@ class TierChain:
 
     def _write_through(self, task: Task[Any], tier: Tier, group: int, keys: list[bytes], labels: Labels) -> None:
         """Copy what a tier holds of these keys to each tier below it. Only an engine's store goes on to remote ones."""
-        below = [lower for lower in self.context.usable(after=tier) if task.options.offload or not lower.remote]
+        spreads = task.options.offload and not task.options.local
+        below = [lower for lower in self.context.usable(after=tier) if spreads or not lower.remote]
         rows = np.flatnonzero(tier.contains(group, keys)).tolist() if below else []
         for lower in below:
             lacking, joined = self.work.lacking(lower, group, keys, rows)

@@ -19,6 +19,11 @@ def private_name(unique: str | None = None) -> str:
     return f"no name ({secrets.token_hex(16) if unique is None else hashlib.sha256(unique.encode()).hexdigest()[:32]})"
 
 
+def is_private(name: object) -> bool:
+    """Whether a `private_name` is part of it, so that nobody else could read its blocks."""
+    return bool(_PRIVATE_NAME.search(str(name)))
+
+
 class DescribedVersion(str):
     """A weight version that an engine has hashed from `fields`. Only the text goes into keys. It never changes."""
 
@@ -31,8 +36,7 @@ class DescribedVersion(str):
 
     @property
     def private(self) -> bool:
-        """Whether a `private_name` is part of it, so that nobody else could read its blocks."""
-        return any(_PRIVATE_NAME.search(str(value)) for value in self.fields.values())
+        return any(map(is_private, self.fields.values()))
 
     @property
     def settings(self) -> str:

@@ -240,6 +240,7 @@ class BlockManager:
         keep: bool | int = False,
         tenant: Field = None,
         stream: Any = None,
+        _local: bool = False,  # For keys that no other manager will have.
     ) -> TransferHandle[int]:
         """Offload blocks in the background. The result is how many leading keys were accepted.
 
@@ -263,7 +264,7 @@ class BlockManager:
             return finished(0)
         if ttl == 0:
             return finished(0)
-        return self._chain.store(request._replace(terms=terms), ids, self._stream(stream))
+        return self._chain.store(request._replace(terms=terms), ids, self._stream(stream), _local)
 
     @entry_point(undo=withdraw)
     def load(

@@ -31,13 +31,17 @@ _NO_WAIT = finished(None)
 
 @dataclass
 class TaskOptions:
-    """A task's deadline, and how its copies run. An `offload` holds the engine's blocks; `background` gives way."""
+    """A task's deadline, and how its copies run. An `offload` holds the engine's blocks; `background` gives way.
+
+    A `local` store leaves the remote tiers out.
+    """
 
     timeout: float
     stream: Any = None
     by_layer: bool = False
     background: bool = False
     offload: bool = False
+    local: bool = False
     began: float = field(default_factory=time.monotonic)
 
     @property

@@ -39,6 +39,8 @@ class RequestTerms:
     keep: int = 0
     tags: bytes = b""
     """Requests share blocks only if these are equal."""
+    local: bool = False
+    """Its keys cover a random name, so the shared store has no use for its blocks."""
     retains: dict[str, float] = field(default_factory=dict)
     """For each lease that is to hold its blocks when it ends, for how many seconds."""
     releases: list[str] = field(default_factory=list)

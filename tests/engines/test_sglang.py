@@ -36,6 +36,7 @@ from tests.damage import block_files, flip_a_bit
 from tests.engines.sglang_parts import OLD, PAGE, MLATokenToKVPoolHost, mamba, mha, mla, srt
 
 runtime_context, storage = srt("runtime_context"), srt("mem_cache.hicache_storage")
+offloading, decoding = srt("disaggregation.decode_kvcache_offload_manager"), srt("disaggregation.decode_hicache_mixin")
 PoolName, PoolTransfer = storage.PoolName, storage.PoolTransfer
 BACKEND = {"backend_name": "blockmgr", "module_path": "blockmgr.integrations.sglang", "class_name": "BlockmgrStorage"}
 MEMORY = psutil.virtual_memory().total
@@ -651,10 +652,10 @@ def test_pages_of_updated_weights_stay_out_of_the_shared_store(attach, server, t
     assert not list(tmp_path.rglob("*.kv"))
 
 
-def req(fields, salt=None, length=2 * PAGE):
+def req(fields, salt=None, **more):
     sampling = srt("sampling.sampling_params").SamplingParams(custom_params=fields)
     kind = srt("managers.schedule_batch" if OLD else "managers.req").Req
-    return kind("id", "", array("q", range(length)), sampling, cache_salt=salt)
+    return kind("id", "", array("q", range(2 * PAGE)), sampling, cache_salt=salt, **more)
 
 
 def controller_of(backend):
@@ -664,18 +665,35 @@ def controller_of(backend):
     return controller
 
 
-def test_a_decoder_offloads_on_its_requests_terms_and_nothing_that_no_request_claims(attach, tmp_path):
-    kind = srt("disaggregation.decode_kvcache_offload_manager").DecodeKVCacheOffloadManager
-    backend, offloader = attach(pool := filled(mha(), 0), control=str(tmp_path / "control")), object.__new__(kind)
+def offload(backend, pool, requests):
+    """A page for each request, as a decoder writes it, and then one for none."""
+    offloader = object.__new__(offloading.DecodeKVCacheOffloadManager)
     controller = offloader.cache_controller = controller_of(backend)
     controller.get_hash_str, offloader.page_size, offloader.ongoing_backup = lambda ids, _: KEYS[ids[0]], PAGE, {}
-    requests = [req(None, "gone"), req(None, "stays"), req({"blockmgr.ttl": 0}), req({"max_offload_tokens": PAGE})]
     for page, request in enumerate(requests):
         offloader._trigger_backup(request, slots(pool, [page]), [page] * PAGE, 0, "", [])
-    controller.write_storage(slots(pool, [4]), [], [KEYS[4]])
+    controller.write_storage(slots(pool, [len(requests)]), [], [KEYS[len(requests)]])
     while not controller.backup_queue.empty():
         controller._page_backup(backup := controller.backup_queue.get())
         assert backup.completed_tokens == PAGE
+
+
+def test_pages_of_an_adapter_that_was_loaded_later_stay_out_of_the_shared_store(attach, server, llama, tmp_path):
+    named = srt("lora.lora_registry").LoRARef(lora_name="one", lora_path=llama)
+    store = {"shared": str(tmp_path / "store"), "shared_bytes": "64MiB"}
+    with server(enable_lora=True, lora_paths=[named]):
+        backend = attach(pool := filled(mha(), 0), **store)
+        offload(backend, pool, [req(None, lora_id=named.lora_id), req(None, lora_id="random")])
+        assert [backend.exists(key) for key in KEYS[:2]] == [True, True]
+        backend.close()
+        backend = attach(pool, disk_dir=None, disk_bytes=None, **store)
+        assert [backend.exists(key) for key in KEYS[:2]] == [True, False]
+
+
+def test_a_decoder_offloads_on_its_requests_terms_and_nothing_that_no_request_claims(attach, tmp_path):
+    backend = attach(pool := filled(mha(), 0), control=str(tmp_path / "control"))
+    requests = [req(None, "gone"), req(None, "stays"), req({"blockmgr.ttl": 0}), req({"max_offload_tokens": PAGE})]
+    offload(backend, pool, requests)
     assert [backend.exists(key) for key in KEYS[:5]] == [True, True, False, False, False]
     assert main(["control", str(tmp_path / "control"), "--forget", "gone"]) == 0
     assert [backend.exists(key) for key in KEYS[:2]] == [False, True]
@@ -683,7 +701,7 @@ def test_a_decoder_offloads_on_its_requests_terms_and_nothing_that_no_request_cl
 
 @pytest.mark.parametrize(("limit", "loaded"), [(2 * PAGE, 2 * PAGE), (PAGE, 0)])
 def test_a_decoder_promises_no_more_of_a_hit_than_its_request_may_load(attach, limit, loaded):
-    decoder = srt("disaggregation.decode_hicache_mixin").DecodeHiCachePreallocMixin()
+    decoder = decoding.DecodeHiCachePreallocMixin()
     decoder.scheduler, decoder.tree_cache = Mock(), MagicMock(cache_controller=controller_of(attach(mha())))
     decoder.tree_cache.query_storage_hit_length.return_value = 2 * PAGE
     match = decoder._build_decode_prefix_match(req({"max_load_tokens": limit}), MagicMock(host_hit_length=0))

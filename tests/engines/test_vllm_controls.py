@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.lora.request import LoRARequest
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from blockmgr.cli.main import main
@@ -214,3 +215,14 @@ def test_a_journal_of_hashes_is_read_as_far_as_it_is_whole(tmp_path):
     for content, read in [(golden, 2), (golden[:-1], 1), (golden + b"\xc1", 2), (golden + b"\x01", 2), (golden[1:], 0)]:
         path.write_bytes(content)
         assert journal.read() == entries[:read]
+
+
+def test_the_blocks_of_an_adapter_from_memory_stay_out_of_the_store(llama, tmp_path):
+    with Engine(llama, DENSE, extra=store(tmp_path)) as engine:
+        for hit in (0, 128):
+            assert engine.run(PROMPT, lora_request=LoRARequest("tuned", 1, "in memory")) == hit
+        engine.workers[0]._worker.manager.flush()
+        assert engine.workers[0]._worker.manager.stats()["host_used_bytes"]
+        assert not list(tmp_path.rglob("*.kv"))
+        engine.run(PROMPT)
+    assert list(tmp_path.rglob("*.kv"))

@@ -28,12 +28,13 @@ class Claim(NamedTuple):
     keep: bool = False
     ordinary: bool = False
     due: bool = False
+    local: bool = False
 
     def joined(self, asked: Claim) -> Claim:
         # A keep that was handed over is not repeated, or it would undo an operator's unkeep.
         keep, ordinary = asked.keep or (self.keep and self.due), self.ordinary or asked.ordinary
         due = self.due or asked.due or ordinary != self.ordinary or self == UNCLAIMED
-        return Claim(asked.salt, max(self.expires, asked.expires), keep, ordinary, due)
+        return Claim(asked.salt, max(self.expires, asked.expires), keep, ordinary, due, asked.local)
 
 
 UNCLAIMED = Claim()
@@ -66,7 +67,7 @@ class Claims:
         expires = time.time() + (self._ttl if terms.ttl is None else terms.ttl)
         for start, stop in itertools.pairwise(sorted({0, kept, seen, len(hashes)})):
             keep, ordinary = start < kept, terms.ttl is None
-            asked = Claim(terms.salt, expires, keep, ordinary, start >= seen and (keep or not ordinary))
+            asked = Claim(terms.salt, expires, keep, ordinary, start >= seen and (keep or not ordinary), terms.local)
             part = hashes[start:stop]
             for run, claim in _runs(self._of(part)):
                 self.reset(part[run], claim.joined(asked))
@@ -97,7 +98,8 @@ class Claims:
             return
         for run, claim in _runs(map(claims.get, hashes, itertools.repeat(UNCLAIMED))):
             if (left := claim.expires - time.time()) > 0:
-                yield run, {"ttl": None if left == math.inf else left, "keep": claim.keep, "tenant": claim.salt}
+                ttl = None if left == math.inf else left
+                yield run, {"ttl": ttl, "keep": claim.keep, "tenant": claim.salt, "_local": claim.local}
 
     def _of(self, hashes: Sequence[str]) -> list[Claim]:
         return list(map(self._new.get, hashes, map(self._old.get, hashes, itertools.repeat(UNCLAIMED))))

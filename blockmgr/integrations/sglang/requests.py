@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from blockmgr.errors import ConfigError
+from blockmgr.integrations.sglang import server
 from blockmgr.integrations.sglang.claims import LOADED, UNCLAIMED, Claim, Claims
 from blockmgr.integrations.terms import RequestTerms, read_terms, refuse
 
@@ -87,6 +88,7 @@ def _request(req: Any) -> _Request:
             refuse(terms, "SGLang's pages cannot be kept apart by lmcache.tag; use extra_key or cache_salt")
         if terms.tiers != RequestTerms.tiers:
             terms.load = 0
+        terms.local = req.lora_id is not None and server.has_random_id(req.lora_id)
         _requests[req] = _Request(terms)
     return _requests[req]
 

@@ -121,6 +121,10 @@ def settings() -> dict[str, object]:
     return found | {name: (name, _name_of(setting(name))) for name in _OTHER_FILES if setting(name)}
 
 
+def has_random_id(adapter: str) -> bool:
+    return all(named.lora_id != adapter for named in setting("lora_paths") or ())
+
+
 def replica(storage_config: Any) -> int:
     """SGLang's storage config tells replicas apart only under data-parallel attention."""
     return int(storage_config.dp_rank or (setting("model_path") and get_parallel().dp_rank) or 0)

@@ -5,9 +5,9 @@ vLLM reads the files and we read them again, so a name counts only if they did n
 
 from __future__ import annotations
 
-import secrets
 from typing import Any, NamedTuple
 
+from blockmgr.cache.description import private_name
 from blockmgr.errors import ConfigError
 from blockmgr.weights.fingerprint import file_stamps, fingerprint
 
@@ -61,7 +61,7 @@ class AdapterNames:
             try:
                 found = _Adapter(files, fingerprint(lora.lora_path), True)
             except ConfigError:  # Its tensors came from memory.
-                found = _Adapter(files, secrets.token_hex(16), False)
+                found = _Adapter(files, private_name(), False)
             if known is not None and not lora.load_inplace and found.name != known.name:
                 # A worker keeps the old weights until it evicts them, and then reads the new ones without a word.
                 found = found._replace(name=None)

@@ -15,6 +15,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
 from blockmgr.cache.deletions import Deletion
+from blockmgr.cache.description import is_private
 from blockmgr.cache.keys import tenant_of
 from blockmgr.cache.scheduler.client import CacheClient
 from blockmgr.cache.simulation.recorder import TraceRecorder
@@ -161,6 +162,7 @@ class ConnectorScheduler:
         adapter, replaced = self.name_adapter(request.lora_request)
         hints, session = getattr(request, "kv_hints", None), getattr(request, "session_id", None)
         terms = read_terms(request.cache_salt, request.kv_transfer_params, request.num_prompt_tokens, hints, session)
+        terms.local = is_private(adapter)
         tracked = self._tracked[request.request_id] = _RequestState(request, terms, adapter)
         self._metadata.released_leases += tracked.terms.releases
         if self._deleted_at and self._is_deleted(tracked):

@@ -161,7 +161,9 @@ class ConnectorWorker:
             if self._deletions.cover(terms.salt, since=self._deletions_followed):
                 handle = finished(0)
             else:
-                handle = self.manager.store(chain.copy(), ids, ttl=terms.ttl, keep=keep, tenant=terms.salt)
+                handle = self.manager.store(
+                    chain.copy(), ids, ttl=terms.ttl, keep=keep, tenant=terms.salt, _local=terms.local
+                )
         self._stores[store.number] = handle, keys
         if terms.retains:
             self._leases.ask(store.request, terms.retains, chain, handle)
