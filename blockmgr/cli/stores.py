@@ -46,8 +46,8 @@ def _describe(url: str, share: Share, verify: bool) -> dict[str, Any]:
     header, (layers, heads) = share.header, share.region
     return {
         "store": url,
-        "model": header and header.model,
-        "weights": header and header.weights,
+        "model": header and _unescaped(header.model),
+        "weights": header and _weight_version(header.weights),
         "layers": [layers.start, layers.stop],
         "heads": [heads.start, heads.stop],
         "blocks": share.blocks,
@@ -58,3 +58,13 @@ def _describe(url: str, share: Share, verify: bool) -> dict[str, Any]:
         "tenants": len(share.tenants),
         "problems": [f"{path} is damaged" for path in share.damaged],
     } | ({"corrupt": share.corrupt} if verify else {})
+
+
+def _weight_version(words: str) -> str:
+    """The keys hold a version that was text as a quoted literal. A header may have cut its end off."""
+    name = _unescaped(words)
+    return _unescaped(name[1:].removesuffix(name[0])) if name.startswith(("'", '"')) else name
+
+
+def _unescaped(words: str) -> str:
+    return words.encode("ascii", "backslashreplace").decode("unicode_escape", "ignore")

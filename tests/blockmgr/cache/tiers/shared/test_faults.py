@@ -119,6 +119,13 @@ def test_inspect_and_verify_take_the_url(url, replica, capsys):
     assert command(capsys, "verify", url)[0] == 0 and len(stored.paths()) == 1
 
 
+@pytest.mark.parametrize("name", ["v1", "it's", 'it\'s "é" \\', 7])
+def test_inspect_shows_the_model_and_its_weight_version_as_they_were_given(tmp_path, replica, capsys, name):
+    replica(tmp_path, model=str(name), weight_version=name).put(prompt(1, 1))
+    (row,) = command(capsys, "inspect", str(tmp_path))[1]
+    assert row["model"] == row["weights"] == str(name)
+
+
 @pytest.mark.parametrize("refusal", [(503, "SlowDown"), (403, "AccessDenied"), (404, "NoSuchBucket"), (500, "Oops")])
 def test_a_store_that_refuses_is_a_miss_behind_the_breaker_and_shows_no_credentials(
     s3, proxy, replica, refusal, caplog, capfd, monkeypatch
