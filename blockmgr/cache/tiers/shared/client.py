@@ -100,5 +100,11 @@ class StoreClient(ABC):
     @abstractmethod
     def delete(self, paths: Sequence[str]) -> None: ...
 
+    def prepare(self) -> None:  # noqa: B027
+        """At a replica's start: make an empty store differ from a missing one."""
+
+    def check_present(self) -> None:  # noqa: B027
+        """Raise StorageError if the store is missing, and would only look empty."""
+
     def sync(self) -> None:  # noqa: B027
         """Make what was put survive a power cut."""

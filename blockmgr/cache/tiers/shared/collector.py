@@ -212,3 +212,5 @@ def purge(client: StoreClient, chosen: Callable[[ObjectName], bool], *, only_unk
             client.delete(paths)
             paths = []
     client.delete(paths)
+    if not only_unkeep:
+        client.check_present()

@@ -15,7 +15,7 @@ from typing import TypeVar
 import psutil
 
 from blockmgr.cache.tiers.shared.client import BUCKETS, PAGE_BYTES, ROOT, Bytes, StoreClient, StoredFile
-from blockmgr.errors import FormatError
+from blockmgr.errors import FormatError, StorageError
 from blockmgr.layouts.file import storage_error
 
 T = TypeVar("T")
@@ -36,11 +36,27 @@ class DirectoryClient(StoreClient):
         super().__init__()
         self.url, self._top, self._root = f"file://{path}", path, os.path.join(path, ROOT)
         self._unsynced: deque[str] = deque(maxlen=_MAX_UNSYNCED)
-        mounts = [each for each in psutil.disk_partitions(all=True) if f"{path}/".startswith(_folder(each.mountpoint))]
-        nearest = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-        self._direct = nearest is None or nearest.fstype not in ("tmpfs", "ramfs")
+        self._real, self._mount = path, _mount_of(path)
+        self._direct = self._mount[1] not in ("tmpfs", "ramfs")
         if not self._direct:  # A read is only a copy, which is best unpacked while it is in the core's own cache.
             self.step_bytes, self.readers = 256 << 10, min(len(os.sched_getaffinity(0)), 8)
+
+    def prepare(self) -> None:
+        with self._timed(), contextlib.suppress(OSError):  # One that may only read still has the hits.
+            _make_directory(self._root, self._mode())
+            self._real = os.path.realpath(self._top)
+            self._mount = _mount_of(self._real)
+
+    def check_present(self) -> None:
+        with self._call("find"):
+            os.listdir(self._root)
+            # A write makes the directories again, in whatever lies under the mount point.
+            if _mount_of(self._real)[0].startswith(self._mount[0]):
+                return
+        raise StorageError(
+            f"the shared store {self.url!r} is missing or no longer mounted, so its blocks could not be deleted; "
+            "mount it and try again, or restart this replica if the store has gone for good"
+        )
 
     def names(self, run: str) -> list[str]:
         return self._names(f"{self._root}/{run[:2]}/{run}", 0)
@@ -133,19 +149,19 @@ class DirectoryClient(StoreClient):
         finally:
             os.close(fd)
 
-    @contextlib.contextmanager
-    def _create(self, path: str, nbytes: int) -> Iterator[int]:
+    def _mode(self) -> int:
         os.makedirs(self._top, 0o700, exist_ok=True)
         top = os.stat(self._top).st_mode
-        mode = top & 0o2770 if top & (stat.S_IWGRP | stat.S_IWOTH) == stat.S_IWGRP else 0o700
-        run = os.path.dirname(path)
+        return top & 0o2770 if top & (stat.S_IWGRP | stat.S_IWOTH) == stat.S_IWGRP else 0o700
+
+    @contextlib.contextmanager
+    def _create(self, path: str, nbytes: int) -> Iterator[int]:
+        mode, run = self._mode(), os.path.dirname(path)
         with contextlib.ExitStack() as opened:
             for tries_left in (2, 1, 0):  # A collector may remove a directory while it is empty.
                 try:
                     for directory in () if os.path.isdir(run) else (self._root, os.path.dirname(run), run):
-                        with contextlib.suppress(FileExistsError):
-                            os.mkdir(directory, mode)
-                            _widen(directory, mode)
+                        _make_directory(directory, mode)
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                     fd = opened.enter_context(self._open(path, flags, nbytes, mode & 0o660))
                     break
@@ -175,8 +191,17 @@ class DirectoryClient(StoreClient):
             os.rmdir(os.path.dirname(run))
 
 
-def _folder(path: str) -> str:
-    return path.rstrip("/") + "/"
+def _mount_of(path: str) -> tuple[str, str]:
+    """The mount point and the type of the file system that a path lies in."""
+    mounts = [(each.mountpoint.rstrip("/") + "/", each.fstype) for each in reversed(psutil.disk_partitions(all=True))]
+    above = [each for each in mounts if f"{path}/".startswith(each[0])]
+    return max(above, key=lambda each: len(each[0]), default=("", ""))
+
+
+def _make_directory(path: str, mode: int) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, mode)
+        _widen(path, mode)
 
 
 def _widen(file: str | int, mode: int) -> None:

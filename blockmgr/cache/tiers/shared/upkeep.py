@@ -49,6 +49,7 @@ class Upkeep:
     def start(self) -> None:
         def first() -> None:
             try:
+                self._client.prepare()
                 self.collect()
             except StorageError as error:
                 with self._tier.context.lock:
@@ -157,6 +158,7 @@ class Upkeep:
     def _collect_if_due(self) -> None:
         if self._tier in self._tier.context.tiers:  # A timer that is closed runs its callbacks early.
             try:
+                self._client.prepare()
                 self.collect()
             except StorageError:
                 with self._tier.context.lock:

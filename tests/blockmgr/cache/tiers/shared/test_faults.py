@@ -7,11 +7,13 @@ import json
 import logging
 import os
 import random
+import shutil
 import socket
 import threading
 import time
 import traceback
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
@@ -355,3 +357,25 @@ def test_eight_writers_are_killed_while_they_write_and_collect_under_a_reader(ur
     assert status == 0 and 0 < rows[0]["file_bytes"] <= 1.25 * BUDGET
     reader.cache.clear()
     assert Objects(url).nbytes() == 0
+
+
+@pytest.mark.parametrize("written_meanwhile", [False, True])
+def test_a_deletion_fails_while_the_stores_mount_is_missing(tmp_path, replica, monkeypatch, written_meanwhile):
+    mounts = [mount := SimpleNamespace(mountpoint=str(tmp_path / "mount"), fstype="nfs")]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    cache = replica(tmp_path / "mount" / "kv")
+    cache.cache.clear()  # An empty store is not a missing one.
+    cache.put(prompt(1, 3), "tenant")
+    (tmp_path / "mount").rename(tmp_path / "away")
+    if written_meanwhile:
+        mounts.clear()
+        cache.put(prompt(2, 3))
+    for delete in (cache.cache.clear, lambda: cache.cache.forget(salt="tenant")):
+        with pytest.raises(StorageError, match="could not be deleted"):
+            delete()
+    shutil.rmtree(tmp_path / "mount", ignore_errors=True)
+    (tmp_path / "away").rename(tmp_path / "mount")
+    mounts[:] = [mount]
+    assert objects(tmp_path)
+    cache.cache.forget(salt="tenant")
+    assert not objects(tmp_path)
