@@ -107,6 +107,15 @@ class TierChain:
                 assert labels is not None
                 labels["keep"] = False
 
+    def discard(self, request: CacheRequest, first: int) -> None:
+        """Evict a request's blocks from the local tiers, from the key `first` on, except those that are kept."""
+        with self.lock:
+            for tier, (group, keys) in product(self.context.local_tiers(), enumerate(request.keys)):
+                pin = tier.pin(group, keys := keys[first // self.groups.rules[group].stride :])
+                rows = np.asarray(pin.rows, np.intp)[~pin.labels()["keep"]].tolist() if pin.labels else pin.rows
+                pin.release()
+                tier.discard(group, at(keys, rows))
+
     def _find(self, request: CacheRequest) -> Locations:
         return Locations(self.groups, request).search(self.context.local_tiers())
 

@@ -436,6 +436,10 @@ class BlockManager:
                 "mend what its log names, restart it and try again"
             )
 
+    @entry_point
+    def _discard(self, keys: list[bytes], first: int) -> None:
+        self._chain.discard(self._request(keys), first)
+
     def _owned(self, keys: Keys, tenant: int) -> Keys:
         keys.tenant = tenant
         if keys:
@@ -498,13 +502,15 @@ class Internals(NamedTuple):
     keep_share: float
     peers: PeerTier | None
     left_out: list[str]
+    discard: Callable[[list[bytes], int], None]
 
 
 def internals_of(manager: BlockManager) -> Internals:
     disk = next((tier.path for tier in manager._chain.tiers if isinstance(tier, DiskTier)), None)
     peers = next((tier for tier in manager._chain.tiers if isinstance(tier, PeerTier)), None)
     pin = partial(manager._match, counted=False)
-    return Internals(manager._deletions, pin, disk, manager._context.options.keep_share, peers, manager._left_out)
+    share = manager._context.options.keep_share
+    return Internals(manager._deletions, pin, disk, share, peers, manager._left_out, manager._discard)
 
 
 def _reaches(selector: Selector, option: str) -> bool:

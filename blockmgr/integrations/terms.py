@@ -43,7 +43,8 @@ class RequestTerms:
     """Its keys cover a random name, so the shared store has no use for its blocks."""
     retains: dict[str, float] = field(default_factory=dict)
     """For each lease that is to hold its blocks when it ends, for how many seconds."""
-    releases: list[str] = field(default_factory=list)
+    releases: list[tuple[str, bool]] = field(default_factory=list)
+    """The leases to end, each with whether its blocks are dropped too."""
 
 
 def read_terms(salt: str | None, fields: Any, prompt_tokens: int, hints: Any, session: str | None) -> RequestTerms:
@@ -124,12 +125,12 @@ def _read_hints(terms: RequestTerms, hints: Any, session: str | None) -> None:
         if kind == "cpu.invalidate" and "scope" in payload:
             terms.store = 0
         elif hints.protocol_version == "0.1" and action.action_version.split(".")[0] == "1":
-            lease = payload.get("lease_id") or session
+            lease = payload.get("lease_id") or (None if kind == "cpu.invalidate" else session)
             if not (isinstance(lease, str) and len(lease) <= _MOST_LEASE_LENGTH):
                 continue
             seconds = _LEASE_SECONDS if payload.get("ttl_s") is None else payload["ttl_s"]
             if kind in ("cpu.release", "cpu.invalidate"):
                 terms.retains.pop(lease, None)
-                terms.releases.append(lease)
+                terms.releases.append((lease, kind == "cpu.invalidate"))
             elif kind == "cpu.retain" and type(seconds) in (int, float) and seconds > 0:
                 terms.retains[lease] = max(min(seconds, _MOST_LEASE_SECONDS), terms.retains.get(lease, 0))

@@ -128,6 +128,22 @@ def test_a_hint_retains_a_sessions_blocks_for_a_while(llama, end, monkeypatch):
         assert engine.run(tokens(135, 0)) == 0
 
 
+def test_an_invalidated_lease_loses_the_blocks_that_nothing_else_holds(llama, tmp_path):
+    prompts = {"alone": tokens(135, 1), "shares": PROMPT, "kept": tokens(135, 2), "unnamed": tokens(135, 3)}
+    with Engine(llama, DENSE, extra=HOST | disk(tmp_path)) as engine:
+        engine.run(PROMPT[:70], **hint("cpu.retain", lease_id="other"))
+        engine.run(prompts["kept"], **fields({"blockmgr.keep": 32}))
+        for lease, prompt in prompts.items():
+            engine.run(prompt, **hint("cpu.retain", lease_id=lease))
+        engine.workers[0]._worker.manager.flush()
+        for lease in ("alone", "shares", "kept"):
+            engine.run([1], **hint("cpu.invalidate", lease_id=lease))
+        engine.run([1], session_id="unnamed", **hint("cpu.invalidate"))
+        engine.forget()
+        assert [engine.run(prompt) for prompt in prompts.values()] == [0, 64, 32, 128]
+        engine.workers[0]._worker.manager.check_integrity()
+
+
 @pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapping steps"])
 @pytest.mark.parametrize("order", [["--forget", "gone"], ["--clear"]], ids=["forget", "clear"])
 def test_a_forgotten_tenant_is_neither_served_nor_stored_again(llama, order, overlap, tmp_path):

@@ -77,7 +77,7 @@ class StepMetadata(KVConnectorMetadata):
 
     loads: list[LoadJob] = field(default_factory=list)
     stores: list[StoreJob] = field(default_factory=list)
-    released_leases: list[str] = field(default_factory=list)
+    released_leases: list[tuple[str, bool]] = field(default_factory=list)
     deletions: dict[str, int] = field(default_factory=dict)
     """For each worker's address, how many of its deletions the scheduler had followed when it ordered the stores."""
     loans: list[HandOffJob] = field(default_factory=list)
