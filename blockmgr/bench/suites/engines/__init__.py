@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
+import os
 from contextlib import ExitStack
 from functools import partial
 
@@ -48,12 +49,8 @@ def run(bench: Bench) -> None:
             )
             host.settle(fleet.contender("blockmgr, verified", "ours", lambda: both), *limits)
             disk.settle(fleet.contender("blockmgr, verified", "ours", lambda: disk_only), *limits)
-            for size, trial in misses.items():
-                trial.settle(
-                    _miss("blockmgr, host and disk", "ours", both, *size),
-                    _miss(_CONTROL, "other", control, *size),
-                    _miss("no connector", "limit", plain, *size),
-                )
+        with fleet.round():
+            _settle_misses(bench, fleet, misses)
         # Each runs alone, since some of them keep a core busy while they wait.
         baselines = [(host, fleet.lmcache(disk=False))]
         for trial, baseline in [*baselines, (disk, fleet.example()), (disk, fleet.lmcache(disk=True))]:
@@ -61,6 +58,25 @@ def run(bench: Bench) -> None:
                 trial.add_baseline(baseline)
     for trial in (host, disk, *misses.values()):
         trial.record()
+
+
+def _settle_misses(bench: Bench, fleet: ServerFleet, misses: dict[tuple[int, int], Trial]) -> None:
+    """The servers share one core and work at once, so a change in that core's speed hits all alike.
+
+    In turns, two equal servers differ by a tenth. With one thread each, none counts time spent spinning for another.
+    """
+    ours = blockmgr_flags(host_bytes="512MiB", disk_bytes="1GiB", disk_dir=bench.directory / "misses")
+    servers = both, control, plain = [fleet.start(flags, {"OMP_NUM_THREADS": "1"}) for flags in (ours, [], [])]
+    for server in servers:
+        server.wait_ready()
+        server.confine(min(os.sched_getaffinity(0)))
+    for size, trial in misses.items():
+        trial.settle(
+            _miss("blockmgr, host and disk", "ours", both, *size),
+            _miss(_CONTROL, "other", control, *size),
+            _miss("no connector", "limit", plain, *size),
+            together=True,
+        )
 
 
 def _miss(name: str, role: Role, server: VllmServer, length: int, new: int) -> Contender:

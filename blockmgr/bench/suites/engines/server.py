@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from blockmgr.errors import UnavailableError
@@ -74,6 +75,8 @@ def _run(arguments: list[str], log: Path, env: Mapping[str, str], forked: bool) 
         os.execv(sys.executable, [sys.executable, "-m", *arguments])
     # This is vLLM's default. Its CPU platform overrides the variable, only to preload faster libraries.
     vars(importlib.import_module("vllm.envs"))["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    if threads := env.get("OMP_NUM_THREADS"):  # The fork server has imported torch already.
+        torch.set_num_threads(int(threads))
     sys.argv = arguments
     runpy.run_module(arguments[0], run_name="__main__")
 
@@ -121,6 +124,12 @@ class Daemon:
             time.sleep(_IDLE_SECONDS)
             before, now = now, self.cpu_seconds()
         return now
+
+    def confine(self, core: int) -> None:
+        for process in self._processes():
+            for thread in process.threads():
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, {core})
 
     def suspend(self, suspended: bool) -> None:
         for process in self._processes():

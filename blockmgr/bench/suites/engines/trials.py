@@ -1,4 +1,4 @@
-"""Timing servers in turns, one at a time, until the result is clear of the machine's noise."""
+"""Timing servers in rounds, until the result is clear of the machine's noise."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 from blockmgr.bench.harness import Bench, Contender
@@ -38,8 +39,11 @@ class Trial:
         self._ratios: list[Measurement] = []
         self._deadline = time.monotonic() + _SUITE_SECONDS_PER_REPEAT * bench.repeats
 
-    def settle(self, ours: Contender, control: Contender, limit: Contender) -> None:
-        """Go on until ours ÷ the limit is clear of the bound, and the control is equal to within the same margin."""
+    def settle(self, ours: Contender, control: Contender, limit: Contender, *, together: bool = False) -> None:
+        """Go on until ours ÷ the limit is clear of the bound, and the control is equal to within the same margin.
+
+        They take turns, unless they count their own CPU time and so can run `together`.
+        """
         contenders, margin = [ours, control, limit], self._bound - 1
         times: dict[Contender, list[float]] = {contender: [] for contender in contenders}
         for contender in contenders:
@@ -48,8 +52,9 @@ class Trial:
         ratios: dict[Contender, list[float]] = {ours: [], control: []}
         while not settled and (spent := time.monotonic() - began) < allowed:
             self._bench.progress(self._case, spent / allowed)
-            for contender in contenders:
-                times[contender].append(1e3 * contender.seconds())
+            with ThreadPoolExecutor(len(contenders) if together else 1) as callers:
+                for contender, seconds in zip(contenders, callers.map(Contender.seconds, contenders), strict=True):
+                    times[contender].append(1e3 * seconds)
             contenders.append(contenders.pop(0))
             for contender, own in ratios.items():
                 own.append(times[contender][-1] / times[limit][-1])
