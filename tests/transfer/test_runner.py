@@ -1,6 +1,7 @@
 """Native copies that are cancelled, timed out and closed at random moments, from several threads, on real files."""
 
 import contextlib
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from blockmgr import BlockManager, LayoutConfig, PhysicalLayout, TransferCancelledError, TransferEngine
+from blockmgr import BlockManager, IntegrityError, LayoutConfig, PhysicalLayout, TransferCancelledError, TransferEngine
 from blockmgr.transfer.engine import resources_of
 
 BLOCKS = 24
@@ -63,3 +64,23 @@ def test_thousands_of_small_scattered_reads_do_not_overfill_nixls_queue(tmp_path
     with TransferEngine() as engine:
         engine.copy(host, blocks, disk, slots).wait()
         assert engine.copy(disk, slots, host, blocks, layers=range(1)).wait().verified
+
+
+def test_a_large_block_is_read_in_parts_and_damage_in_any_of_them_is_noticed(tmp_path):
+    config = LayoutConfig(2, 7, 2, 64, 4096, torch.bfloat16, 8)
+    truth = torch.randn(2, 7, 2, 64, 8, 512, generator=torch.Generator().manual_seed(0)).bfloat16()
+    shaped, live = PhysicalLayout.builder(config).fully_contiguous(), truth.clone()
+    host, disk = shaped.wrap(live).build(), shaped.allocate_disk(tmp_path / "blocks").build()
+    with TransferEngine() as engine, open(tmp_path / "blocks", "r+b", buffering=0) as file:
+        digests = engine.copy(host, [0, 1], disk, [0, 1]).wait().digests
+        for expect in (None, digests, list(digests)):
+            live.zero_()
+            assert engine.copy(disk, [0, 1], host, [0, 1], expect=expect).wait().verified and live.equal(truth)
+        for layer in range(7):
+            at = disk._storage.shape.slot_offset(1) + layer * config.layer_bytes + 100
+            right = os.pread(file.fileno(), 1, at)
+            os.pwrite(file.fileno(), bytes([right[0] ^ 1]), at)
+            with pytest.raises(IntegrityError) as raised:
+                engine.copy(disk, [0, 1], host, [0, 1]).wait()
+            assert list(raised.value.blocks) == [1]
+            os.pwrite(file.fileno(), right, at)

@@ -11,7 +11,7 @@ from blockmgr.layouts.storage import MemoryStorage
 from blockmgr.transfer.backends import posix
 from blockmgr.transfer.backends.disk import DiskSide
 from blockmgr.transfer.backends.packed import PackedSide
-from blockmgr.transfer.backends.slots import slot_copy, windows
+from blockmgr.transfer.backends.slots import read_width, slot_copy, windows
 from blockmgr.transfer.job import Job
 from blockmgr.transfer.native import QUEUES
 from blockmgr.transfer.pipeline import DISK_WORKERS, StagedBackend, group_width
@@ -52,7 +52,7 @@ class PosixBackend(StagedBackend):
             write=write,
             budget=budget // (8 if resources.native.has_files() else 4),  # So that stores leave room for a load.
             stop=job.stop,
-            group_layers=width,
+            group_layers=width if write else read_width(file.shape, region, width),
             verify=request.verify,
             background=request.background,
             expect=request.expect,

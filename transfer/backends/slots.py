@@ -20,6 +20,7 @@ from blockmgr.transfer.sides import Image
 _STEP_BYTES, _STEP_BLOCKS = 2 << 20, 64
 _RING_BYTES, _MIN_RING, _MAX_RING = 64 << 20, 4, 64
 _READ_RING_BYTES = 16 << 20  # For each thread. So little is still in the CPU's cache when it is unpacked.
+_LEAST_PART_BYTES = 3 << 19
 _BACKGROUND_BYTES = 2 << 20  # All the background work that a load may find ahead of it at the disk.
 _THREAD_BYTES, _MAX_THREADS = 2 << 20, 4
 
@@ -60,6 +61,11 @@ def windows(shape: FileShape, region: Region, group_layers: int) -> tuple[bytes,
     ]
     fields = [(each.start, each.head, each.tail, each.room, each.data_end, each.seals.start) for each in found]
     return b"".join(map(as_struct, fields)), max(each.room for each in found)
+
+
+def read_width(shape: FileShape, region: Region, most: int) -> int:
+    """How many layers to read at a time. A large block goes in parts, since the disk idles while a step is unpacked."""
+    return -(-most // max(windows(shape, region, most)[1] // _LEAST_PART_BYTES, 1))
 
 
 def coding_threads(kernel: HostKernel, nbytes: int) -> int:
