@@ -83,7 +83,7 @@ class Driver:
         index = 0
         # This fails past the last GPU, and wherever CUDA was not started.
         while (device := self.attempt("cuDeviceGet", index)[1]) is not None:
-            if (state := self.attempt("cuDevicePrimaryCtxGetState", device)[1]) and state[1]:
+            if self._has_context(device):
                 return self.gpu(index)
             index += 1
         return None
@@ -92,9 +92,12 @@ class Driver:
         """As `in_use`, but this thread's current GPU goes first. A rank often has a stray context on the first GPU."""
         if (gpu := self.in_use()) is not None and self.runtime.started():
             index = self.runtime.current_device()
-            if self.call("cuDevicePrimaryCtxGetState", self.call("cuDeviceGet", index))[1]:
+            if self._has_context(self.call("cuDeviceGet", index)):
                 return self.gpu(index)
         return gpu
+
+    def _has_context(self, device: Any) -> bool:
+        return bool((state := self.attempt("cuDevicePrimaryCtxGetState", device)[1]) and state[1])
 
     @property
     def forked(self) -> bool:
