@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from blockmgr.integrations.terms import RequestTerms
 
 
-class Claim(NamedTuple):
+class PageClaim(NamedTuple):
     """The most that a page's requests ask. The page is `due` until SGLang hands it over on these terms.
 
     It is `ordinary` if one of them named no time to live, so that another such request would add nothing.
@@ -30,15 +30,15 @@ class Claim(NamedTuple):
     due: bool = False
     local: bool = False
 
-    def joined(self, asked: Claim) -> Claim:
+    def joined(self, asked: PageClaim) -> PageClaim:
         # A keep that was handed over is not repeated, or it would undo an operator's unkeep.
         keep, ordinary = asked.keep or (self.keep and self.due), self.ordinary or asked.ordinary
         due = self.due or asked.due or ordinary != self.ordinary or self == UNCLAIMED
-        return Claim(asked.salt, max(self.expires, asked.expires), keep, ordinary, due, asked.local)
+        return PageClaim(asked.salt, max(self.expires, asked.expires), keep, ordinary, due, asked.local)
 
 
-UNCLAIMED = Claim()
-LOADED = Claim(ordinary=True)
+UNCLAIMED = PageClaim()
+LOADED = PageClaim(ordinary=True)
 
 
 class Claims:
@@ -49,8 +49,8 @@ class Claims:
 
     def __init__(self, ttl: float | None) -> None:
         self._ttl = math.inf if ttl is None else ttl
-        self._new: dict[str, Claim] = {}
-        self._old: dict[str, Claim] = {}
+        self._new: dict[str, PageClaim] = {}
+        self._old: dict[str, PageClaim] = {}
         self._write = threading.local()
 
     def age(self, pages: int) -> None:
@@ -58,7 +58,7 @@ class Claims:
         if len(self._new) >= pages:
             self._old, self._new = self._new, {}
 
-    def reset(self, hashes: Sequence[str], claim: Claim) -> None:
+    def reset(self, hashes: Sequence[str], claim: PageClaim) -> None:
         """For pages that have just entered the tree. Their earlier requests may have been deleted since."""
         self._new.update(dict.fromkeys(hashes, claim))
 
@@ -67,7 +67,9 @@ class Claims:
         expires = time.time() + (self._ttl if terms.ttl is None else terms.ttl)
         for start, stop in itertools.pairwise(sorted({0, kept, seen, len(hashes)})):
             keep, ordinary = start < kept, terms.ttl is None
-            asked = Claim(terms.salt, expires, keep, ordinary, start >= seen and (keep or not ordinary), terms.local)
+            asked = PageClaim(
+                terms.salt, expires, keep, ordinary, start >= seen and (keep or not ordinary), terms.local
+            )
             part = hashes[start:stop]
             for run, claim in _runs(self._of(part)):
                 self.reset(part[run], claim.joined(asked))
@@ -75,7 +77,7 @@ class Claims:
     def any_due(self, hashes: Sequence[str]) -> bool:
         return any(claim.due for claim, _ in itertools.groupby(self._of(hashes)))
 
-    def hand_over(self, hashes: Sequence[str]) -> dict[str, Claim]:
+    def hand_over(self, hashes: Sequence[str]) -> dict[str, PageClaim]:
         claims = self._of(hashes)
         for run, claim in _runs(claims):
             if claim.due:
@@ -83,7 +85,7 @@ class Claims:
         return dict(zip(hashes, claims, strict=True))
 
     @contextlib.contextmanager
-    def writing(self, claims: dict[str, Claim]) -> Iterator[None]:
+    def writing(self, claims: dict[str, PageClaim]) -> Iterator[None]:
         """Around the writes of one node, with what `hand_over` gave for it."""
         outer, self._write.claims = getattr(self._write, "claims", None), claims
         try:
@@ -101,11 +103,11 @@ class Claims:
                 ttl = None if left == math.inf else left
                 yield run, {"ttl": ttl, "keep": claim.keep, "tenant": claim.salt, "_local": claim.local}
 
-    def _of(self, hashes: Sequence[str]) -> list[Claim]:
+    def _of(self, hashes: Sequence[str]) -> list[PageClaim]:
         return list(map(self._new.get, hashes, map(self._old.get, hashes, itertools.repeat(UNCLAIMED))))
 
 
-def _runs(claims: Iterable[Claim]) -> Iterator[tuple[slice, Claim]]:
+def _runs(claims: Iterable[PageClaim]) -> Iterator[tuple[slice, PageClaim]]:
     start = 0
     for claim, run in itertools.groupby(claims):
         yield slice(start, start := start + len(list(run))), claim

@@ -17,14 +17,14 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.sglang import server
-from blockmgr.integrations.sglang.claims import LOADED, UNCLAIMED, Claim, Claims
+from blockmgr.integrations.sglang.claims import LOADED, UNCLAIMED, PageClaim, Claims
 from blockmgr.integrations.terms import RequestTerms, read_terms, refuse
 
 _Method = Callable[..., Any]
 
 
 @dataclass
-class _Request:
+class _FollowedRequest:
     terms: RequestTerms
     claimed: int = 0  # Pages.
 
@@ -32,10 +32,10 @@ class _Request:
 class _Handed(list[str]):
     """A write's hashes, which take their claims to the backup thread."""
 
-    claims: dict[str, Claim]
+    claims: dict[str, PageClaim]
 
 
-_requests: WeakKeyDictionary[Any, _Request] = WeakKeyDictionary()
+_requests: WeakKeyDictionary[Any, _FollowedRequest] = WeakKeyDictionary()
 _serving: list[Any] = []  # The request that SGLang is busy with, if any.
 
 
@@ -79,7 +79,7 @@ def _wrap(owner: Any, name: str, hook: _Method) -> None:
         setattr(owner, name, hooked)
 
 
-def _request(req: Any) -> _Request:
+def _request(req: Any) -> _FollowedRequest:
     if req not in _requests:
         # For a request with media, SGLang 1.0 puts a salt of its own in the place of the caller's.
         salt, fields = getattr(req, "_user_cache_salt", req.cache_salt), req.sampling_params.custom_params
@@ -89,7 +89,7 @@ def _request(req: Any) -> _Request:
         if terms.tiers != RequestTerms.tiers:
             terms.load = 0
         terms.local = req.lora_id is not None and server.has_random_id(req.lora_id)
-        _requests[req] = _Request(terms)
+        _requests[req] = _FollowedRequest(terms)
     return _requests[req]
 
 
