@@ -5,6 +5,7 @@ Only its compiled kernels have stand-ins. A process that has imported SGLang for
 
 import contextlib
 import hashlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ import tempfile
 import time
 import traceback
 from array import array
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -115,6 +117,24 @@ def _copy(src_layers, dst_layers, src_indices, dst_indices, page_size):
         target[dst_indices] = source[src_indices]
 
 
+def _delay_backups(pool, tree):
+    """As on a GPU, a copy to the host lands some steps after it was started."""
+    back_up, finish, count = pool.backup_from_device_all_layer, tree._finish_write_through_ack, tree._count_ready_acks
+    started, polls = [], itertools.count()
+
+    def land(*args):
+        while started:
+            started.pop(0)()
+        finish(*args)
+
+    def ready(self, acks):
+        waits = acks and acks is self.cache_controller.ack_write_queue and next(polls) % 8 < 7
+        return 0 if waits else count(self, acks)
+
+    pool.backup_from_device_all_layer = lambda *args, **kwargs: started.append(partial(back_up, *args, **kwargs))
+    tree._finish_write_through_ack, tree._count_ready_acks = land, ready
+
+
 def _hash(raw, length, width, is_bigram, prior, page_size):
     hashes = []
     for start in range(0, length, page_size or length):
@@ -133,6 +153,8 @@ def _import():
     srt("mem_cache.pool_host.mha").transfer_kv_direct = srt("mem_cache.pool_host.mla").transfer_kv_direct = _copy
     srt("mem_cache.cpp_utils.native_hash")._load_native_hash_module = lambda: SimpleNamespace(get_hash=_hash)
     srt("utils.numa_utils").init_threads_binding = lambda **_: "all"  # It wants a NUMA node for each rank.
+    tree = srt("mem_cache.unified_radix_cache").UnifiedRadixCache
+    _delay_backups(srt("mem_cache.pool_host.mha").MHATokenToKVPoolHost, tree)
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
     import blockmgr.integrations.sglang.storage  # noqa: F401

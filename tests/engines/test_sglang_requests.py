@@ -156,6 +156,13 @@ class TestOneEngine:
             reply = engines.generate(PROMPT, fields, new=8, cache_salt="load")
             assert (cached(reply), reply["output_ids"]) == (pages * PAGE, answer)
 
+    def test_no_page_is_stored_before_its_copy_to_the_host_has_ended(self, engines, files):
+        prompt = tokens(20 * PAGE + 1, 2)
+        answer = engines.generate([prompt] * 2, [None] * 2, new=8, cache_salt="slow")[0]["output_ids"]
+        engines.call("flush_cache", {})
+        reply = engines.generate(prompt, new=8, cache_salt="slow")
+        assert (cached(reply), reply["output_ids"]) == (20 * PAGE, answer)
+
     def test_a_retracted_request_keeps_its_terms(self, engines, files):
         sampling = [{"temperature": 0, "max_new_tokens": 130, "custom_params": each} for each in (None, SKIP) * 2]
         salts = [f"retracted {number}" for number in range(4)]
@@ -222,6 +229,8 @@ def test_engines_with_other_stages_give_the_same_answer_from_the_store(engines, 
 
 @sweep
 def test_the_window_pool_of_a_hybrid_model_follows_the_terms(engines, files, tmp_path):
+    if engines.release == "0.5.21":
+        pytest.skip("it gives Gemma 2 one pool")
     trained = tiny_model(
         "gemma2", sliding_window=2 * PAGE, hidden_act="gelu_pytorch_tanh", final_logit_softcapping=None
     )
