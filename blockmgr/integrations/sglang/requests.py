@@ -17,7 +17,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.sglang import server
-from blockmgr.integrations.sglang.claims import LOADED, UNCLAIMED, PageClaim, Claims
+from blockmgr.integrations.sglang.claims import LOADED, UNCLAIMED, Claims, PageClaim
 from blockmgr.integrations.terms import RequestTerms, read_terms, refuse
 
 _Method = Callable[..., Any]
