@@ -46,7 +46,12 @@ static int fetch_slots(const ObjectSlots *slots, int64_t first, int64_t *end, co
     for (int64_t done = 0, count; done < bytes; done += MAX(count, 0)) {
         count = pread(slots->fd, (uint8_t *)slots->address + done, bytes - done, offset - lead + done);
         if (count < 0 && errno != EINTR) return errno;
-        if (count >= 0 && (!count || count % PAGE)) return ENODATA;
+        if (!count) return ENODATA;
+        if (count < 0 || count % PAGE == 0) continue;
+        /* A network file system may stop anywhere. At the end of a file, direct I/O would refuse to go on. */
+        struct stat status;
+        if (fstat(slots->fd, &status)) return errno;
+        if (status.st_size < offset - lead + bytes) return ENODATA;
     }
     return 0;
 }

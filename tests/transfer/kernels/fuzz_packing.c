@@ -1,5 +1,6 @@
 /* Packs the blocks on standard input with every kernel, then feeds each decoder damaged copies. Every buffer has its
- * exact size, for AddressSanitizer. In: blocks, layers, layer bytes, notes bytes, trials; one box a layer; the blocks.
+ * exact size, for AddressSanitizer. In: blocks, layers, layer bytes, notes bytes, trials; one box a layer, with
+ * digests and without; the blocks.
  * Out: for each kernel, its name in 16 bytes, the packed blocks, and how many wrong results had the right digest. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,6 +20,7 @@ int main(void) {
     const int64_t body = layers * (size[2] / 256 * 192 + size[2] % 256), step = body + size[3];
     const Packing packing = {size[2], layers, step, 0, body, size[3]};
     Box *boxes = take(layers * sizeof(Box));
+    Box *whole = take(layers * sizeof(Box));
     char *source = take(blocks * bytes), stop = 0;
     for (int kernel = 0; copy_kernel_name(kernel); kernel++) {
         char name[16] = {0}, *packed = malloc(step), *damaged = malloc(step), *back = malloc(bytes);
@@ -31,6 +33,10 @@ int main(void) {
             if (copy_run(&call) || used < 0) return 3;
             fwrite(packed, 1, step, stdout);
             const int64_t length = body + used;
+            /* With no digest to take, a layer is packed from where it lies. */
+            call.dst_base = (intptr_t)damaged, call.flags = COPY | PACK, call.boxes = whole;
+            if (copy_run(&call) || memcmp(damaged, packed, step)) return 6;
+            call.boxes = boxes;
             call.src_base = (intptr_t)damaged, call.dst_base = (intptr_t)back, call.flags = COPY | DIGEST | UNPACK;
             for (int64_t trial = 0; trial < size[4]; trial++) {
                 memcpy(damaged, packed, step);
@@ -48,6 +54,6 @@ int main(void) {
         fwrite(&unnoticed, 8, 1, stdout);
         free(packed), free(damaged), free(back), free(parts), free(found);
     }
-    free(size), free(boxes), free(source);
+    free(size), free(boxes), free(whole), free(source);
     return 0;
 }

@@ -11,12 +11,15 @@ import torch
 from hypothesis import example, given, settings
 
 from blockmgr import LayoutConfig
+from blockmgr.cache.tiers.shared.objects import SlotSource
 from blockmgr.layouts.geometry import Geometry
+from blockmgr.transfer.kernels import _host
 from blockmgr.transfer.packing import body_bytes
-from blockmgr.transfer.plan import Mode, plan_blocks
+from blockmgr.transfer.plan import BOX, Mode, plan_blocks
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.testing import Seeded, fill
 from blockmgr.transfer.testing.strategies import LayoutSpec, layout_pairs
+from tests.blockmgr.cache.tiers.shared import rig
 from tests.oracle import as_bytes, contents, digest_of, packed_block
 from tests.transfer.kernels.test_wire import boxes_of, end_to_end, stream_of
 from tests.transfer.kernels.values import KINDS, values
@@ -39,7 +42,7 @@ def build(request, tmp_path_factory):
             pytest.skip(f"{program} is not installed")
     folder, compile_c = tmp_path_factory.mktemp("kernel"), [*compiler, "-Wall", "-Werror", "-pthread", f"-I{KERNELS}"]
     subprocess.run([*compile_c, "-c", KERNELS / "copy.c", "-o", folder / "copy.o"], check=True)
-    for name in ("driver", "fuzz_packing", "fuzz_wire"):
+    for name in ("driver", "fuzz_object", "fuzz_packing", "fuzz_wire"):
         source = Path(__file__).with_name(f"{name}.c")
         subprocess.run([*compile_c, source, folder / "copy.o", "-o", folder / name], check=True)
     return runner, folder, kernel
@@ -89,9 +92,9 @@ def test_every_kernel_packs_alike_and_its_decoder_survives_any_bytes(build, head
     blocks = [as_bytes(values(kind, (3, 2, 8, 1, head_dim))) for kind in KINDS]
     wanted = [packed_block(block) for block in blocks]
     geometry, step = Geometry.packed(config), max(map(len, wanted))
-    plan = plan_blocks(geometry, geometry, Region.of(config), Mode.COPY_AND_DIGEST)
+    plan, whole = (plan_blocks(geometry, geometry, Region.of(config), m) for m in (Mode.COPY_AND_DIGEST, Mode.COPY))
     sizes = np.array([len(blocks), 3, config.layer_bytes, step - 3 * body_bytes(config), 200])
-    call = b"".join(array.tobytes() for array in (sizes, plan.boxes, torch.stack(blocks).numpy()))
+    call = b"".join(array.tobytes() for array in (sizes, plan.boxes, whole.boxes, torch.stack(blocks).numpy()))
 
     done = subprocess.run([*runner, folder / "fuzz_packing"], input=call, capture_output=True)
 
@@ -116,3 +119,31 @@ def test_every_kernel_makes_the_same_stream_and_its_decoder_survives_any_bytes(b
     results = np.frombuffer(done.stdout, [("name", "S16"), ("unnoticed", "<i8"), ("stream", "u1", len(stream))])
     assert must_run.encode() in results["name"]
     assert all((unnoticed, made.tobytes()) == (0, stream) for _, unnoticed, made in results)
+
+
+@pytest.mark.parametrize("packable", [True, False])
+def test_every_kernel_reads_an_object_through_short_reads_and_survives_any_bytes(
+    build, tmp_path, monkeypatch, packable
+):
+    runner, folder, must_run = build
+    calls, read_object, prompt = [], _host.read_object, rig.prompt(1, 3)
+    monkeypatch.setattr(_host, "read_object", lambda *call: calls.append(call) or read_object(*call))
+    rig.set_patience(60, monkeypatch.setattr)
+    monkeypatch.setattr(rig, "ORDERS", ["block outer page head dim"])
+    with rig.Replica(tmp_path, blocks=3, packable=packable) as replica:
+        replica.cache._chain.tiers[0]._client.step_bytes = 2 * rig.BLOCK_BYTES
+        assert replica.put(prompt) == replica.get(prompt) == 3
+    ((boxes, parts, _, _, source, tags, salts, *_),), (stored,) = calls, rig.objects(tmp_path)
+    boxes, source = np.frombuffer(boxes, BOX).copy(), np.frombuffer(source, np.int64).copy()
+    boxes["dst"], boxes["dst_step"] = np.arange(rig.LAYERS) * rig.BLOCK_BYTES // rig.LAYERS, rig.BLOCK_BYTES
+    source[SlotSource._fields.index("touching")] = 0
+    sizes = np.array([rig.LAYERS, parts, 3, rig.BLOCK_BYTES, stored.stat().st_size, 60])
+    call = b"".join(array.tobytes() for array in (sizes, source, boxes, np.arange(3))) + tags + salts
+
+    done = subprocess.run([*runner, folder / "fuzz_object"], input=call + stored.read_bytes(), capture_output=True)
+
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    results = np.frombuffer(done.stdout, [("name", "S16"), ("blocks", "u1", 3 * rig.BLOCK_BYTES), ("unnoticed", "<i8")])
+    assert must_run.encode() in results["name"]
+    wanted = rig.values(prompt, packable=packable).numpy().tobytes()
+    assert all((blocks.tobytes(), unnoticed) == (wanted, 0) for _, blocks, unnoticed in results)
