@@ -42,6 +42,9 @@ class Wanted(NamedTuple):
     keys: list[bytes]
     objects: tuple[ObjectName, ...]
 
+    def target(self, job: Job) -> Image:
+        return Image.of(job.request.dst, job.request.dst_ids[self.row : self.row + len(self.keys)])
+
     def cut(self, blocks: int) -> list[Wanted]:
         return [
             Wanted(self.row + at, self.run, self.places[at : at + blocks], self.keys[at : at + blocks], self.objects)
@@ -146,36 +149,38 @@ class ObjectReader:
             step = max(min(self._client.step_bytes, self._staging_bytes) // slots.size, 1) * slots.size
             size = min(round_up(step, ALIGNMENT) + ALIGNMENT, nbytes)
         layout = job.request.dst
-        spare = 0 if layout.device is None else count * slot_format(layout.config, region, False).size
-        with self._resources.staging.lend(size + spare, job.stop) as buffer:
-            copy = partial(self._copy, job, piece, slots, region, buffer.address + size)
+        plain = None if layout.device is None else slot_format(layout.config, region, False)
+        with self._resources.staging.lend(size + (count * plain.size if plain else 0), job.stop) as buffer:
+            # Only the host can unpack, so blocks for a GPU pass through plain slots.
+            spare = Image(plain.geometry, np.arange(count), buffer.address + size) if plain else None
+            copy = partial(self._unpack, job, piece, slots, region, spare)
             source = SlotSource(buffer.address, -1, offset, size, ctypes.addressof(job.touching))
             if streams:
-                return self._client.opened(path, nbytes, lambda fd: copy(source._replace(fd=fd)))
-            there = self._client.read(path, ranges, buffer.array)
-            return copy(source._replace(address=buffer.address + offset - ranges[0][0])) if there else None
+                found = self._client.opened(path, nbytes, lambda fd: copy(source._replace(fd=fd)))
+            else:
+                there = self._client.read(path, ranges, buffer.array)
+                found = copy(source._replace(address=buffer.address + offset - ranges[0][0])) if there else None
+            if found is not None and spare is not None:
+                job.run(self._send_to_gpu, job, piece, region, spare, found[0])
+            return found
 
-    def _copy(
-        self, job: _Load, piece: Wanted, slots: SlotFormat, region: Region, spare: int, source: SlotSource
+    def _unpack(
+        self, job: _Load, piece: Wanted, slots: SlotFormat, region: Region, spare: Image | None, source: SlotSource
     ) -> tuple[Parts, bytearray] | None:
-        """Only the host can unpack, so blocks for a GPU pass through plain slots at the address `spare`."""
         if not job.hold():
             return None
         try:
-            layout, count = job.request.dst, len(piece.keys)
-            host = target = Image.of(layout, job.request.dst_ids[piece.row : piece.row + count])
-            if layout.device is not None:
-                host = Image(slot_format(layout.config, region, False).geometry, np.arange(count), spare)
-            kernel, nbytes = self._resources.host, job.request.nbytes
+            kernel, into = self._resources.host, spare or piece.target(job)
             with job.reading():
-                parts, bad = slots.copy_out(kernel, source, piece.keys, host, region, job.stop, nbytes)
-            if host is not target:
-                landed = run_kernel(self._resources, job, host, target, region, Mode.COPY_AND_DIGEST)
-                if not np.array_equal(landed.ravel(), parts.ravel()):
-                    raise TransferError("blocks changed on their way from staging to the GPU")
-            return parts, bad
+                return slots.copy_out(kernel, source, piece.keys, into, region, job.stop, job.request.nbytes)
         finally:
             job.let_go()
+
+    def _send_to_gpu(self, job: _Load, piece: Wanted, region: Region, spare: Image, parts: Parts) -> None:
+        """It waits for the caller's stream, so it must not run within a call of the store, which has a deadline."""
+        landed = run_kernel(self._resources, job, spare, piece.target(job), region, Mode.COPY_AND_DIGEST)
+        if not np.array_equal(landed.ravel(), parts.ravel()):
+            raise TransferError("blocks changed on their way from staging to the GPU")
 
     @staticmethod
     def _format(job: Job, name: ObjectName) -> SlotFormat:
