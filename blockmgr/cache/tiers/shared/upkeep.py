@@ -158,7 +158,6 @@ class Upkeep:
     def _collect_if_due(self) -> None:
         if self._tier in self._tier.context.tiers:  # A timer that is closed runs its callbacks early.
             try:
-                self._client.prepare()
                 self.collect()
             except StorageError:
                 with self._tier.context.lock:

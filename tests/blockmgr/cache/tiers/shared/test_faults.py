@@ -20,6 +20,7 @@ import pytest
 from blockmgr import StorageError, TransferEngine
 from blockmgr.cache.tiers.shared.objects import SlotFormat
 from blockmgr.cli.main import main
+from blockmgr.transfer.backends.cuda.backend import CudaBackend
 from blockmgr.transfer.engine import resources_of
 from tests.api.output import assert_promised
 from tests.blockmgr.cache.rig import until
@@ -32,6 +33,7 @@ from tests.blockmgr.cache.tiers.shared.rig import (
     prompt,
     set_patience,
 )
+from tests.gpus import standin  # noqa: F401
 from tests.processes import Child
 
 
@@ -249,6 +251,33 @@ def test_a_directory_that_hangs_in_a_read_keeps_no_block(tmp_path, replica, monk
     assert all(map(lambda a, b: a.equal(b), before, loading._views())), "a late read wrote to the engine's blocks"
 
 
+def test_a_load_that_waits_for_its_stream_does_not_count_against_the_store(tmp_path, standin, monkeypatch):  # noqa: F811
+    with Replica(tmp_path, device=True, blocks=4) as replica:
+        replica.put(prompt(1, 3))
+        client, waits, wait = replica.cache._chain.tiers[0]._client, [], CudaBackend.wait_for_producer
+        timed, thread = client._timed, threading.local()
+
+        @contextlib.contextmanager
+        def watched(nbytes=0):
+            with timed(nbytes):
+                thread.timed = True
+                yield
+                thread.timed = False
+
+        monkeypatch.setattr(client, "_timed", watched)
+        monkeypatch.setattr(CudaBackend, "wait_for_producer", lambda *load: waits.append(thread.timed) or wait(*load))
+        assert replica.get(prompt(1, 3)) == 3 and waits == [False]
+
+
+@pytest.mark.parametrize("cut", [1, 512, 4096, 5000])
+def test_a_truncated_object_that_is_read_past_the_page_cache_is_a_miss(tmp_path, replica, cut):
+    cache = replica(tmp_path)
+    cache.put(prompt(1, 40))
+    (path,) = objects(tmp_path)
+    os.truncate(path, path.stat().st_size - cut)
+    assert cache.get(prompt(1, 40)) == 0 and not cache.stat("failures") and not path.exists()
+
+
 @pytest.mark.parametrize("step_bytes", [1, 3 * BLOCK_BYTES, 1 << 20])
 def test_an_object_is_read_in_steps_of_any_size(tmp_path, replica, monkeypatch, step_bytes):
     cache = replica(tmp_path)
@@ -359,17 +388,17 @@ def test_eight_writers_are_killed_while_they_write_and_collect_under_a_reader(ur
     assert Objects(url).nbytes() == 0
 
 
-@pytest.mark.parametrize("written_meanwhile", [False, True])
-def test_a_deletion_fails_while_the_stores_mount_is_missing(tmp_path, replica, monkeypatch, written_meanwhile):
+@pytest.mark.parametrize("meanwhile", ["nothing", "a write", "a collection"])
+def test_a_deletion_fails_while_the_stores_mount_is_missing(tmp_path, replica, monkeypatch, meanwhile):
     mounts = [mount := SimpleNamespace(mountpoint=str(tmp_path / "mount"), fstype="nfs")]
     monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
     cache = replica(tmp_path / "mount" / "kv")
     cache.cache.clear()  # An empty store is not a missing one.
     cache.put(prompt(1, 3), "tenant")
     (tmp_path / "mount").rename(tmp_path / "away")
-    if written_meanwhile:
+    if meanwhile != "nothing":
         mounts.clear()
-        cache.put(prompt(2, 3))
+        cache.put(prompt(2, 3)) if meanwhile == "a write" else cache.cache._chain.tiers[0]._upkeep._collect_if_due()
     for delete in (cache.cache.clear, lambda: cache.cache.forget(salt="tenant")):
         with pytest.raises(StorageError, match="could not be deleted"):
             delete()
