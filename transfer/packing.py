@@ -17,6 +17,7 @@ from blockmgr.layouts.geometry import Geometry
 
 _GROUP, _PACKED_GROUP, _ROW = 256, 192, 4096
 _TABLE_ENTRY = 4
+_MAX_READS = 4
 
 
 class Packing(NamedTuple):
@@ -45,6 +46,11 @@ def body_bytes(config: LayoutConfig) -> int:
 def least_notes_bytes(config: LayoutConfig) -> int:
     """The notes of a block in which every exponent has a code. Each other one adds a byte."""
     return config.num_layers * (_TABLE_ENTRY + -(-(config.layer_bytes // _GROUP * _GROUP) // _ROW))
+
+
+def least_read_width(shape: FileShape, layers: int) -> int:
+    """How few of so many layers to read at a time. Each read of a packed block takes all of its notes again."""
+    return -(-layers // _MAX_READS) if shape.packed_bytes else 1
 
 
 def packed_shape(config: LayoutConfig) -> FileShape:

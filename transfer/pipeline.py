@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from blockmgr.errors import CapacityError, TransferCancelledError
+from blockmgr.layouts.file import BlockFile
 from blockmgr.layouts.geometry import Ints
 from blockmgr.layouts.layout import PhysicalLayout
 from blockmgr.layouts.storage import Kind
 from blockmgr.transfer.backends.base import Backend
 from blockmgr.transfer.backends.registry import BACKENDS
 from blockmgr.transfer.job import Chunk, Job
+from blockmgr.transfer.packing import least_read_width
 from blockmgr.transfer.plan import Mode, Parts, plan_blocks
 from blockmgr.transfer.region import Region
 from blockmgr.transfer.request import Request
@@ -116,6 +118,8 @@ def group_width(request: Request, room: Callable[[int], int], budget: int) -> tu
     width = len(request.region.layers)
     if request.by_layer:
         width = min(width, -(-_LAYER_GROUP_BYTES // (len(request.region.heads) * request.src.config.part_bytes)))
+        if isinstance(file := request.src._storage, BlockFile):
+            width = max(width, least_read_width(file.shape, len(request.region.layers)))
     while (need := room(width)) > budget:
         if width == 1:
             raise CapacityError(f"one layer of a block needs {need:,} bytes of staging; raise staging_bytes")

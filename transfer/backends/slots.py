@@ -10,7 +10,7 @@ from blockmgr.layouts.geometry import Ints
 from blockmgr.transfer.backends.disk import window
 from blockmgr.transfer.kernels.host import HostKernel, flags_for
 from blockmgr.transfer.native import CopyOptions, FileEnd, NativeCopy, as_struct
-from blockmgr.transfer.packing import logical_block
+from blockmgr.transfer.packing import least_read_width, logical_block
 from blockmgr.transfer.pipeline import layer_groups
 from blockmgr.transfer.plan import Mode, Parts, plan_blocks
 from blockmgr.transfer.region import Region
@@ -65,7 +65,8 @@ def windows(shape: FileShape, region: Region, group_layers: int) -> tuple[bytes,
 
 def read_width(shape: FileShape, region: Region, most: int) -> int:
     """How many layers to read at a time. A large block goes in parts, since the disk idles while a step is unpacked."""
-    return -(-most // max(windows(shape, region, most)[1] // _LEAST_PART_BYTES, 1))
+    parts = max(windows(shape, region, most)[1] // _LEAST_PART_BYTES, 1)
+    return min(max(-(-most // parts), least_read_width(shape, len(region.layers))), most)
 
 
 def coding_threads(kernel: HostKernel, nbytes: int) -> int:

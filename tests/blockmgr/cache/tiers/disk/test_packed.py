@@ -20,8 +20,11 @@ from blockmgr.cache.tiers.disk.directory import costs
 from blockmgr.cache.tiers.disk.index import Entries
 from blockmgr.cli.main import main
 from blockmgr.layouts.file import FileShape
+from blockmgr.transfer.backends import files
 from blockmgr.transfer.backends.cuda import cufile
+from blockmgr.transfer.backends.disk import window
 from blockmgr.transfer.packing import packed_shape
+from blockmgr.transfer.pipeline import layer_groups
 from blockmgr.transfer.testing.standin import StandIn
 from tests.blockmgr.cache.rig import flip, make_kv, tier_of, until, wipe
 
@@ -186,6 +189,22 @@ def test_blocks_larger_than_the_staging_go_a_layer_at_a_time(tmp_path):
     with TransferEngine(staging_bytes=64 << 10) as small, start(tmp_path, 40, kv=kv, engine=small) as cache:
         assert is_packed(tmp_path)
         assert write(cache, 1, 6, MIXED) == read(cache, 1, 6, MIXED) == 6
+
+
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_large_blocks_are_read_in_parts_without_reading_much_again(tmp_path, engine, monkeypatch, by_layer):
+    kv, read_bytes, slot_copy = make_kv(4, **SIZES | {"num_layers": 30, "inner_dim": 8192}), [], files.slot_copy
+    with start(tmp_path, 5000, kv=kv, engine=engine) as cache:
+        assert is_packed(tmp_path) and write(cache, 1, 3, "nro") == 3
+
+        def counted(kernel, file, slots, tags, memory, region, **options):
+            groups = layer_groups(region, options["group_layers"])
+            read_bytes.extend(window(file.config, each.layers, file.shape.packed_bytes).room for each in groups)
+            return slot_copy(kernel, file, slots, tags, memory, region, **options)
+
+        monkeypatch.setattr(files, "slot_copy", counted)
+        assert read(cache, 1, 3, "nro", by_layer=by_layer) == 3
+    assert len(read_bytes) > 1 and sum(read_bytes) < 0.8 * kv.config.block_bytes
 
 
 def test_a_peer_reads_a_packed_disk(tmp_path):
