@@ -209,6 +209,8 @@ class TierChain:
         engine = Blocks(self.groups.layouts[group], cast(list[int], offered))
         homeless, before = rows, len(writes)
         for tier in self.context.local_tiers() if task.options.local else self.context.usable():
+            if tier.is_erasing():  # A write-through can wait for that, but the engine needs its blocks back.
+                continue
             lacking, joined = self.work.lacking(tier, group, keys, rows)
             if len(writes) == before:
                 self.context.counts["merged_blocks"] += len(joined)

@@ -265,6 +265,10 @@ class Tier:
         """
         raise NotImplementedError
 
+    def is_erasing(self) -> bool:
+        """Whether a store would have to wait for a clear, which can take seconds."""
+        return False
+
     def announce(self, keys: list[bytes]) -> TransferHandle[None]:
         """Tells a remote tier that the local ones hold these keys now. Their store ends when the handle does."""
         return finished(None)

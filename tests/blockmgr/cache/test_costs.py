@@ -11,6 +11,7 @@ from blockmgr.cache.tiers.disk.directory import CacheDirectory
 from blockmgr.cache.tiers.disk.index import IndexFile
 from tests.blockmgr.cache.rig import BLOCK_BYTES, compute, get, holds, make_cache, make_kv, prompt, put, tier_of
 from tests.blockmgr.cache.test_failures import disk  # noqa: F401
+from tests.blockmgr.cache.tiers.shared.rig import Replica, set_patience, tokens
 
 
 @contextmanager
@@ -106,14 +107,14 @@ def test_dropping_every_block_costs_the_same_work_however_many_there_are(tmp_pat
     assert cost(16) + 1000 > cost(4096)  # The first call also compiles patterns.
 
 
-@pytest.mark.parametrize("host", [0, 8])
+@pytest.mark.parametrize("host", [0, 3, 8])
 def test_no_call_waits_while_a_clear_erases_the_disk(tmp_path, monkeypatch, host):
     erasing, go_on, erase = threading.Event(), threading.Event(), CacheDirectory.erase
     monkeypatch.setattr(CacheDirectory, "erase", lambda self: (erasing.set(), go_on.wait(60), erase(self)))
     with make_cache(make_kv(), host=host, disk=16, path=tmp_path) as cache, ThreadPoolExecutor() as pool:
         old, during, after = (cache.keys(prompt(seed, 4)) for seed in range(3))
         put(cache, old), cache.flush()
-        clear, kept = pool.submit(cache.clear), 4 if host else 0
+        clear, kept = pool.submit(cache.clear), min(host, 4)
         try:
             assert erasing.wait(20) and store_from(cache, during, 0).wait(20) == kept
             assert (cache.match(old), get(cache, during), cache.stats()["dropped_blocks"]) == (0, kept, 4 - kept)
@@ -122,6 +123,20 @@ def test_no_call_waits_while_a_clear_erases_the_disk(tmp_path, monkeypatch, host
         assert clear.result() is None and put(cache, after) == 4
     with make_cache(make_kv(), disk=16, path=tmp_path) as cache:
         assert [get(cache, keys) for keys in (old, during, after)] == [0, kept, 4]
+
+
+def test_a_store_goes_on_to_the_shared_store_while_a_clear_erases_the_disk(tmp_path, monkeypatch):
+    erasing, go_on, erase = threading.Event(), threading.Event(), CacheDirectory.erase
+    monkeypatch.setattr(CacheDirectory, "erase", lambda self: (erasing.set(), go_on.wait(60), erase(self)))
+    set_patience(60, monkeypatch.setattr)
+    tiers = {"disk_dir": tmp_path / "disk", "disk_bytes": "8MiB"}
+    with Replica(tmp_path / "store", **tiers) as replica, ThreadPoolExecutor() as pool:
+        clear = pool.submit(replica.cache.clear, local=True)
+        try:
+            assert erasing.wait(20) and replica.cache.store(replica.compute(tokens(1, 2)), [0, 1]).wait(20) == 2
+        finally:
+            go_on.set()
+        assert clear.result() is None and replica.cache.stats()["dropped_blocks"] == 0
 
 
 def test_naming_the_weights_of_recovered_blocks_keeps_them_and_drops_the_others(tmp_path):

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from blockmgr.cache.labels import Labels, expiry
+from blockmgr.cache.labels import expiry
 from blockmgr.cache.tasks import Steps, Task
 from blockmgr.cache.tiers.base import Blocks, Rows, Selector, Source, Tier, TierContext, at
 from blockmgr.cache.tiers.disk.directory import ENGINE_FILE, Budget, costs, owner_fields
@@ -96,14 +96,8 @@ class DiskTier(SlotTier):
             self._last_read = time.monotonic()
         return self._mending(super().load(task, group, keys, into))
 
-    def store(
-        self, task: Task[Any], group: int, keys: list[bytes], rows: Rows, source: Source, labels: Labels
-    ) -> Steps[Rows]:
-        # Erasing a large file takes seconds. Host memory can wait for that, but the engine needs its blocks back.
-        if task.options.offload and not self._last_clear.done():
-            self.context.counts["dropped_blocks"] += len(rows)
-            return ()
-        return (yield from super().store(task, group, keys, rows, source, labels))
+    def is_erasing(self) -> bool:
+        return not self._last_clear.done()
 
     def drop(self, selector: Selector) -> None:
         self._clearing = selector.keep_tag is None and selector.tenant is None
