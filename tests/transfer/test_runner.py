@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import torch
 
 from blockmgr import BlockManager, IntegrityError, LayoutConfig, PhysicalLayout, TransferCancelledError, TransferEngine
 from blockmgr.transfer.engine import resources_of
+from blockmgr.transfer.kernels import _host
 
 BLOCKS = 24
 CONFIG = LayoutConfig(BLOCKS, 8, 2, 16, 512, torch.bfloat16, 4)  # 256 KiB a block, so that copies have helpers.
@@ -84,3 +86,23 @@ def test_a_large_block_is_read_in_parts_and_damage_in_any_of_them_is_noticed(tmp
                 engine.copy(disk, [0, 1], host, [0, 1]).wait()
             assert list(raised.value.blocks) == [1]
             os.pwrite(file.fileno(), right, at)
+
+
+def test_a_copy_runs_to_its_end_while_the_caller_keeps_the_gil(tmp_path, monkeypatch):
+    shaped = PhysicalLayout.builder(LayoutConfig(16, 8, 2, 64, 1024, torch.bfloat16, 8)).fully_contiguous()
+    host, other = shaped.allocate_system().build(), shaped.allocate_system().build()
+    disk, usual, copies = shaped.allocate_disk(tmp_path / "blocks").build(), sys.getswitchinterval(), []
+    with TransferEngine() as engine:
+        submit = (native := resources_of(engine).native).submit
+        monkeypatch.setattr(native, "submit", lambda job, copy, queue: copies.append(copy) or submit(job, copy, queue))
+        for src, dst in [(host, other), (host, disk), (disk, host)]:
+            engine.copy(src, range(16), dst, range(16)).wait()  # A thread needs the GIL to start.
+            copies.clear()
+            sys.setswitchinterval(600)
+            try:
+                handle, deadline = engine.copy(src, range(16), dst, range(16)), time.monotonic() + 60
+                while not _host.state(copies[0].handle)[2]:
+                    assert time.monotonic() < deadline
+            finally:
+                sys.setswitchinterval(usual)
+            handle.wait()
