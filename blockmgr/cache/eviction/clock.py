@@ -12,13 +12,16 @@ class TickClock:
     """Owns the mean rate of stores, which turns any unit of time into ticks. Only its `ReuseModel` calls it."""
 
     def __init__(self, time: Callable[[], float]) -> None:
-        self._time, self._last = time, 0.0
+        self._time, self._last, self._steps = time, 0.0, 0
         self._stored = self._elapsed = self._ticks = 0.0
 
     def read(self, stored: float) -> int:
         """The tick, given how many ticks' worth of blocks are being stored now."""
         before, self._last = self._last, self._time()
         if self._stored and (step := self._last - before) > 0:
+            if self._steps == 1:  # Nothing has bounded the first, which may be the wait after a warm-up.
+                self._elapsed = min(self._elapsed, _LONGEST_STEP * step)
+            self._steps += 1
             if self._elapsed:
                 step = min(step, _LONGEST_STEP * self._elapsed / self._stored)
             self._elapsed += step

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import math
+import operator
 import os
 import sys
 import zlib
@@ -28,15 +29,17 @@ def read_trace(path: str | os.PathLike[str]) -> tuple[list[list[int]], list[floa
     """Each request's blocks, numbered from 0 in order of first sight, and its time. "-" is standard input.
 
     A block is its id together with the ids before it, as in a real cache, so ids may be prefix hashes or page hashes.
-    A request without a timestamp has that of the one before it.
+    A request without a timestamp has that of the one before it, or at the start, of the first that has one.
     """
     numbers: dict[tuple[int, str], int] = {}
     requests, total = [], 0
     times: list[float] = []
     for place, request in _requests(path):
         ids = _ids(request, place)
-        stamp = request.get("timestamp")
-        times.append(_time(stamp, place) if stamp not in (None, "") else times[-1] if times else 0)
+        if (stamp := request.get("timestamp")) not in (None, ""):
+            times += [_time(stamp, place)] * (len(requests) + 1 - len(times))
+        else:
+            times += times[-1:]
         total += len(ids)
         if total > MAX_BLOCKS:
             raise FormatError(f"{place}: the trace has over {MAX_BLOCKS:,} blocks; replay a shorter stretch of it")
@@ -44,7 +47,9 @@ def read_trace(path: str | os.PathLike[str]) -> tuple[list[list[int]], list[floa
         requests.append([block := numbers.setdefault((block, str(name)), len(numbers)) for name in ids])
     if not total:
         raise FormatError(f"{os.fspath(path)} holds no blocks; {_EXAMPLE}")
-    return requests, times
+    if 2 * sum(map(operator.lt, times, times[1:])) < sum(map(operator.gt, times, times[1:])):
+        raise FormatError(f"the timestamps of {os.fspath(path)} run backwards; put the oldest request first")
+    return requests, times or [0] * len(requests)
 
 
 def _requests(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:

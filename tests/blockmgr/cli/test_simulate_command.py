@@ -48,7 +48,16 @@ def test_a_trace_is_read_as_people_save_it(file, data):
 def test_timestamps_are_numbers_or_dates_and_a_missing_one_repeats_the_last(file):
     stamps = [None, 1.5, "20", None, "1970-01-01T00:01:00Z"]
     file.write_text(json.dumps([{"timestamp": stamp, "hash_ids": [1]} for stamp in stamps]))
-    assert read_trace(file)[1] == [0, 1.5, 20, 20, 60]
+    assert read_trace(file)[1] == [1.5, 1.5, 20, 20, 60]
+    file.write_text(json.dumps([{"timestamp": stamp, "hash_ids": [1]} for stamp in reversed(stamps)]))
+    with pytest.raises(FormatError, match="run backwards"):
+        read_trace(file)
+
+
+def test_a_long_wait_after_the_first_request_does_not_stop_the_policys_clock():
+    requests, times = generate("paces", 1500), list(range(1500))
+    steady, lru = (Replay(requests, times).hits(250, policy) for policy in ("adaptive", "lru"))
+    assert Replay(requests, [-1e9, *times[1:]]).hits(250, "adaptive") > 0.9 * steady > 1.2 * lru
 
 
 def test_the_command_replays_by_the_traces_clock(file, capsys):
