@@ -22,5 +22,5 @@ def local_path(given: object, option: str) -> str:
         if not path.startswith("/"):
             raise ConfigError(f"a file:// {option} needs an absolute path, so three slashes: file:///run/job")
     if not isinstance(path, str) or not path or "\0" in path:
-        raise ConfigError(f"{option} is {given!r:.80}; give the path of a directory to create or reopen")
+        raise ConfigError(f"{option} is {given!r:.80}; give a path, or a file:// URL")
     return os.path.abspath(os.path.expanduser(path))

@@ -34,6 +34,8 @@ def show_store(store: StoreClient, rows: list[dict[str, Any]], *, verify: bool =
         print(problem)
     if not verify:
         print(f"The store holds {format_size(sum(row['file_bytes'] for row in rows))}.")
+    elif not rows:
+        print("The store holds no blocks. If it should, check its address.")
     elif not problems:
         print(f"All {sum(row['blocks'] for row in rows):,} blocks are sound.")
     elif repair:

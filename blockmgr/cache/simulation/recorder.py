@@ -61,7 +61,7 @@ class TraceRecorder:
                         raise OSError("the disk is full")
         except OSError as error:
             if not self._stopped:
-                _log.warning("no more requests are recorded in %r: %s", self._path, error)
+                _log.warning("cannot write the trace %r, so requests are not recorded: %s", self._path, error)
             self._stopped = True
             self._waiting.clear()
 

@@ -318,7 +318,7 @@ def test_a_recorded_trace_gives_the_hits_that_the_cache_had_and_nothing_of_the_p
 
 def test_a_trace_that_cannot_be_written_stops_nothing(start, tmp_path, caplog):
     with start(host=8, trace=tmp_path / "missing" / "trace") as cache:
-        until(lambda: "no more requests are recorded" in caplog.text)
+        until(lambda: "requests are not recorded" in caplog.text)
         assert put(cache, keys := own(cache, None)) == cache.match(keys) == 4
 
 

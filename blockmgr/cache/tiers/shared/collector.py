@@ -46,11 +46,16 @@ class StoreLimits(NamedTuple):
 
 
 class Collection(NamedTuple):
-    """The files to delete, the blocks that this evicts, and the bytes and the first expiry of what stays."""
+    """The files to delete, with the blocks that this has `evicted` and those that had `expired`.
+
+    The rest is of what stays: its bytes, those of them that are kept, and its first expiry.
+    """
 
     paths: list[str]
     evicted: int
+    expired: int
     nbytes: int
+    kept_bytes: int
     expires: float
 
 
@@ -76,18 +81,20 @@ def choose(files: Iterable[StoredFile], limits: StoreLimits, part: float, now: f
     ranked = _by_use(objects, [(file, name) for file, name in named if isinstance(name, Mark)], now, part < 1)
     budget = limits.after_collection(part)
     staying: dict[StoredFile, ObjectName] = {}
-    by_tenant, total, evicted = Counter[int](), 0, 0
-    for file, name, _, _ in _by_right(ranked, budget, limits.keep_share * limits.nbytes * part):
+    by_tenant, total, evicted, kept_bytes = Counter[int](), 0, 0, 0
+    for file, name, kept, _ in _by_right(ranked, budget, most_kept := limits.keep_share * limits.nbytes * part):
         by_tenant[name.tenant] += file.size
         within_share = by_tenant[name.tenant] <= limits.share(name.tenant) * budget
         if within_share and (total := total + file.size) <= budget:
             staying[file] = name
+            kept_bytes += file.size * (kept and kept_bytes + file.size <= most_kept)
         else:
             evicted += name.blocks
     runs = {file.run for file in staying}
     paths = [file.path for file, name in named if not (file.run in runs if isinstance(name, Mark) else file in staying)]
     expires = min((name.expires for name in staying.values()), default=math.inf)
-    return Collection(paths, evicted, sum(file.size for file in staying), expires)
+    expired = sum(name.blocks for _, name in named if isinstance(name, ObjectName) and name.expires <= now)
+    return Collection(paths, evicted, expired, sum(file.size for file in staying), kept_bytes, expires)
 
 
 def _by_use(
@@ -150,7 +157,7 @@ class Collector:
 
     The others go on meanwhile. They wait only with a whole step uncollected, since more would break the budget.
 
-    `before` brings the marks up to date, and `after` hears of each collection, with its estimate of the store's bytes.
+    `before` brings the marks up to date, and `after` hears of each collection, with the part of the store that it saw.
     """
 
     def __init__(
@@ -158,7 +165,7 @@ class Collector:
         client: StoreClient,
         limits: StoreLimits,
         before: Callable[[], object],
-        after: Callable[[Collection, int], object],
+        after: Callable[[Collection, float], object],
     ) -> None:
         self._client, self._limits, self._before, self._after = client, limits, before, after
         self._lock, self._random = threading.RLock(), random.SystemRandom()
@@ -195,15 +202,19 @@ class Collector:
             self._part = buckets / BUCKETS
             collection = choose(files, self._limits, self._part, time.time())
             self._client.delete(collection.paths)
-            self._after(collection, round(collection.nbytes / self._part))
+            self._after(collection, self._part)
 
 
-def purge(client: StoreClient, chosen: Callable[[ObjectName], bool], *, only_unkeep: bool = False) -> None:
-    """Delete the chosen objects from the whole store with their runs' marks, or only the marks that keep them."""
-    paths: list[str] = []
+def purge(client: StoreClient, chosen: Callable[[ObjectName], bool], *, only_unkeep: bool = False) -> int:
+    """Delete the chosen objects from the whole store with their runs' marks, or only the marks that keep them.
+
+    Returns how many blocks were chosen.
+    """
+    paths, blocks = list[str](), 0
     for files in client.scan():
         named = [(file, parse_name(file.name)) for file in files]
-        objects = [file for file, name in named if isinstance(name, ObjectName) and chosen(name)]
+        objects = {file: name for file, name in named if isinstance(name, ObjectName) and chosen(name)}
+        blocks += sum(name.blocks for name in objects.values())
         runs = {file.run for file in objects}
         marks = [(file, name) for file, name in named if isinstance(name, Mark) and file.run in runs]
         paths += [file.path for file, name in marks if name.kept or not only_unkeep]
@@ -214,3 +225,4 @@ def purge(client: StoreClient, chosen: Callable[[ObjectName], bool], *, only_unk
     client.delete(paths)
     if not only_unkeep:
         client.check_present()
+    return blocks

@@ -42,7 +42,7 @@ class DirectoryClient(StoreClient):
             self.step_bytes, self.readers = 256 << 10, min(len(os.sched_getaffinity(0)), 8)
 
     def prepare(self) -> None:
-        with self._timed(), contextlib.suppress(OSError):  # One that may only read still has the hits.
+        with self._timed(), contextlib.suppress(OSError, StorageError):  # One that may only read still has the hits.
             _make_directory(self._root, self._mode())
             self._real = os.path.realpath(self._top)
             self._mount = _mount_of(self._real)
@@ -50,8 +50,7 @@ class DirectoryClient(StoreClient):
     def check_present(self) -> None:
         with self._call("find"):
             os.listdir(self._root)
-            # A write makes the directories again, in whatever lies under the mount point.
-            if _mount_of(self._real)[0].startswith(self._mount[0]):
+            if self._is_mounted():
                 return
         raise StorageError(
             f"the shared store {self.url!r} is missing or no longer mounted, so its blocks could not be deleted; "
@@ -149,7 +148,13 @@ class DirectoryClient(StoreClient):
         finally:
             os.close(fd)
 
+    def _is_mounted(self) -> bool:
+        return _mount_of(self._real)[0].startswith(self._mount[0])
+
     def _mode(self) -> int:
+        """Of new folders. None is made under a bare mount point, where no budget or deletion would find it later."""
+        if not os.path.isdir(self._root) and not self._is_mounted():
+            raise StorageError(f"the shared store {self.url!r} is no longer mounted; mount it again")
         os.makedirs(self._top, 0o700, exist_ok=True)
         top = os.stat(self._top).st_mode
         return top & 0o2770 if top & (stat.S_IWGRP | stat.S_IWOTH) == stat.S_IWGRP else 0o700

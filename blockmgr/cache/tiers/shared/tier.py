@@ -176,6 +176,7 @@ class SharedTier(Tier):
     def unkeep(self) -> None:
         model = short_hash(self._owner().model)
         self._upkeep.soon(partial(purge, self._client, lambda name: name.model == model, only_unkeep=True))
+        self._upkeep.soon(self._upkeep.recount)
 
     def purge(self, selector: Selector) -> None:
         """A tenant goes from every model, and a clear takes this model under any weights.
@@ -193,7 +194,9 @@ class SharedTier(Tier):
             self._all(list(self._writer.uploads)).wait()
             deletion = self._upkeep.worker.call(purge, self._client, chosen)
             self._all([deletion]).wait()
-            deletion.wait()
+            blocks = deletion.wait()
+            with self.context.lock:
+                self.stats.counts["forgotten_blocks"] += blocks * (selector.tenant is not None)
             self._upkeep.soon(self._upkeep.collect)
 
     def flush(self) -> TransferHandle[None]:

@@ -84,6 +84,11 @@ class Upkeep:
         self._collector.collect()
         self._idle = max(_IDLE_SHARE * (time.monotonic() - began), 1.0)
 
+    def recount(self) -> None:
+        """What is kept has changed, which only a collection can tell."""
+        with self._tier.context.lock:
+            self._collect_by(time.time())
+
     def wrote(self, name: ObjectName, nbytes: int) -> None:
         """On the worker that wrote it, which may have to collect."""
         with self._tier.context.lock:
@@ -111,8 +116,10 @@ class Upkeep:
                 self._marks_queued = False
 
     def _take_turn(self) -> None:
-        self._marks_queued = False
+        self._marks_queued, keeps = False, any(keep for _, keep in list(self._uses))
         self._mark_uses()
+        if keeps:
+            self.recount()
 
     def _mark_uses(self) -> None:
         with self._marking:
@@ -141,10 +148,12 @@ class Upkeep:
         with self._tier.context.lock:
             self._unlisted_expiry = math.inf
 
-    def _collected(self, collection: Collection, nbytes: int) -> None:
+    def _collected(self, collection: Collection, part: float) -> None:
         with self._tier.context.lock:
-            self.used_bytes, self._due = nbytes, math.inf
-            self._tier.stats.counts["evicted_blocks"] += collection.evicted
+            self.used_bytes, self._due, counts = round(collection.nbytes / part), math.inf, self._tier.stats.counts
+            counts["evicted_blocks"] += collection.evicted
+            counts["expired_blocks"] += collection.expired
+            counts["kept_bytes"] = round(collection.kept_bytes / part)
             self._collect_by(min(collection.expires, self._unlisted_expiry, time.time() + _LONGEST_IDLE_SECONDS))
 
     def _collect_by(self, when: float) -> None:

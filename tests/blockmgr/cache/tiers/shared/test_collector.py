@@ -14,6 +14,7 @@ from blockmgr.cache.tiers.shared.client import BUCKETS, StoreClient, StoredFile
 from blockmgr.cache.tiers.shared.collector import SAMPLE_FILES, Collector, StoreLimits, choose
 from blockmgr.cache.tiers.shared.names import NO_PARENT, ObjectName, Parent
 from blockmgr.transfer.region import Region
+from tests.blockmgr.cache.rig import until
 from tests.blockmgr.cache.tiers.shared.rig import Objects, bytes_in, objects, prompt
 
 BUDGET = 2 << 20  # About 145 blocks.
@@ -90,6 +91,17 @@ def test_a_kept_prefix_stays_within_its_share_until_unkeep(tmp_path, member):
     assert 24 < sum(cache.match(prompt(seed, 100)) for seed in (1, 2, 3)) <= 0.25 * 160
     cache.cache.unkeep(), cache.cache.flush(), flood(cache, seeds=range(300, 304))
     assert sum(cache.match(prompt(seed, 100)) for seed in (1, 2, 3)) == 0
+
+
+def test_the_metrics_count_what_is_kept_forgotten_and_expired(tmp_path, member):
+    cache = member(tmp_path)
+    cache.put(prompt(1, 12), keep=True)
+    kept = bytes_in(tmp_path)
+    cache.put(prompt(2, 5), "gone"), cache.put(prompt(3, 7), ttl=1)
+    cache.cache.forget(salt="gone")
+    until(lambda: [cache.stat(name) for name in ("kept_bytes", "forgotten_blocks", "expired_blocks")] == [kept, 5, 7])
+    cache.cache.unkeep()
+    until(lambda: cache.stat("kept_bytes") == 0)
 
 
 def test_what_a_dead_writer_left_goes_and_other_files_stay(tmp_path, member):

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import random
-import shutil
 import socket
 import threading
 import time
@@ -399,10 +398,10 @@ def test_a_deletion_fails_while_the_stores_mount_is_missing(tmp_path, replica, m
     if meanwhile != "nothing":
         mounts.clear()
         cache.put(prompt(2, 3)) if meanwhile == "a write" else cache.cache._chain.tiers[0]._upkeep._collect_if_due()
+        assert not (tmp_path / "mount").exists()
     for delete in (cache.cache.clear, lambda: cache.cache.forget(salt="tenant")):
         with pytest.raises(StorageError, match="could not be deleted"):
             delete()
-    shutil.rmtree(tmp_path / "mount", ignore_errors=True)
     (tmp_path / "away").rename(tmp_path / "mount")
     mounts[:] = [mount]
     assert objects(tmp_path)
