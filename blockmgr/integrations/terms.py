@@ -60,9 +60,10 @@ def read_terms(salt: str | None, fields: Any, prompt_tokens: int, hints: Any, se
     return terms
 
 
-def refuse(terms: RequestTerms, why: str) -> None:
+def refuse(terms: RequestTerms, why: str) -> RequestTerms:
     _warn_once(why)
     terms.load = terms.store = 0
+    return terms
 
 
 def passed_on(fields: Any) -> dict[str, Any]:
@@ -83,10 +84,10 @@ def _read_fields(terms: RequestTerms, fields: Any, prompt_tokens: int) -> None:
     if not isinstance(fields, Mapping):
         raise ConfigError(f"its fields for the cache are {fields!r:.80}; give an object")
     given = {str(name): value for name, value in fields.items() if value is not None}
-    for nest in (_PASSED_ON, "kv_transfer_params"):  # The second is from a caller of SGLang who is used to vLLM.
-        if isinstance(given.get(nest), Mapping):
-            earlier = given.pop(nest)
-            given = {str(name): value for name, value in earlier.items() if value is not None} | given
+    for nest in (_PASSED_ON, "kv_transfer_params", "custom_params"):  # The last two are from callers of SGLang.
+        if not isinstance(nested := given.pop(nest, {}), Mapping):
+            raise ConfigError(f"{nest} is {nested!r:.80}; give an object")
+        given = {str(name): value for name, value in nested.items() if value is not None} | given
     for name, value in given.items():
         if name.startswith(_LIKE_OURS) and name not in _OURS:
             raise ConfigError(f"there is no field {name!r:.80}; ours are {' and '.join(_OURS)}")

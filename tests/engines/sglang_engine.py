@@ -1,8 +1,9 @@
-"""SGLang's real Engine on a CPU: its tokenizer manager, schedulers, model, tree and controller.
+"""SGLang's real Engine on a CPU: its HTTP server, tokenizer manager, schedulers, model, tree and controller.
 
 Only its compiled kernels have stand-ins. A process that has imported SGLang forks each engine, one at a time.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import itertools
@@ -13,6 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from array import array
@@ -21,9 +23,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
+import meteorjson
+
 ROOT, PAGE = Path(__file__).parents[2], 16
 RELEASES = {"1.0": [], "0.5.21": [str(ROOT / ".venv-engines/releases/sglang-0.5.21")]}
 BACKEND = {"backend_name": "blockmgr", "module_path": "blockmgr.integrations.sglang", "class_name": "BlockmgrStorage"}
+_PLUGIN = "[sglang.srt.plugins]\nblockmgr = blockmgr.integrations.sglang:_register"
 SMALL = {
     "device": "cpu",
     "dtype": "float32",
@@ -144,11 +149,13 @@ def _hash(raw, length, width, is_bigram, prior, page_size):
 
 
 def _import():
+    sys.modules["orjson"] = meteorjson  # SGLang 0.5 needs the one, and 1.0 brings the other, which has the same API.
     from tests.engines.sglang_parts import srt
 
     for name in ("arg_groups.model_overrides", "arg_groups.pipeline", "models.llama", "models.gemma2"):
         srt(name)
     engine = srt("entrypoints.engine")
+    srt("entrypoints.http_server")
     srt("mem_cache.pool_host.common")._cuda_host_register = lambda *_, **__: None
     srt("mem_cache.pool_host.mha").transfer_kv_direct = srt("mem_cache.pool_host.mla").transfer_kv_direct = _copy
     srt("mem_cache.cpp_utils.native_hash")._load_native_hash_module = lambda: SimpleNamespace(get_hash=_hash)
@@ -187,20 +194,36 @@ def _flush(engine):
     assert engine.flush_cache().success
 
 
-def _complete(engine, **body):
-    """As /v1/completions does, short of turning the answer into text."""
+def _listen(engine):
+    """As `launch_server` does once it has the processes, but in a thread, so that the tests' calls still arrive."""
     from tests.engines.sglang_parts import srt
 
-    manager, request = engine.tokenizer_manager, srt("entrypoints.openai.protocol").CompletionRequest(**body)
-    serving = srt("entrypoints.openai.serving_completions").OpenAIServingCompletion(manager, engine.template_manager)
-    engine.loop.run_until_complete(anext(manager.generate_request(serving._convert_to_internal_request(request)[0])))
+    parts = engine.server_args, engine.tokenizer_manager, engine.template_manager, engine.port_args
+    ready, run = threading.Event(), srt("entrypoints.http_server")._setup_and_run_http_server
+    run = partial(run, *parts, engine._scheduler_init_result.scheduler_infos, None, launch_callback=ready.set)
+    threading.Thread(target=run, daemon=True).start()
+    assert ready.wait(60)
+
+    def on_its_loop(call):  # The tokenizer manager has that from its first request on.
+        return asyncio.run_coroutine_threadsafe(call, engine.tokenizer_manager.event_loop).result()
+
+    engine.loop = SimpleNamespace(run_until_complete=on_its_loop)
 
 
-_CALLS = {"settle": _settle, "flush_cache": _flush, "complete": _complete}
+_CALLS = {"settle": _settle, "flush_cache": _flush, "listen": _listen}
 
 
 def _serve(pipe, make, env, settings):
     os.environ.update(env)
+    if env.get("NO_ATTENTION"):  # SGLang's own, on a CPU, needs a window pool as large as the full one.
+        from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+        TorchNativeAttnBackend._run_sdpa_forward_extend = lambda _, query, output, *args, **kwargs: output.copy_(query)
+    # As if the package were installed.
+    Path(tempfile.tempdir, "blockmgr.dist-info").mkdir()
+    Path(tempfile.tempdir, "blockmgr.dist-info/METADATA").write_text("Name: blockmgr\nVersion: 0\n")
+    Path(tempfile.tempdir, "blockmgr.dist-info/entry_points.txt").write_text(_PLUGIN)
+    sys.path.append(tempfile.tempdir)
     engine, name = None, "start"
     while name != "shutdown" and (engine or name == "start"):
         try:

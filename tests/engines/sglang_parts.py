@@ -15,11 +15,11 @@ PAGE, LAYERS, TOKENS, CPU = 16, range(3), 256, torch.device("cpu")
 SIZING = {"host_to_device_ratio": 2, "host_size": 0, "pin_memory": False}
 PAGED = SIZING | {"page_size": PAGE, "device_capacity_tokens": TOKENS}
 DEVICE = {"size": TOKENS, "page_size": PAGE, "dtype": torch.bfloat16, "device": "cpu"}
-# SGLang imports these for images, notebooks and other formats. No test reaches them.
+# SGLang imports these for images, audio, notebooks and other formats. No test reaches them.
 _UNUSED = (
     *("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional"),
     *("torchvision.transforms.v2", "torchvision.transforms.v2.functional", "IPython", "IPython.display", "gguf"),
-    "orjson",
+    *("orjson", "soundfile"),
 )
 
 

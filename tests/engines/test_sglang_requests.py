@@ -1,17 +1,21 @@
 """What a request asks of the cache, in SGLang's real Engine, judged by the files and by later engines' answers."""
 
 import math
+import socket
 import time
 
+import httpx
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 
 from blockmgr.cache.keys import tenant_of
 from blockmgr.cache.tiers.disk.survey import survey
 from blockmgr.cache.tiers.shared.names import ObjectName, parse_name
 from blockmgr.cli.main import main
 from tests.engines.sglang_engine import PAGE, RELEASES, Engines
-from tests.tiny_models import tiny_model, tokens
+from tests.tiny_models import VOCABULARY, tiny_model, tokens
 
 SKIP = {"blockmgr.ttl": 0}
 PROMPT = tokens(10 * PAGE + 3, 0)  # It takes three chunks.
@@ -97,12 +101,6 @@ class TestOneEngine:
         engines.generate(PROMPT, fields, new=PAGE, cache_salt=str(fields))
         assert files.pages(str(fields)) == pages
 
-    def test_the_openai_api_carries_the_fields(self, engines, files):
-        fields = {"max_offload_tokens": 2 * PAGE}
-        engines.call("complete", {"prompt": PROMPT, "max_tokens": 1, "cache_salt": "api", "custom_params": fields})
-        engines.settle()
-        assert files.pages("api") == 2
-
     def test_a_hint_keeps_a_request_out(self, engines, files):
         engines.generate(PROMPT, cache_salt="hint", kv_hints=hint("cpu.invalidate", scope="request"))
         assert files.pages("hint") == 0
@@ -174,6 +172,96 @@ class TestOneEngine:
         assert list(map(files.pages, salts)) == [whole[0], 0, whole[2], 0]
 
 
+TEXT = " ".join(f"w{token}" for token in PROMPT)
+CHAT = {"model": "m", "messages": [{"role": "user", "content": TEXT}], "max_tokens": 1}
+BODIES = {
+    "/v1/completions": {"model": "m", "prompt": TEXT, "max_tokens": 1},
+    "/v1/chat/completions": CHAT,
+    "/v1/messages": CHAT,
+    "/v1/responses": {"model": "m", "input": TEXT, "max_output_tokens": 3},
+    "/generate": {"text": TEXT, "sampling_params": {"max_new_tokens": 1}},
+}
+
+
+class TestOverHttp:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def files(tmp_path_factory):
+        return Files(tmp_path_factory.mktemp("files"))
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def post(engines, files):
+        tiny_model().save_pretrained(model := str(files.folder / "model"))
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{at}": at for at in range(VOCABULARY)}, "w0"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        template = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(model)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            host, port = free.getsockname()
+        options, env = files.tiers | {"control": files.folder / "control"}, {"SGLANG_PLUGINS": "blockmgr"}
+        settings = {"host": host, "port": port, "skip_tokenizer_init": False, "skip_server_warmup": True}
+        with (
+            engines.start(model, options, env, served_model_name="m", **settings),
+            httpx.Client(base_url=f"http://{host}:{port}", timeout=30, trust_env=False) as client,
+        ):
+            engines.call("listen", {})
+
+            def post(path, **body):
+                reply = client.post(path, json=BODIES.get(path, {}) | body)
+                assert reply.is_success, reply.text
+                engines.settle()
+                return reply
+
+            yield post
+
+    @pytest.mark.parametrize("path", BODIES)
+    @pytest.mark.parametrize(
+        ("fields", "pages"),
+        [
+            ({}, 10),
+            ({"custom_params": SKIP}, 0),
+            ({"kv_transfer_params": {"max_offload_tokens": 2 * PAGE, "kv_load_tiers": [{"medium": "CPU"}]}}, 2),
+            ({"kv_transfer_params": '{"max_offload_tokens": 0}'}, 0),
+            ({"lmcache.skip_save": True}, 0),
+            ({"kv_hints": hint("cpu.invalidate", scope="request")}, 0),
+        ],
+        ids=["none", "custom_params", "kv_transfer_params", "unreadable", "bare", "kv_hints"],
+    )
+    def test_every_endpoint_takes_the_fields_wherever_they_are_put(self, post, files, request, path, fields, pages):
+        post(path, cache_salt=request.node.name, **fields)
+        assert files.pages(request.node.name) == pages
+
+    @pytest.mark.parametrize("more", [{"n": 2}, {"stream": True}, {"prompt": [TEXT, TEXT[: len(TEXT) // 2]]}], ids=list)
+    @pytest.mark.parametrize("place", ["custom_params", "kv_transfer_params"])
+    def test_they_hold_for_each_part_of_a_request(self, post, files, request, place, more):
+        post("/v1/completions", cache_salt=request.node.name, **{place: {"max_offload_tokens": PAGE}}, **more)
+        assert files.pages(request.node.name) == 1
+
+    def test_a_tenant_keeps_a_prefix_gets_its_hit_and_is_forgotten(self, post, files):
+        ask = {"cache_salt": "tenant-7", "max_tokens": 8, "temperature": 0}
+        fields = {"custom_params": {"blockmgr.ttl": 3600}, "kv_transfer_params": {"blockmgr.keep": 2 * PAGE}}
+        answer = post("/v1/chat/completions", **ask, **fields).json()["choices"][0]["message"]["content"]
+        assert (files.hours("tenant-7"), files.kept("tenant-7")) == ([1] * 10, 2)
+        post("/flush_cache")
+        reply = post("/generate", cache_salt="tenant-7", sampling_params={"max_new_tokens": 8, "temperature": 0}).json()
+        assert (cached(reply), reply["text"]) == (10 * PAGE, answer)
+        post("/flush_cache")
+        assert main(["control", str(files.folder / "control"), "--forget", "tenant-7"]) == 0
+        assert files.pages("tenant-7") == 0
+        assert cached(post("/generate", cache_salt="tenant-7").json()) == 0
+
+
+@pytest.mark.parametrize("mode", ["cache", pytest.param("buffer_only", marks=sweep)])
+def test_the_default_time_to_live_counts_from_the_last_request(engines, llama, files, mode):
+    with engines.start(llama, files.tiers | {"ttl": 3600}, hicache_host_memory_mode=mode):
+        engines.generate(PROMPT, cache_salt="tenant")
+        first = files.labels("tenant")[0]["expires"].max()
+        time.sleep(2.1)  # Expiries are rounded to seconds.
+        engines.generate(PROMPT, cache_salt="tenant")
+        assert (files.labels("tenant")[0]["expires"] > first).tolist() == [True] * 10
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -227,15 +315,30 @@ def test_engines_with_other_stages_give_the_same_answer_from_the_store(engines, 
     assert replies[0]["output_ids"] == replies[1]["output_ids"]
 
 
-@sweep
-def test_the_window_pool_of_a_hybrid_model_follows_the_terms(engines, files, tmp_path):
+@pytest.fixture
+def hybrid(engines, tmp_path):
     if engines.release == "0.5.21":
         pytest.skip("it gives Gemma 2 one pool")
     trained = tiny_model(
         "gemma2", sliding_window=2 * PAGE, hidden_act="gelu_pytorch_tanh", final_logit_softcapping=None
     )
     trained.save_pretrained(model := str(tmp_path / "model"))
-    with engines.start(model, files.tiers, swa_full_tokens_ratio=0.9):
+    return model
+
+
+@sweep
+def test_pages_that_wait_long_in_a_pool_far_larger_than_the_window_pool_are_stored(engines, files, hybrid):
+    settings = {"max_total_tokens": 4096, "swa_full_tokens_ratio": 0.08, "hicache_write_policy": "write_back"}
+    with engines.start(hybrid, files.tiers, {"NO_ATTENTION": "1"}, **settings):
+        for salt in map(str, range(12)):
+            engines.generate(PROMPT, cache_salt=salt)
+        engines.settle(evict=True)
+        assert [files.pages(str(salt)) for salt in range(12)] == [10] * 12
+
+
+@sweep
+def test_the_window_pool_of_a_hybrid_model_follows_the_terms(engines, files, hybrid):
+    with engines.start(hybrid, files.tiers, swa_full_tokens_ratio=0.9):
         engines.generate(PROMPT, SKIP, cache_salt="tenant")
         assert files.pages("tenant") == len(files.labels("tenant", "swa")[0]) == 0
         answer = engines.generate(PROMPT, {"blockmgr.ttl": 3600}, new=4, cache_salt="tenant")["output_ids"]

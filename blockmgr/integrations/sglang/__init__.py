@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["BlockmgrStorage", "load_weights", "refit"]
 
 _HOMES = {"BlockmgrStorage": "storage", "load_weights": "weights", "refit": "weights"}
+_TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 _HANDLERS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 
@@ -44,6 +45,12 @@ def _register() -> None:
 
         return weights.flush_first(update, handlers, recv_req)
 
+    def carry_fields(*args: Any, **kwargs: Any) -> None:
+        from blockmgr.integrations.sglang import fields
+
+        fields.carry(*args, **kwargs)
+
+    HookRegistry.register(f"{_TOKENIZER}.generate_request", carry_fields, HookType.BEFORE)
     HookRegistry.register(f"{_HANDLERS}.update_weights_from_tensor", flush_first, HookType.AROUND)
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.init_model_worker", before_loading, HookType.BEFORE)
     HookRegistry.register(f"{_UPDATER}.update_weights_from_tensor", _report_refusal, HookType.AROUND)

@@ -20,7 +20,7 @@ from blockmgr.integrations.terms import RequestTerms
 class PageClaim(NamedTuple):
     """The most that a page's requests ask. The page is `due` until SGLang hands it over on these terms.
 
-    It is `ordinary` if one of them named no time to live, so that another such request would add nothing.
+    It is `ordinary` if one of them had no time to live, not even by default, so that another such request would add nothing.
     """
 
     salt: str = ""
@@ -66,7 +66,7 @@ class Claims:
         """A request claims these pages, and keeps the first `kept`. It has claimed the first `seen` before."""
         expires = time.time() + (self._ttl if terms.ttl is None else terms.ttl)
         for start, stop in itertools.pairwise(sorted({0, kept, seen, len(hashes)})):
-            keep, ordinary = start < kept, terms.ttl is None
+            keep, ordinary = start < kept, expires == math.inf
             asked = PageClaim(
                 terms.salt, expires, keep, ordinary, start >= seen and (keep or not ordinary), terms.local
             )

@@ -18,7 +18,8 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from blockmgr.errors import ConfigError
 from blockmgr.integrations.sglang import server
 from blockmgr.integrations.sglang.claims import LOADED, UNCLAIMED, Claims, PageClaim
-from blockmgr.integrations.terms import RequestTerms, read_terms, refuse
+from blockmgr.integrations.sglang.fields import terms_of
+from blockmgr.integrations.terms import RequestTerms
 
 _Method = Callable[..., Any]
 
@@ -81,13 +82,7 @@ def _wrap(owner: Any, name: str, hook: _Method) -> None:
 
 def _request(req: Any) -> _FollowedRequest:
     if req not in _requests:
-        # For a request with media, SGLang 1.0 puts a salt of its own in the place of the caller's.
-        salt, fields = getattr(req, "_user_cache_salt", req.cache_salt), req.sampling_params.custom_params
-        terms = read_terms(salt, fields, len(req.origin_input_ids), req.kv_hints, None)
-        if terms.tags:
-            refuse(terms, "SGLang's pages cannot be kept apart by lmcache.tag; use extra_key or cache_salt")
-        if terms.tiers != RequestTerms.tiers:
-            terms.load = 0
+        terms = terms_of(req)
         terms.local = req.lora_id is not None and server.has_random_id(req.lora_id)
         _requests[req] = _FollowedRequest(terms)
     return _requests[req]
@@ -109,13 +104,16 @@ def _insert(insert: _Method, tree: Any, params: Any) -> Any:
     nodes, page = _path(tree, result.last_device_node), tree.page_size
     hashes = list(itertools.chain.from_iterable(nodes.values()))
     # A page can wait on the device until it is evicted, so a claim has to outlast a pool's worth of others.
-    claims.age(2 * tree.token_to_kv_pool_allocator.size // page)
+    claims.age(2 * tree.token_to_kv_pool_allocator.size_full // page)
     # In buffer-only mode, pages from the storage are inserted too.
     claims.reset(hashes[result.prefix_len // page :], UNCLAIMED if _serving else LOADED)
     if _serving:
         request = _request(_serving[-1])
         # With a drafter, a page covers the token after it too.
         del hashes[max(request.terms.store - tree.tree_core.is_eagle, 0) // page :]
+        if tree.buffer_pipeline is not None and request.terms.ttl is None and not request.terms.keep:
+            # Here each page would be copied from the device again. A store of the last extends those before it.
+            request.claimed = max(request.claimed, len(hashes) - 1)
         claims.add(hashes, request.terms, request.terms.keep // page, request.claimed)
         request.claimed = max(request.claimed, len(hashes))
         _offer_again(tree, {node: own for node, own in nodes.items() if claims.any_due(own)})
