@@ -230,6 +230,20 @@ def test_pages_come_from_a_server_with_other_stages(attach, server, tmp_path, mo
     assert torch.equal(by_layer(last), by_layer(whole)[:, 2:])
 
 
+@pytest.mark.parametrize("settings", [{}, {"quantization": "fp8"}], ids=["some layers", "by rank"])
+def test_a_stage_that_was_given_other_layers_misses(attach, server, monkeypatch, settings):
+    model = SimpleNamespace(num_hidden_layers=12)
+    monkeypatch.setattr(srt("arg_groups.model_override_base"), "model_config_of", lambda _: model)
+    hits = []
+    with server(**settings):
+        for partition in ("3,4,5", "3,4,5", "5,4,3"):
+            monkeypatch.setenv("SGLANG_PP_LAYER_PARTITION", partition)
+            pool = filled(mha(), 0)  # A hybrid model's pools count their layers from 0 in every stage.
+            hits.append((backend := attach(pool, stage=(1, 3))).batch_exists(KEYS))
+            stored(backend, pool).close()
+    assert hits == [0, 6, 0]
+
+
 def test_a_directory_whose_keys_cover_the_split_still_hits(attach, monkeypatch):
     pool = filled(mha(), 0)
     with monkeypatch.context() as patch:

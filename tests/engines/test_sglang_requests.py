@@ -179,6 +179,7 @@ BODIES = {
     "/v1/chat/completions": CHAT,
     "/v1/messages": CHAT,
     "/v1/responses": {"model": "m", "input": TEXT, "max_output_tokens": 3},
+    "/api/generate": {"model": "m", "prompt": TEXT, "stream": False, "options": {"num_predict": 1}},
     "/generate": {"text": TEXT, "sampling_params": {"max_new_tokens": 1}},
 }
 
@@ -224,9 +225,10 @@ class TestOverHttp:
             ({"kv_transfer_params": {"max_offload_tokens": 2 * PAGE, "kv_load_tiers": [{"medium": "CPU"}]}}, 2),
             ({"kv_transfer_params": '{"max_offload_tokens": 0}'}, 0),
             ({"lmcache.skip_save": True}, 0),
+            ({"custom_params": {"blockmgr.body": "[" * 9999}}, 0),
             ({"kv_hints": hint("cpu.invalidate", scope="request")}, 0),
         ],
-        ids=["none", "custom_params", "kv_transfer_params", "unreadable", "bare", "kv_hints"],
+        ids=["none", "custom_params", "kv_transfer_params", "unreadable", "bare", "not ours", "kv_hints"],
     )
     def test_every_endpoint_takes_the_fields_wherever_they_are_put(self, post, files, request, path, fields, pages):
         post(path, cache_salt=request.node.name, **fields)

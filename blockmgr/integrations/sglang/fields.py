@@ -19,7 +19,9 @@ _FIELD, _IN_BODY = re.compile(_NAMES), re.compile(f'"(?:{_NAMES})'.encode())
 def carry(tokenizer_manager: Any, obj: Any, request: Any = None) -> None:
     """Before the tokenizer manager takes a request, which every endpoint has it do."""
     # FastAPI has read the body by now. It can hold many megabytes of media, so it is parsed again only if need be.
-    if not _IN_BODY.search(raw := getattr(request, "_body", b"")):
+    raw = getattr(request, "_body", b"")
+    lost_salt = getattr(obj, "cache_salt", None) is None and b'"cache_salt"' in raw
+    if not (lost_salt or _IN_BODY.search(raw)):
         return
     try:
         body = json.loads(raw)
@@ -29,6 +31,11 @@ def carry(tokenizer_manager: Any, obj: Any, request: Any = None) -> None:
     if isinstance(custom := fields.get("custom_params"), dict):
         del fields["custom_params"]
         fields |= {name: custom[name] for name in custom if _FIELD.match(name)}
+    if lost_salt and (salt := body.get("cache_salt")):  # Pages that lack it would outlive a --forget.
+        if isinstance(salt, str) and hasattr(obj, "cache_salt"):
+            obj.cache_salt = salt
+        else:
+            fields["lmcache.skip_save"] = True
     if fields:
         text, given = json.dumps(fields), obj.sampling_params  # SGLang lets no nested value through.
         obj.sampling_params = [_with(each, text) for each in given] if isinstance(given, list) else _with(given, text)

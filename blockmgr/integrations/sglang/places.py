@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_server_args
 
 from blockmgr.cache.groups import LayerGroup
 from blockmgr.integrations.sglang.pages import Pages
-from blockmgr.integrations.sglang.server import setting
+from blockmgr.integrations.sglang.server import partition, setting
 from blockmgr.layouts import LayoutConfig, PhysicalLayout
 
 # The axes of a pool's buffer after the first, which is K or V, and which MLA lacks. Tokens are cut into pages here.
@@ -32,7 +32,7 @@ def placed_groups(pool: Any, pages: Pages, config: Any) -> list[LayerGroup] | No
     if any(map(setting, _BY_RANK)) or setting("kv_cache_dtype") not in _PLAIN_KV:
         return None
     kind, layers = type(pool).__name__, _layers(pool, config)
-    stage = f"stage {config.pp_rank} of {config.pp_size}, from layer {pool.start_layer}"
+    stage = ", ".join([f"stage {config.pp_rank} of {config.pp_size}, from layer {pool.start_layer}", *partition(config)])
     name = None if layers else stage
     if kind == "MLATokenToKVPoolHost" and getattr(config, "is_rank_replicated", config.is_mla_model):
         if pool.layout in _AXES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import traceback
 from importlib import metadata
 from typing import Any
@@ -119,6 +120,12 @@ def settings() -> dict[str, object]:
     # These count only where they are set, so that other servers keep the keys of release 0.1.
     found |= {name: (name, setting(name)) for name in _OTHER_SETTINGS if setting(name)}
     return found | {name: (name, _name_of(setting(name))) for name in _OTHER_FILES if setting(name)}
+
+
+def partition(storage_config: Any) -> list[str]:
+    """How many layers each stage has, if the user chose. Stages of equal size may then hold different layers."""
+    chosen = os.environ.get("SGLANG_PP_LAYER_PARTITION")
+    return [chosen] if chosen and storage_config.pp_size > 1 else []
 
 
 def has_random_id(adapter: str) -> bool:

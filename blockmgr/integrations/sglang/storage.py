@@ -147,7 +147,8 @@ class BlockmgrStorage(HiCacheStorage):
 
     def _identity(self, pool: str) -> str:
         config = self._config
-        split = "any" if pool in self._placed else [config.tp_size, config.pp_size, getattr(config, "dcp_size", 1)]
+        sizes = [config.tp_size, config.pp_size, getattr(config, "dcp_size", 1), *server.partition(config)]
+        split = "any" if pool in self._placed else sizes
         pages = self._pages[pool].format
         fields = {"weights": self._weights, **self._settings, "split": split, "page format": pages}
         return DescribedVersion(repr([self._weights, list(self._settings.values()), split, pages]), fields)
