@@ -295,6 +295,21 @@ def test_terms_hold_whenever_and_wherever_sglang_writes(engines, llama, files, s
         assert (cached(reply), reply["output_ids"]) == (5 * PAGE, answer)
 
 
+@sweep
+@pytest.mark.parametrize("split", ["tp_size", "pp_size"])
+def test_ranks_hand_over_alike_while_requests_overlap(engines, llama, files, split):
+    """If one wrote a node more often than another, SGLang would never be idle again."""
+    prompts = [PROMPT[: (2 + number % 5) * PAGE] + tokens(2 * PAGE + 1, number) for number in range(1, 13)]
+    fields = [None, {"blockmgr.ttl": 60}, SKIP, {"blockmgr.keep": True}] * 3
+    with engines.start(llama, files.tiers | {"ttl": 3600}, **{split: 2}):
+        answers = [reply["output_ids"] for reply in engines.generate(prompts, fields, new=4)]
+        engines.call("flush_cache", {})
+        replies = [engines.generate(prompt, new=4) for prompt in prompts]
+    assert [reply["output_ids"] for reply in replies] == answers
+    whole = [cached(reply) == len(prompt) - 1 for reply, prompt in zip(replies, prompts, strict=True)]
+    assert whole == [each is not SKIP for each in fields]
+
+
 def test_a_hit_in_the_shared_store_goes_on_from_one_in_sglangs_pools(engines, llama, files):
     with engines.start(llama, files.store):
         answer = engines.generate(PROMPT, new=4)["output_ids"]

@@ -20,7 +20,7 @@ from blockmgr.integrations.terms import RequestTerms
 class PageClaim(NamedTuple):
     """The most that a page's requests ask. The page is `due` until SGLang hands it over on these terms.
 
-    It is `ordinary` if one of them had no time to live, not even by default, so that another such request would add nothing.
+    It is `ordinary` if one of them had no time to live, even by default, so that another such request adds nothing.
     """
 
     salt: str = ""

@@ -32,7 +32,9 @@ def placed_groups(pool: Any, pages: Pages, config: Any) -> list[LayerGroup] | No
     if any(map(setting, _BY_RANK)) or setting("kv_cache_dtype") not in _PLAIN_KV:
         return None
     kind, layers = type(pool).__name__, _layers(pool, config)
-    stage = ", ".join([f"stage {config.pp_rank} of {config.pp_size}, from layer {pool.start_layer}", *partition(config)])
+    stage = ", ".join(
+        [f"stage {config.pp_rank} of {config.pp_size}, from layer {pool.start_layer}", *partition(config)]
+    )
     name = None if layers else stage
     if kind == "MLATokenToKVPoolHost" and getattr(config, "is_rank_replicated", config.is_mla_model):
         if pool.layout in _AXES:
