@@ -1,6 +1,7 @@
 """The weight loader, under SGLang's own updater and models. Their kernels do not run here, so weights are compared."""
 
 import dataclasses
+import inspect
 import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -57,7 +58,9 @@ def engine_of(monkeypatch):
     integration._register()
     for kind in (updaters.WeightUpdater, handlers.SchedulerWeightUpdaterManager):
         hook = registered[f"{kind.__module__}.{kind.__name__}.update_weights_from_tensor"]
-        monkeypatch.setattr(kind, "update_weights_from_tensor", hooks._wrap_fn(kind.update_weights_from_tensor, *hook))
+        # An earlier test may have applied the plugin for good.
+        bare = inspect.unwrap(kind.update_weights_from_tensor, stop=lambda f: f.__code__.co_filename != hooks.__file__)
+        monkeypatch.setattr(kind, "update_weights_from_tensor", hooks._wrap_fn(bare, *hook))
     monkeypatch.setattr(updaters, "monkey_patch_torch_reductions", MagicMock())
     serializer = srt("utils").MultiprocessingSerializer
 

@@ -32,7 +32,7 @@ def read_trace(path: str | os.PathLike[str]) -> tuple[list[list[int]], list[floa
     A request without a timestamp has that of the one before it, or at the start, of the first that has one.
     """
     numbers: dict[tuple[int, str], int] = {}
-    requests, total = [], 0
+    requests, total = list[list[int]](), 0
     times: list[float] = []
     for place, request in _requests(path):
         ids = _ids(request, place)
