@@ -153,9 +153,10 @@ class DirectoryClient(StoreClient):
 
     def _mode(self) -> int:
         """Of new folders. None is made under a bare mount point, where no budget or deletion would find it later."""
-        if not os.path.isdir(self._root) and not self._is_mounted():
-            raise StorageError(f"the shared store {self.url!r} is no longer mounted; mount it again")
-        os.makedirs(self._top, 0o700, exist_ok=True)
+        if not os.path.isdir(self._root):
+            if not self._is_mounted():
+                raise StorageError(f"the shared store {self.url!r} is no longer mounted; mount it again")
+            os.makedirs(self._top, 0o700, exist_ok=True)
         top = os.stat(self._top).st_mode
         return top & 0o2770 if top & (stat.S_IWGRP | stat.S_IWOTH) == stat.S_IWGRP else 0o700
 
